@@ -1,0 +1,1 @@
+"""What a model costs: work, bytes and memory."""

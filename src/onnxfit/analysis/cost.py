@@ -1,0 +1,68 @@
+"""Counts of nodes, weights and work."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, save, values
+from onnxfit.ops import families, permutations, windows
+from onnxfit.report import Summary
+from onnxfit.shapes import infer
+
+_PRODUCTS = frozenset({"MatMul", "MatMulInteger", "QLinearMatMul", "Gemm"}) | {
+    f"com.microsoft:{op}" for op in ("QGemm", "MatMulIntegerToFloat", "MatMulNBits", "FusedMatMul", "FusedGemm")
+}
+
+
+def multiply_adds(node: ir.Node) -> int:
+    """Of convolutions, matrix products and recurrent layers, with those in the node's bodies."""
+    op = nodes.op(node)
+    if bodies := nodes.bodies(node):
+        return infer.nominal_trips(node) * max(sum(map(multiply_adds, body)) for body in bodies)
+    if not infer.is_sound(node):
+        return 0
+    if op in families.CONVOLUTION:
+        return _count(node.outputs[0]) * math.prod(values.nominal_shape(windows.weight_of(node))[1:])
+    if op == "ConvTranspose":
+        return _count(nodes.required(node)) * math.prod(values.nominal_shape(nodes.required(node, 1))[1:])
+    if op in _PRODUCTS:
+        left = values.nominal_shape(nodes.required(node)) or (1,)
+        return _count(node.outputs[0]) * left[0 if nodes.attribute(node, "transA") else -1]
+    if op in ("LSTM", "GRU", "RNN"):
+        steps = math.prod(values.nominal_shape(nodes.required(node))[:2])
+        return steps * (_count(nodes.required(node, 1)) + _count(nodes.required(node, 2)))
+    return 0
+
+
+def _count(value: ir.Value) -> int:
+    return math.prod(values.nominal_shape(value))
+
+
+def _with_runs(graph: ir.Graph, runs: int = 1) -> Iterator[tuple[ir.Node, int]]:
+    for node in graph:
+        yield node, runs
+        for body in nodes.bodies(node):
+            yield from _with_runs(body, runs * infer.nominal_trips(node))
+
+
+def summarize(model: ir.Model) -> Summary:
+    members = [(node, runs) for node, runs in _with_runs(model.graph) if nodes.op(node) != "Constant"]
+    transposes = [(node, runs) for node, runs in members if nodes.op(node) == "Transpose"]
+    moving = [
+        runs * values.nominal_bytes(node.outputs[0])
+        for node, runs in transposes
+        if not infer.is_sound(node)
+        or permutations.moves_data(permutations.perm_of(node) or (1, 0), values.dims(node.inputs[0]))
+    ]
+    return Summary(
+        nodes=len(members),
+        transposes=len(transposes),
+        transposed_bytes=sum(moving),
+        weight_bytes=save.weight_bytes(model),
+        parameters=sum(math.prod(tensor.shape.numpy()) for tensor in save.weights(model).values()),
+        multiply_adds=sum(map(multiply_adds, model.graph)),
+        static=all(values.static_shape(value) is not None for node, _ in members for value in nodes.results(node)),
+    )

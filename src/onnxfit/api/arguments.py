@@ -1,0 +1,63 @@
+"""Turns the forms that callers may write an option in into the one that the pipeline takes."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from onnxfit import quantities
+from onnxfit.errors import UsageError, unknown_name
+from onnxfit.layout import interface
+from onnxfit.pipeline.preparation import UNNAMED
+from onnxfit.runtime import draws
+from onnxfit.runtime.session import Feeds
+
+Shape: TypeAlias = str | Sequence[int]
+Shapes: TypeAlias = Shape | Mapping[str, Shape] | None
+Layouts: TypeAlias = str | Mapping[str, str] | None
+Names: TypeAlias = str | Iterable[str]
+Numbers: TypeAlias = str | float | Sequence[float] | None
+Data: TypeAlias = str | os.PathLike[str] | Feeds | None
+
+
+def shapes(given: Shapes) -> dict[str, tuple[int, ...]]:
+    by_name = {} if given is None else given if isinstance(given, Mapping) else {UNNAMED: given}
+    return {name: _shape(shape) for name, shape in by_name.items()}
+
+
+def _shape(given: Shape) -> tuple[int, ...]:
+    try:
+        shape = quantities.parse_shape(given) if isinstance(given, str) else tuple(map(operator.index, given))
+    except TypeError:
+        shape = (-1,)
+    if min(shape, default=1) < 1:
+        raise UsageError(f"{given!r} is not a shape: each length has to be a whole number, 1 or more")
+    return shape
+
+
+def layouts(given: Layouts) -> dict[str, str]:
+    by_name = {} if given is None else given if isinstance(given, Mapping) else {interface.ALL: given}
+    return {name: interface.parse_layout(layout) for name, layout in by_name.items()}
+
+
+def names(given: Names) -> list[str]:
+    return quantities.parse_names(given) if isinstance(given, str) else list(given)
+
+
+def numbers(given: Numbers, separators: str = ",;") -> tuple[float, ...]:
+    if given is None or isinstance(given, str):
+        return () if given is None else quantities.parse_numbers(given, separators)
+    return tuple(map(float, given)) if isinstance(given, Iterable) else (float(given),)
+
+
+def is_uint8(input_type: str | None) -> bool:
+    if input_type is not None and str(input_type).strip().lower() not in ("uint8", "u8"):
+        raise unknown_name("input type", str(input_type), ["uint8"])
+    return input_type is not None
+
+
+def data(given: Data) -> Feeds | None:
+    return None if given is None else draws.read_data(Path(given) if isinstance(given, str | os.PathLike) else given)

@@ -1,0 +1,158 @@
+"""The five verbs. Each takes a path, an `onnx.ModelProto` or an `onnx_ir.Model`, and never changes it.
+
+The options are the command's flags; docs/python-api.md lists the forms that each may take.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfit.api import arguments
+from onnxfit.api.arguments import Data, Layouts, Names, Numbers, Shapes
+from onnxfit.api.results import Outcome, Result
+from onnxfit.errors import UsageError
+from onnxfit.graph import save
+from onnxfit.graph.load import ModelSource
+from onnxfit.layout import interface
+from onnxfit.pipeline import comparison, inspection, optimization, placement, preparation, schedule, splitters
+from onnxfit.pipeline.preparation import Signature
+from onnxfit.pipeline.rewriting import Job
+from onnxfit.registry import Registry
+from onnxfit.report import InspectReport, PartitionReport, Verification
+from onnxfit.targets import export as exporting
+from onnxfit.targets.loading import load_target
+
+TargetName = str | os.PathLike[str]
+
+
+def optimize(
+    model: ModelSource,
+    *,
+    target: TargetName = "generic",
+    input_shape: Shapes = None,
+    outputs: Names = (),
+    keep_initializer_inputs: bool = False,
+    input_layout: Layouts = None,
+    output_layout: Layouts = None,
+    current_layout: Layouts = None,
+    input_type: str | None = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+    bgr: bool = False,
+    memory_budget: int | str | None = None,
+    max_extra_work: float | str | None = None,
+    only: Names | None = None,
+    skip: Names = (),
+    enable: Names = (),
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    registry: Registry | None = None,
+    data: Data = None,
+    verify: bool = True,
+    progress: Callable[[str], None] | None = None,
+) -> Result:
+    """Fits the model to the target and checks that its outputs stay the same."""
+    profile = load_target(target)
+    chosen = None if only is None else arguments.names(only)
+    optimizers = schedule.choose(
+        registry or Registry(), profile, chosen, arguments.names(skip), arguments.names(enable), options
+    )
+    request = interface.Request(
+        *map(arguments.layouts, (input_layout, output_layout, current_layout)),
+        uint8=arguments.is_uint8(input_type),
+        mean=arguments.numbers(mean),
+        std=arguments.numbers(std),
+        bgr=bgr,
+    )
+    signature = Signature(arguments.shapes(input_shape), arguments.names(outputs), keep_initializer_inputs)
+    budget, splitter = splitters.for_budget(memory_budget, max_extra_work, profile)
+    job = Job(model, signature, profile, optimizers, request, splitter, budget, verify, arguments.data(data))
+    return _run(job, progress)
+
+
+def split(
+    model: ModelSource,
+    *,
+    ratio: Numbers,
+    axis: str = "h",
+    devices: Names = (),
+    input_shape: Shapes = None,
+    data: Data = None,
+    verify: bool = True,
+    progress: Callable[[str], None] | None = None,
+) -> Result:
+    """Cuts the model's convolution regions into one part for each share of the ratio."""
+    profile = load_target("generic")
+    splitter = splitters.for_ratio(arguments.numbers(ratio, ":,"), axis, arguments.names(devices))
+    signature, optimizers = Signature(arguments.shapes(input_shape)), schedule.choose(Registry(), profile)
+    job = Job(model, signature, profile, optimizers, splitter=splitter, verify=verify, data=arguments.data(data))
+    return _run(job, progress)
+
+
+def _run(job: Job, progress: Callable[[str], None] | None) -> Result:
+    attempt, report = optimization.run(job if progress is None else replace(job, progress=progress))
+    return Result(attempt.model, report, _path_of(job.source), attempt.data_files)
+
+
+def _path_of(source: ModelSource) -> Path | None:
+    return Path(source).resolve() if isinstance(source, str | os.PathLike) else None
+
+
+def inspect(
+    model: ModelSource,
+    *,
+    target: TargetName = "generic",
+    input_shape: Shapes = None,
+    data: Data = None,
+    run: bool = True,
+    measure_memory: bool = False,
+) -> Outcome[InspectReport]:
+    """Describes the model. A quantized one is also run, to compare a stock session with the graph as written."""
+    signature, feeds = Signature(arguments.shapes(input_shape)), arguments.data(data)
+    return Outcome(inspection.inspect(model, signature, load_target(target), feeds, run=run, measure=measure_memory))
+
+
+def verify(
+    a: ModelSource,
+    b: ModelSource,
+    *,
+    data: Data = None,
+    input_shape: Shapes = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Outcome[Verification]:
+    """Runs both models on the same inputs. `report.status` says whether their outputs agree."""
+    if any(bound is not None and not 0 <= bound < math.inf for bound in (rtol, atol)):
+        raise UsageError("a tolerance has to be a number, 0 or more")
+    return Outcome(comparison.compare(a, b, Signature(arguments.shapes(input_shape)), arguments.data(data), rtol, atol))
+
+
+def partition(
+    model: ModelSource,
+    *,
+    target: TargetName = "generic",
+    input_shape: Shapes = None,
+    export: str | os.PathLike[str] | None = None,
+    check: bool = False,
+) -> Outcome[PartitionReport]:
+    """Predicts what the target takes of the model as it is, weights listed as inputs included."""
+    profile = load_target(target)
+    loaded = preparation.prepare(model, Signature(arguments.shapes(input_shape), keep_initializer_inputs=True))
+    placed, report = placement.predict(loaded, profile)
+    if check:
+        report = placement.checked(loaded, profile, placed, report)
+    if export is not None:
+        spare = frozenset(filter(None, (_path_of(model), *save.data_files(loaded))))
+        report = replace(report, exported=exporting.export(loaded, placed, Path(export), spare))
+    return Outcome(report)
+
+
+def load(model: ModelSource, *, input_shape: Shapes = None) -> ir.Model:
+    """A checked, sorted copy with its shapes inferred, as selectors and passes of your own expect it."""
+    return preparation.prepare(model, Signature(arguments.shapes(input_shape)))

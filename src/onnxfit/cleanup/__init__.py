@@ -1,0 +1,1 @@
+"""Exact simplifications that any target gains from."""

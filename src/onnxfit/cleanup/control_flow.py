@@ -1,0 +1,139 @@
+"""Simplifies If, Loop and calls of local functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+
+from onnxfit import limits
+from onnxfit.graph import nodes, normalize, values
+from onnxfit.rewrite import bodies
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Optimizer, Rule, Selection
+
+
+class SimplifyControlFlow(NodeOptimizer):
+    """Inlines the branch that a constant If takes, and stops a Loop from carrying what never changes."""
+
+    name = "control-flow"
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"If": _constant_if, "Loop": _loop}
+
+
+def _constant_if(node: ir.Node, _: Context) -> Decision:
+    if (condition := values.scalar(node.inputs[0])) is None:
+        return _unread_if_outputs(node)
+    branch: ir.Graph = nodes.attribute(node, "then_branch" if condition else "else_branch")
+
+    def inline(editor: Editor) -> list[ir.Value]:
+        results = list(branch.outputs)
+        branch.outputs.clear()
+        for value in list(branch.initializers.values()):
+            editor.graph.initializers.add(branch.initializers.pop(values.name(value)))
+        for member in list(branch):
+            branch.remove(member)
+            editor.adopt(member)
+        return results
+
+    return Selection.replacing(node, inline)
+
+
+def _unread_if_outputs(node: ir.Node) -> Decision:
+    kept = [index for index, value in enumerate(node.outputs) if values.use_count(value)]
+    if not kept or len(kept) == len(node.outputs):
+        return None
+
+    def apply(editor: Editor) -> None:
+        for branch in nodes.bodies(node):
+            bodies.keep_outputs(editor, branch, kept)
+        bodies.rebuild(editor, node, node.inputs, kept)
+
+    return Selection((node,), apply)
+
+
+def _loop(node: ir.Node, _: Context) -> Decision:
+    (body,) = nodes.bodies(node)
+    carried = len(node.inputs) - 2
+    unchanged = [slot for slot in range(carried) if _origin(body.outputs[1 + slot]) is body.inputs[2 + slot]]
+    unread = [
+        slot
+        for slot, value in enumerate(node.outputs)
+        if not values.use_count(value) and (slot >= carried or not values.use_count(body.inputs[2 + slot]))
+    ]
+    kept = [slot for slot in range(len(node.outputs)) if slot not in unchanged + unread]
+    # Before opset 11 a Loop has to carry something.
+    if len(kept) == len(node.outputs) or not kept or (nodes.opset(node) < 11 and kept[0] >= carried):
+        return None
+
+    def apply(editor: Editor) -> None:
+        bodies.keep_outputs(editor, body, [0, *(1 + slot for slot in kept)])
+        for slot in unchanged:
+            start = nodes.required(node, 2 + slot)
+            editor.replace(body.inputs[2 + slot], start)
+            editor.replace(node.outputs[slot], start)
+        for slot in reversed(range(carried)):
+            if slot not in kept:
+                body.inputs.pop(2 + slot)
+        inputs = [*node.inputs[:2], *(node.inputs[2 + slot] for slot in kept if slot < carried)]
+        bodies.rebuild(editor, node, inputs, kept)
+
+    return Selection((node,), apply)
+
+
+def _origin(value: ir.Value) -> ir.Value:
+    while (copy := nodes.source(value, "Identity")) is not None:
+        value = nodes.required(copy)
+    return value
+
+
+class InlineFunctions(Optimizer):
+    """Inlines the model's local functions, so that the other passes see through the calls."""
+
+    name = "inline-functions"
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        model = context.model
+        calls = [node for node in nodes.walk(graph) if node.op_identifier() in model.functions]
+        if not calls:
+            return
+        if reason := _why_not_inlined(model, calls):
+            yield Declined(calls[0], reason)
+        else:
+            yield Selection(tuple(calls), _inline)
+
+
+def _why_not_inlined(model: ir.Model, calls: list[ir.Node]) -> str | None:
+    if any(call.domain in ("", "com.microsoft") for call in calls):
+        return "a runtime may have a kernel of its own for this function"
+    versions = dict(model.opset_imports)
+    for function in model.functions.values():
+        if any(versions.setdefault(domain, version) != version for domain, version in function.opset_imports.items()):
+            return f"function '{function.name}' uses another opset than the model"
+    sizes: dict[ir.OperatorIdentifier, float] = {}
+
+    def size(node: ir.Node, depth: int) -> float:
+        key = node.op_identifier()
+        if key in model.functions and key not in sizes:
+            sizes[key] = float("inf")  # what a recursive call finds
+            if depth < 100:
+                sizes[key] = sum(size(inner, depth + 1) for inner in nodes.walk(model.functions[key].graph))
+        return sizes.get(key, 1)
+
+    if sum(size(call, 0) for call in calls) > limits.MAX_NODES:
+        return f"the inlined model would be past the limit of {limits.MAX_NODES:,} nodes"
+    return None
+
+
+def _inline(editor: Editor) -> None:
+    from onnx_ir.passes.common import InlinePass
+
+    model = editor.model
+    own_domains = {function.domain for function in model.functions.values()}
+    InlinePass()(model)
+    model.functions.clear()
+    for domain in own_domains - {node.domain for node in nodes.walk(model.graph)} - {""}:
+        model.opset_imports.pop(domain, None)
+    normalize.normalize(model)
+    editor.restart()

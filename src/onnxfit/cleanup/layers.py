@@ -1,0 +1,87 @@
+"""Lets a layer take over the Pad before it or the Add after it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.ops import parameters, windows
+from onnxfit.qdq import quantization
+from onnxfit.rewrite import patterns
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
+
+
+class FoldPads(NodeOptimizer):
+    """Moves a Pad into the Conv or pool after it, where that op's own padding has the same effect."""
+
+    name = "fold-pads"
+
+    def rules(self) -> Mapping[str, Rule]:
+        return dict.fromkeys(("Conv", "AveragePool", "MaxPool"), _padded)
+
+
+def _padded(node: ir.Node, _: Context) -> Decision:
+    if (pad := nodes.source(node.inputs[0], "Pad")) is None:
+        return None
+    widths, resolved, op = parameters.pad_widths(pad), windows.windows(node), nodes.op(node)
+    if widths is None or resolved is None:
+        return Declined(pad, "the padding is not known")
+    if widths[:2] != [(0, 0)] * 2 or min(map(min, widths)) < 0:
+        return Declined(pad, "it crops, or pads the batch or the channels")
+    fill, x = parameters.pad_fill(pad), nodes.required(pad)
+    never_wins = fill == -math.inf or (fill == 0 and _is_never_negative(x))
+    if not (never_wins if op == "MaxPool" else fill == 0):
+        return Declined(pad, f"its fill is not what {op} pads with")
+    own = windows.pads_attribute(resolved)
+    pads = [a + b for a, b in zip(own, [w[0] for w in widths[2:]] + [w[1] for w in widths[2:]])]
+    changed: dict[str, object] = {"pads": pads, "auto_pad": None}
+    if op != "Conv":
+        kernel = windows.kernel_shape(node) or ()
+        if nodes.attribute(node, "ceil_mode") or len(nodes.results(node)) > 1:
+            return Declined(pad, "the pool rounds up or returns indices, and both depend on its own padding")
+        if any(amount >= size for amount, size in zip(pads, kernel * 2)) or set(nodes.attribute(node, "dilations", [1])) != {1}:
+            return Declined(pad, "a window would lie wholly in the padding")
+    if op == "AveragePool":
+        if any(own) and not nodes.attribute(node, "count_include_pad"):
+            return Declined(pad, "the pool leaves its own padding out of the average")
+        changed["count_include_pad"] = 1
+    return Selection.replacing(node, lambda editor: editor.copy(node, [x, *node.inputs[1:]], **changed).outputs)
+
+
+def _is_never_negative(value: ir.Value) -> bool:
+    clip = nodes.source(value, "Relu", "Clip")
+    return clip is not None and min(parameters.clip_bounds(clip) or (-1,)) >= 0
+
+
+class FuseGemm(NodeOptimizer):
+    """Writes a MatMul of two matrices and the Add of a bias as one Gemm."""
+
+    name = "fuse-gemm"
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"Add": _biased_matmul}
+
+
+def _biased_matmul(node: ir.Node, context: Context) -> Decision:
+    for product, bias in patterns.either_order(node):
+        matmul = nodes.source(product, "MatMul", "Gemm")
+        if matmul is None or nodes.operand(matmul, 2) is not None or not quantization.is_weight(bias):
+            continue
+        if any(values.rank(value) != 2 for value in matmul.inputs[:2]):
+            continue
+        if values.dtype(product) not in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE):
+            continue
+        if not values.sole_reader(product) or not patterns.keeps_shape(product, bias):
+            return Declined(node, "the product has other readers, or the bias enlarges it")
+        if not context.can_write("Gemm"):
+            return Declined(node, "the target does not take Gemm")
+        return _as_gemm(node, matmul, bias)
+    return None
+
+
+def _as_gemm(add: ir.Node, matmul: ir.Node, bias: ir.Value) -> Selection:
+    attributes = {**matmul.attributes, "beta": None}
+    return Selection.replacing(add, lambda editor: editor.op("Gemm", *matmul.inputs[:2], bias, **attributes))

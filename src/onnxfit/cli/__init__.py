@@ -1,0 +1,56 @@
+"""The `onnxfit` command. Each file parses one command's flags and prints its result.
+
+Nothing heavy is imported until a command runs, so that `--help` is instant.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from onnxfit.cli import inspect, listings, optimize, output, partition, split, startup, verify
+from onnxfit.errors import OnnxfitError, UnmetError
+from onnxfit.version import VERSION
+
+_INTERRUPTED = 130
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="onnxfit",
+        description="Fits an ONNX model to the device it will run on, with the same results.",
+        epilog="Exit status: 0 done, 1 the request cannot be met, 2 bad usage or an unusable file.",
+    )
+    parser.add_argument("--version", action="version", version=f"onnxfit {VERSION}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for command in (optimize, inspect, verify, split, partition, listings):
+        command.add_to(commands)
+    return parser
+
+
+def run(argv: Sequence[str] | None = None) -> int:
+    """Runs one command in this process and returns its exit status."""
+    arguments = build_parser().parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except OnnxfitError as error:
+        return output.fail(arguments, str(error), 1 if isinstance(error, UnmetError) else 2)
+    except MemoryError:
+        return output.fail(arguments, "out of memory; nothing was written", 1)
+    except KeyboardInterrupt:
+        return output.fail(arguments, "interrupted", _INTERRUPTED)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        return output.fail(arguments, f"{error.filename or 'a file'}: {error.strerror or error}", 2)
+
+
+def main() -> int:
+    """The entry point, which owns the process."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written files are removed
+    startup.tune_process()
+    return run()

@@ -1,0 +1,83 @@
+"""`onnxfit optimize`"""
+
+from __future__ import annotations
+
+import argparse
+
+from onnxfit.cli import flags, output
+from onnxfit.errors import UsageError
+
+
+def add_to(commands: flags.Commands) -> None:
+    parser = flags.command(commands, "optimize", "Fit a model to a target, and verify the result.", _run)
+    flags.add_files(parser)
+    flags.add_target(parser)
+    flags.add_input_shape(parser)
+    parser.add_argument("--outputs", action="append", metavar="NAME,...", help="keep only these tensors as outputs")
+    parser.add_argument("--keep-initializer-inputs", action="store_true", help="leave listed weights overridable")
+    flags.add_verification(parser)
+    flags.add_report(parser)
+
+    camera = parser.add_argument_group("inputs and outputs")
+    for flag, summary in (
+        ("--input-layout", "the layout that image inputs should have"),
+        ("--output-layout", "the layout that image outputs should have"),
+        ("--current-layout", "the layout that a tensor has now, where it cannot be detected"),
+    ):
+        camera.add_argument(flag, action="append", metavar="[NAME=]nchw|nhwc", help=summary)
+    camera.add_argument("--input-type", metavar="uint8", help="take raw bytes in place of floats")
+    camera.add_argument("--mean", metavar="R,G,B", help="subtract this from each pixel")
+    camera.add_argument("--std", metavar="R,G,B", help="then divide by this; 255 scales bytes to 0..1")
+    camera.add_argument("--bgr", action="store_true", help="frames arrive with the channels in reverse order")
+
+    memory = parser.add_argument_group("memory")
+    memory.add_argument("--memory-budget", metavar="64MiB|BYTES|min", help="split convolutions until the run fits")
+    memory.add_argument("--max-extra-work", metavar="PERCENT", help="the most that splitting may add (min: 25%%)")
+
+    passes = parser.add_argument_group("passes (see 'onnxfit passes')")
+    passes.add_argument("--only", action="append", metavar="P,...", help="run only these")
+    passes.add_argument("--skip", action="append", metavar="P,...", help="leave these out")
+    passes.add_argument("--enable", action="append", metavar="P,...", help="run these as well")
+    passes.add_argument("--option", action="append", metavar="P.KEY=VALUE", help="set an option of a pass")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    output.check_destinations(arguments.input, arguments.output, arguments.report)
+    with output.progress() as progress:
+        from onnxfit import api
+
+        result = api.optimize(
+            arguments.input,
+            target=arguments.target,
+            input_shape=flags.by_name(arguments.input_shape, "--input-shape"),
+            outputs=flags.joined(arguments.outputs),
+            keep_initializer_inputs=arguments.keep_initializer_inputs,
+            input_layout=flags.by_name(arguments.input_layout, "--input-layout"),
+            output_layout=flags.by_name(arguments.output_layout, "--output-layout"),
+            current_layout=flags.by_name(arguments.current_layout, "--current-layout"),
+            input_type=arguments.input_type,
+            mean=arguments.mean,
+            std=arguments.std,
+            bgr=arguments.bgr,
+            memory_budget=arguments.memory_budget,
+            max_extra_work=arguments.max_extra_work,
+            only=None if arguments.only is None else flags.joined(arguments.only),
+            skip=flags.joined(arguments.skip),
+            enable=flags.joined(arguments.enable),
+            options=_pass_options(arguments.option or []),
+            data=arguments.data,
+            verify=not arguments.no_verify,
+            progress=progress,
+        )
+    return output.deliver(arguments, result)
+
+
+def _pass_options(items: list[str]) -> dict[str, dict[str, str]]:
+    options: dict[str, dict[str, str]] = {}
+    for item in items:
+        key, equals, value = item.partition("=")
+        name, dot, field = key.partition(".")
+        if not equals or not dot:
+            raise UsageError(f"'{item}' is not an option; write it like fold-dq.types=int32")
+        options.setdefault(name, {})[field] = value
+    return options

@@ -1,0 +1,91 @@
+"""Where results, progress and errors go."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxfit import files
+from onnxfit.errors import UsageError
+from onnxfit.render.text import printable
+
+if TYPE_CHECKING:
+    from onnxfit.api import Result
+    from onnxfit.report import InspectReport, OptimizeReport, Report
+
+_QUIET_SECONDS = 3
+
+
+def print_json(facts: dict[str, Any]) -> None:
+    print(json.dumps(facts, indent=2, allow_nan=False))
+
+
+def show(arguments: argparse.Namespace, report: Report) -> None:
+    if arguments.json:
+        print_json(report.to_dict())
+    else:
+        from onnxfit.render import terminal
+
+        terminal.show(report)
+
+
+def fail(arguments: argparse.Namespace, message: str, status: int) -> int:
+    print(f"onnxfit: error: {printable(message)}", file=sys.stderr)
+    if arguments.json:
+        from onnxfit.report import FORMAT_VERSION
+
+        print_json({"format_version": FORMAT_VERSION, "error": message})
+    return status
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal. In a log, a line now and then, once the work has turned out to be long."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+
+        with Console(stderr=True, markup=False).status("starting") as status:
+            yield status.update
+        return
+    due = time.monotonic() + _QUIET_SECONDS
+
+    def log(step: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            print(f"onnxfit: {printable(step)}", file=sys.stderr, flush=True)
+            due = time.monotonic() + _QUIET_SECONDS
+
+    yield log
+
+
+def check_destinations(model: Path, output: Path | None, page: Path | None) -> None:
+    for path in filter(None, (output, page)):
+        files.check_writable(path)
+    if page is not None and (page.suffix.lower() not in (".html", ".htm") or page.resolve() in map(Path.resolve, (model, output or model))):
+        raise UsageError(f"--report writes a web page, so it needs a file of its own that ends in .html, not {page}")
+
+
+def write_page(path: Path | None, report: OptimizeReport | InspectReport, title: str) -> None:
+    if path is not None:
+        from onnxfit.render import html
+
+        files.write_text(path, html.page(report, title))
+
+
+def deliver(arguments: argparse.Namespace, result: Result) -> int:
+    """The model goes last, so that no failure leaves it changed."""
+    write_page(arguments.report, result.report, arguments.input.name)
+    result.save(arguments.output)
+    show(arguments, result.report)
+    if arguments.json:  # the table is not there to say so
+        warnings = [f"left out '{entry.name}': {entry.reason}" for entry in result.report.rolled_back]
+        warnings += [result.report.verification.message] if result.report.verification.status == "unverified" else []
+        for warning in warnings:
+            print(f"onnxfit: warning: {printable(warning)}", file=sys.stderr)
+    return 0

@@ -1,0 +1,1 @@
+"""Loading, saving and reading models. The traps of onnx-ir are handled here."""

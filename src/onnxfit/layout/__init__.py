@@ -1,0 +1,1 @@
+"""Where Transposes go, and which layout the inputs and outputs have."""

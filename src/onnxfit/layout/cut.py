@@ -1,0 +1,64 @@
+"""Transform elimination by minimum cut."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.layout.forms import Change
+from onnxfit.layout.region import Plan, Region
+from onnxfit.layout.transforms import Reshapes, Transform, Transposes
+from onnxfit.layout.units import Place, Units
+from onnxfit.qdq import propagation, quantization, selectors
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
+
+
+class CutTransposes(Optimizer):
+    """Places Transposes where they move the fewest bytes, by minimum cut, and gives ops their form for that layout."""
+
+    name = "transpose-cut"
+    stage = Stage.LAYOUT
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        return _select(Transposes(), graph, context)
+
+
+class CutReshapes(Optimizer):
+    """Cancels the Reshapes on either side of elementwise ops, by minimum cut."""
+
+    name = "reshape-cut"
+    stage = Stage.LAYOUT
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        return _select(Reshapes(), graph, context) if context.can_write("Reshape") else iter(())
+
+
+def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+    units, manager = Units(transform, context), selectors.tolerant()
+    searched: set[tuple[Place, Change]] = set()
+    for node in list(nodes.walk(graph)):
+        if node.graph is None or (change := transform.change_made_by(node)) is None:
+            continue
+        x = nodes.required(node)
+        if (Place(x, node.graph), change) in searched or quantization.is_weight(x):
+            continue
+        region = Region(units, manager, node)
+        searched.update((place, change) for place, (change, _) in region.members.items())
+        if (plan := region.plan()) is not None:
+            yield Selection(tuple(plan.transforms), partial(_apply, transform, plan))
+
+
+def _apply(transform: Transform[Change], plan: Plan[Change], editor: Editor) -> None:
+    # Captures name the values that they carry, so they go before any op replaces one.
+    flips = sorted(plan.flips, key=lambda unit: not isinstance(unit.key, Place))
+    made = [value.producer() for unit in flips for value in unit.flip(editor)]
+    candidates = dict.fromkeys(node for node in (*plan.transforms, *made) if node is not None)
+    left = transform.settle(editor, [node for node in candidates if transform.change_made_by(node) is not None])
+    for node in left if plan.wraps_integers else ():
+        q = quantization.q_of(node.inputs[0])
+        if q is not None and (on := quantization.sound_grid(q)) is not None and values.use_count(node.outputs[0]):
+            editor.replace_node(node, propagation.wrapped(editor.before(node), node, on, q.domain))

@@ -1,0 +1,236 @@
+"""Ops that have a different op, or different weights, as their form in the other layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.layout import forms
+from onnxfit.layout.forms import Entry, Form, Handler, Inputs, first
+from onnxfit.ops import families, parameters, windows
+from onnxfit.ops.permutations import Perm, permuted
+from onnxfit.qdq import quantization, weights
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+from onnxfit.shapes import infer
+
+# What each change of form costs, as a share of one Transpose of its tensor. A norm and two layers
+# together stay under 2, so that they give way to the pair of Transposes around them; the six
+# layers of a transformer block stay over 1, so that they do not give way to a single one.
+_LAYER_COST = 0.25
+_LAYER_NORM_COST = 1.25
+_BATCH_NORM_COST = 0.5
+_RESIZE_COST = 1.0
+
+_CONV_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+def other_form(entry: Entry) -> Form[Perm] | None:
+    """The one table of flexible ops. Any op that it does not list is fixed."""
+    handler = _HANDLERS.get(nodes.op(entry.node))
+    return handler(entry) if handler is not None and infer.is_sound(entry.node) else None
+
+
+def _gains_nothing(entry: Entry) -> bool:
+    """A channels-last accelerator would move a channels-first form straight back, Transposes and all."""
+    return entry.context.target.channels_last
+
+
+def _layer_cost(node: ir.Node) -> float:
+    return _LAYER_COST * min(values.nominal_bytes(nodes.required(node)), values.nominal_bytes(node.outputs[0]))
+
+
+def _matmul(entry: Entry) -> Form[Perm] | None:
+    """A product with a constant matrix is a 1x1 Conv once the last axis is the channel axis."""
+    node, perm, rank = entry.node, entry.perm, len(entry.perm)
+    weight, shape = nodes.required(node, 1), values.static_shape(node.inputs[1])
+    if shape is None or len(shape) != 2 or values.rank(node.inputs[0]) != rank or not quantization.is_weight(weight):
+        return None
+    if perm[-1] == rank - 1:
+        return forms.copied(entry)
+    if values.dtype(weight) not in _CONV_TYPES or not _is_convertible(entry, "Conv") or _gains_nothing(entry):
+        return None
+    if rank == 2:
+        return _matrix_as_conv(entry)
+    if perm[1] != rank - 1 or rank > 5 or weights.channel_axis(weight) == 0:
+        return None
+
+    def write(editor: Editor, x: Inputs) -> ir.Value:
+        return _pointwise_conv(editor, first(x), weight, (1, 0), None)
+
+    return forms.same_rank(entry, write, cost=_layer_cost(node))
+
+
+def _is_convertible(entry: Entry, op: str) -> bool:
+    weight = nodes.required(entry.node, 1)
+    return weights.is_rearrangeable(weight) and not weights.is_shared(weight) and entry.context.can_write(op)
+
+
+def _pointwise_conv(editor: Editor, x: ir.Value, matrix: ir.Value, order: Perm, bias: ir.Value | None) -> ir.Value:
+    shape, kernel = values.static_shape(matrix) or (), [1] * ((values.rank(x) or 0) - 2)
+    axis = None if weights.channel_axis(matrix) is None else 0
+    weight = weights.rearranged(editor, matrix, shape, order, [*permuted(shape, order), *kernel], axis)
+    return editor.op("Conv", x, weight, bias, kernel_shape=kernel)
+
+
+def _matrix_as_conv(entry: Entry) -> Form[Perm] | None:
+    """Exporters flatten an image to [pixels, channels] for Gemm. Transposed, it is an image of one row."""
+    node = entry.node
+    before, after, bias = values.static_shape(node.inputs[0]), values.static_shape(node.outputs[0]), nodes.operand(node, 2)
+    if nodes.source(node.inputs[0], *families.RESHAPING, *families.ELEMENTWISE) is None:
+        return None  # a matrix that was never an image; Gemm's own flags take its Transpose
+    if before is None or after is None or values.dtype(node.inputs[1]) not in _CONV_TYPES or _gains_nothing(entry):
+        return None
+    if not values.is_constant(node.inputs[1]) or not _is_convertible(entry, "Conv") or nodes.attribute(node, "transA"):
+        return None
+    if nodes.attribute(node, "alpha", 1.0) != 1 or nodes.attribute(node, "beta", 1.0) != 1:
+        return None
+    if bias is not None and values.static_shape(bias) != after[1:]:
+        return None
+
+    def write(editor: Editor, x: Inputs) -> ir.Value:
+        image = build.reshape(editor, first(x), (1, before[1], 1, before[0]))
+        order = (0, 1) if nodes.attribute(node, "transB") else (1, 0)
+        return build.reshape(editor, _pointwise_conv(editor, image, nodes.required(node, 1), order, bias), after[::-1])
+
+    return forms.same_rank(entry, write, cost=2 * _layer_cost(node))
+
+
+def _conv(entry: Entry) -> Form[Perm] | None:
+    """A 1x1 Conv is a MatMul once the channel axis is last."""
+    node, perm = entry.node, entry.perm
+    weight, bias, shape = nodes.required(node, 1), nodes.operand(node, 2), values.static_shape(node.inputs[1])
+    if shape is None or not windows.is_pointwise(node):
+        return None
+    if perm[1] == 1:
+        return forms.copied(entry)
+    if perm[-1] != 1 or nodes.attribute(node, "group", 1) != 1 or not _is_convertible(entry, "MatMul"):
+        return None
+    if weights.channel_axis(weight) not in (None, 0) or quantization.dq_of(bias):  # the Add would leave the group
+        return None
+
+    def write(editor: Editor, x: Inputs) -> ir.Value:
+        axis = None if weights.channel_axis(weight) is None else 1
+        product = editor.op("MatMul", x[0], weights.rearranged(editor, weight, shape[:2], (1, 0), shape[1::-1], axis))
+        return product if bias is None else editor.op("Add", product, bias)
+
+    return forms.same_rank(entry, write, cost=_layer_cost(node))
+
+
+def _layer_norm(entry: Entry) -> Form[Perm] | None:
+    node, perm = entry.node, entry.perm
+    if (axis := parameters.axis_of(node, -1)) is None or len(nodes.results(node)) > 1:
+        return None
+    normalized = tuple(range(axis, len(perm)))
+    if any((values.rank(value) or len(perm)) > len(normalized) for value in nodes.present(node)[1:]):
+        return None
+    if perm[axis:] == normalized:
+        return forms.copied(entry)
+    lengths = (values.dims(node.inputs[0]) or ())[axis:]
+    if values.dtype(node.inputs[0]) is not ir.DataType.FLOAT or _gains_nothing(entry) or quantization.dq_of(node.inputs[0]):
+        return None
+    if not all(isinstance(n, int) for n in lengths) or not entry.context.can_write("ReduceMean", "Sqrt", "Div"):
+        return None
+    moved = sorted(map(perm.index, normalized))
+
+    def write(editor: Editor, x: Inputs) -> ir.Value:
+        return build.layer_norm(editor, x, moved, nodes.attribute(node, "epsilon", 1e-5))
+
+    cost = _LAYER_NORM_COST * values.nominal_bytes(node.outputs[0])
+    return forms.same_rank(entry, write, range(len(nodes.present(node))), cost)
+
+
+def _batch_norm(entry: Entry) -> Form[Perm] | None:
+    node, held = entry.node, [values.array(value) for value in entry.node.inputs[1:]]
+    if not parameters.is_inference_batch_norm(node):
+        return None
+    if entry.perm[1] == 1:
+        return forms.copied(entry)
+    if any(array is None for array in held) or values.dtype(node.inputs[0]) is not ir.DataType.FLOAT:
+        return None
+    gamma, beta, mean, variance = (np.asarray(array, np.float64) for array in held)
+    with np.errstate(all="ignore"):
+        scale = gamma / np.sqrt(variance + nodes.attribute(node, "epsilon", 1e-5))
+    shape = [-1 if axis == 1 else 1 for axis in entry.perm]
+
+    def write(editor: Editor, x: Inputs) -> ir.Value:
+        scaled = editor.op("Mul", x[0], editor.constant(scale.reshape(shape), np.float32))
+        return editor.op("Add", scaled, editor.constant((beta - mean * scale).reshape(shape), np.float32))
+
+    return forms.same_rank(entry, write, cost=_BATCH_NORM_COST * values.nominal_bytes(node.outputs[0]))
+
+
+def _resize(entry: Entry) -> Form[Perm] | None:
+    """Every runtime resizes the axes after the channels. Elsewhere only nearest is safe to assume."""
+    node, perm = entry.node, entry.perm
+    if nodes.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    if (scales := parameters.resize_scales(node)) is None or len(scales) != len(perm):
+        return None
+    moved = permuted(scales, perm)
+    channels_first, was_channels_first = moved[:2] == (1, 1), scales[:2] == [1, 1]
+    if not channels_first and (nodes.attribute(node, "mode", "nearest") != "nearest" or not entry.context.target.resizes_any_axis):
+        return None
+    _, sizes_at = parameters.resize_operands(node)
+    by_size = sizes_at is not None and values.static_shape(nodes.operand(node, sizes_at)) not in (None, (0,))
+
+    def write(editor: Editor, x: Inputs) -> ir.Value:
+        if not by_size:
+            return build.resize(editor, node, first(x), moved)
+        if (axes := nodes.attribute(node, "axes")) is not None:
+            return editor.copy(node, x, axes=[perm.index(axis % len(perm)) for axis in axes]).outputs[0]
+        return editor.copy(node, [*x[:3], editor.op("Gather", x[3], editor.integers(perm))]).outputs[0]
+
+    slower = was_channels_first and not channels_first
+    return forms.same_rank(entry, write, cost=slower * _RESIZE_COST * values.nominal_bytes(nodes.required(node)))
+
+
+def _flatten_into_weights(entry: Entry) -> Form[Perm] | None:
+    """Transpose, Flatten, Gemm: the rows of the weight can take the permutation instead."""
+    node, perm = entry.node, entry.perm
+    before, after = values.dims(node.inputs[0]), values.dims(node.outputs[0])
+    if entry.input != 0 or before is None or after is None or len(after) != 2 or perm[0] != 0 or before[0] != after[0]:
+        return None
+    between: list[ir.Node] = []
+    layer = values.sole_reader(node.outputs[0])
+    while layer is not None and (nodes.op(layer) in families.QDQ and quantization.is_per_tensor(layer)):
+        between.append(layer)
+        layer = values.sole_reader(layer.outputs[0])
+    if layer is None or nodes.op(layer) not in ("MatMul", "Gemm") or nodes.attribute(layer, "transA"):
+        return None
+    weight, shape = nodes.required(layer, 1), values.static_shape(layer.inputs[1]) or ()
+    features = [dim for dim in before[1:] if isinstance(dim, int)]
+    rows_axis = nodes.attribute(layer, "transB", 0)
+    if len(shape) != 2 or len(features) != len(before) - 1 or math.prod(features) != shape[rows_axis]:
+        return None
+    if not weights.is_rearrangeable(weight) or weights.is_shared(weight) or weights.channel_axis(weight) == rows_axis:
+        return None
+    if layer.inputs[0] is not (between or [node])[-1].outputs[0]:
+        return None
+    view: Sequence[int] = [shape[0], *features] if rows_axis else [*features, shape[1]]
+    order = perm if rows_axis else (*(axis - 1 for axis in perm[1:]), len(features))
+
+    def write(editor: Editor, x: Inputs) -> Sequence[ir.Value]:
+        flat = editor.op("Reshape", x[0], editor.integers([-1, shape[rows_axis]]))
+        for step in between:
+            flat = editor.copy(step, [flat, *step.inputs[1:]]).outputs[0]
+        rearranged = weights.rearranged(editor, weight, view, order, shape, None)
+        return editor.copy(layer, [flat, rearranged, *layer.inputs[2:]]).outputs
+
+    return Form({0: perm}, {}, write, replaces=layer)
+
+
+_HANDLERS: dict[str, Handler] = {
+    **forms.HANDLERS,
+    **dict.fromkeys(("Reshape", "Flatten"), lambda entry: _flatten_into_weights(entry) or forms.reshape(entry)),
+    **dict.fromkeys(families.RESIZE, _resize),
+    "BatchNormalization": _batch_norm,
+    "Conv": _conv,
+    "Gemm": _matrix_as_conv,
+    "LayerNormalization": _layer_norm,
+    "MatMul": _matmul,
+}

@@ -1,0 +1,186 @@
+"""Changes the layout and type of a model's inputs and outputs, so that it takes what the device gives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from onnxfit.errors import UsageError, unknown_name
+from onnxfit.graph import nodes, values
+from onnxfit.layout import detection
+from onnxfit.layout.adapters import Adapter, record, recorded
+from onnxfit.layout.detection import NCHW, NHWC
+from onnxfit.ops import families, permutations
+from onnxfit.ops.permutations import Perm
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+
+ALL = ""
+
+_SPELLINGS = {
+    **dict.fromkeys(("nchw", "chw", "ncw", "ncl", "ncdhw", "channels_first"), NCHW),
+    **dict.fromkeys(("nhwc", "hwc", "nwc", "nlc", "ndhwc", "channels_last"), NHWC),
+}
+
+
+def parse_layout(text: str) -> str:
+    if (layout := _SPELLINGS.get(text.strip().lower().replace("-", "_"))) is None:
+        raise UsageError(f"'{text}' is not a layout; write nchw or nhwc")
+    return layout
+
+
+@dataclass(frozen=True)
+class Request:
+    """Layouts are by name, or under ALL."""
+
+    input_layout: Mapping[str, str] = field(default_factory=dict)
+    output_layout: Mapping[str, str] = field(default_factory=dict)
+    current_layout: Mapping[str, str] = field(default_factory=dict)
+    uint8: bool = False
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    bgr: bool = False
+
+    @property
+    def converts_pixels(self) -> bool:
+        return bool(self.uint8 or self.mean or self.std or self.bgr)
+
+
+def plan(model: ir.Model, request: Request) -> list[Adapter]:
+    """What has to change. Empty if the model already has the interface asked for."""
+    inputs, outputs = nodes.fed_inputs(model.graph), list(dict.fromkeys(model.graph.outputs))
+    for kind, names, among in (
+        ("input", request.input_layout, inputs),
+        ("output", request.output_layout, outputs),
+        ("input or output", request.current_layout, inputs + outputs),
+    ):
+        for name in names.keys() - {ALL, *map(values.name, among)}:
+            raise unknown_name(kind, name, map(values.name, among))
+    adapters = []
+    wanted = {**({ALL: ""} if request.converts_pixels else {}), **request.input_layout}
+    if request.converts_pixels and request.input_layout.keys() - {ALL} and ALL not in request.input_layout:
+        del wanted[ALL]  # naming the camera's input leaves the others alone
+    for value, layout in _images(inputs, wanted, request, is_input=True):
+        adapter = _turned(value, layout, wanted, is_output=False)
+        if request.converts_pixels:
+            adapter = _with_pixels(adapter, value, layout, request, recorded(model))
+        adapters.append(adapter)
+    for value, layout in _images(outputs, request.output_layout, request, is_input=False):
+        adapters.append(_turned(value, layout, request.output_layout, is_output=True))
+    return [adapter for adapter in adapters if adapter != Adapter(adapter.name, adapter.is_output)]
+
+
+def _images(
+    candidates: Sequence[ir.Value], wanted: Mapping[str, str], request: Request, is_input: bool
+) -> list[tuple[ir.Value, str]]:
+    """The tensors that the request applies to, each with its present layout."""
+    kind, found, undecided = "input" if is_input else "output", [], []
+    for value in candidates:
+        name = values.name(value)
+        if name not in wanted and ALL not in wanted:
+            continue
+        if values.rank(value) not in detection.IMAGE_RANKS:
+            if name in wanted:
+                raise UsageError(f"{kind} '{name}' has no layout: it needs rank 3, 4 or 5, and has {values.rank(value)}")
+            continue
+        detected = detection.detect(value, is_input=is_input)
+        layout = request.current_layout.get(name) or request.current_layout.get(ALL) or detected.layout
+        if layout in (NCHW, NHWC):
+            found.append((value, layout))
+            continue
+        undecided.append(
+            UsageError(
+                f"the layout of {kind} '{name}' is {layout} ({'; '.join(detected.evidence)}); "
+                f"state it with --current-layout {name}=nchw or --current-layout {name}=nhwc"
+            )
+        )
+        if name in wanted or layout == detection.CONFLICTING or (is_input and values.rank(value) == 4):
+            raise undecided[-1]
+    if wanted and not found:
+        raise undecided[0] if undecided else UsageError(f"the model has no image {kind}, one of rank 3, 4 or 5")
+    return found
+
+
+def _turned(value: ir.Value, layout: str, wanted: Mapping[str, str], is_output: bool) -> Adapter:
+    name, rank = values.name(value), values.rank(value) or 0
+    target = wanted.get(name) or wanted.get(ALL) or layout
+    if target == layout:
+        return Adapter(name, is_output)
+    perm = permutations.to_channels_last(rank) if target == NHWC else permutations.to_channels_first(rank)
+    return Adapter(name, is_output, perm)
+
+
+def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Request, earlier: list[Adapter]) -> Adapter:
+    known = values.dims(value) or ()
+    axis = 1 if layout == NCHW else len(known) - 1
+    channels = known[axis]
+    for flag, numbers in (("--mean", request.mean), ("--std", request.std)):
+        if len(numbers) > 1 and len(numbers) != channels and isinstance(channels, int):
+            raise UsageError(f"{flag} has {len(numbers)} values, but input '{value.name}' has {channels} channels")
+        if not all(map(math.isfinite, numbers)):
+            raise UsageError(f"{flag} has a value that is not finite")
+    if any(abs(number) < 1e-30 for number in request.std):
+        raise UsageError("--std has a zero, and pixels are divided by it")
+    if request.bgr and channels != 3:
+        raise UsageError(f"--bgr needs 3 channels, but input '{value.name}' does not have 3")
+    kind = values.dtype(value)
+    pixels = Adapter(adapter.name, False, None, axis, request.uint8, request.mean, request.std, request.bgr)
+    if any(replace(done, perm=None, channel_axis=axis, real_type="float32") == pixels for done in earlier):
+        return adapter
+    if kind is ir.DataType.UINT8 and not request.mean and not request.std:
+        return replace(pixels, perm=adapter.perm, uint8=False) if request.bgr else adapter
+    if kind is None or kind not in families.FLOATS:
+        raise UsageError(f"input '{value.name}' is {kind.name.lower() if kind else 'untyped'}; only a float input can be converted")
+    return replace(pixels, perm=adapter.perm, real_type=kind.numpy().name)
+
+
+def apply(editor: Editor, adapters: Sequence[Adapter]) -> None:
+    graph = editor.model.graph
+    for adapter in adapters:
+        value = next(v for v in (graph.outputs if adapter.is_output else graph.inputs) if v.name == adapter.name)
+        if value.is_graph_input() and value.is_graph_output():  # one name, so one layout and type for both
+            raise UsageError(f"'{value.name}' is an output as well as an input, so one cannot change without the other")
+        (_adapt_output if adapter.is_output else _adapt_input)(editor, value, adapter)
+    editor.finish()
+    record(editor.model, adapters)
+    editor.restart()
+
+
+def _permuted_shape(shape: ir.Shape | None, perm: Perm | None) -> ir.Shape | None:
+    if shape is None or perm is None:
+        return shape
+    return ir.Shape(permutations.permuted(shape.dims, perm), [shape.get_denotation(axis) for axis in perm])
+
+
+def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
+    """The reordering of channels goes last, where the first Conv can take it whatever the padding."""
+    uses, real, rank = value.uses(), values.dtype(value), values.rank(value) or 0
+    value.shape = _permuted_shape(value.shape, adapter.perm)
+    if adapter.uint8:
+        value.type = ir.TensorType(ir.DataType.UINT8)
+    editor.restart()
+    editor.after(value, editor.model.graph)
+    x = build.transpose(editor, value, permutations.inverse(adapter.perm or ()))
+    if adapter.uint8:
+        x = editor.op("Cast", x, to=int(real or 0))
+    for op, numbers in (("Sub", adapter.mean), ("Div", adapter.std)):
+        if numbers:
+            x = editor.op(op, x, editor.constant_like(x, adapter.along_channels(numbers[:: -1 if adapter.bgr else 1], rank)))
+    if adapter.bgr:
+        x = editor.op("Gather", x, editor.integers([2, 1, 0]), axis=adapter.channel_axis)
+    for reader, index in uses:
+        editor.set_input(reader, index, x)
+
+
+def _adapt_output(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
+    graph = editor.model.graph
+    turned = build.transpose(editor.at_end(graph), value, adapter.perm or ())
+    value.name, turned.name = editor.names.fresh("result"), value.name
+    turned.type, turned.shape = value.type, _permuted_shape(value.shape, adapter.perm)
+    turned.doc_string = value.doc_string
+    for index, output in enumerate(graph.outputs):
+        if output is value:
+            graph.outputs[index] = turned

@@ -1,0 +1,63 @@
+"""Says why each remaining Transpose is there."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.layout.transforms import Transposes
+from onnxfit.layout.units import Captured, Place, Read, Returned, Site, Units, Written
+from onnxfit.ops import permutations
+from onnxfit.ops.permutations import Perm
+from onnxfit.report import RemainingTranspose
+from onnxfit.rewrite.optimizer import Context
+
+_LONGEST_SEARCH = 200
+
+
+def remaining_transposes(context: Context) -> list[RemainingTranspose]:
+    units, found = Units(Transposes(), context), []
+    for node in nodes.walk(context.model.graph):
+        if node.graph is None or (perm := units.transform.change_made_by(node)) is None:
+            continue
+        source, result = Place(nodes.required(node), node.graph), Place(node.outputs[0], node.graph)
+        size = units.transform.weight(perm, source.value) * units.runs(node.graph)
+        above = _pin(units, source, perm, upstream=True)
+        below = _pin(units, result, permutations.inverse(perm), upstream=False)
+        exact = values.static_shape(result.value) is not None
+        found.append(RemainingTranspose(nodes.label(node), list(perm), size, exact, above, below))
+    return sorted(found, key=lambda entry: -entry.bytes)
+
+
+def _pin(units: Units[Perm], start: Place, perm: Perm, upstream: bool) -> str:
+    """The nearest op that has no other form or would pay for it; else the last one that the search met."""
+    queue, seen = [(start, perm)], {start}
+    last: Site = Written(start)
+    for place, change in queue:
+        for last in [Written(place)] if upstream else _readers(place):
+            unit = units.at(last, change)
+            onward = [p for site, p in unit.ports.items() if isinstance(site, Written) != upstream] if unit else []
+            if unit is None or unit.cost > 0 or len(seen) > _LONGEST_SEARCH:
+                return _describe(last)
+            queue += [port for port in onward if port[0] not in seen]
+            seen.update(port[0] for port in onward)
+    return _describe(last)
+
+
+def _readers(place: Place) -> list[Site]:
+    value, graph = place
+    sites: list[Site] = [Read(node, index) for node, index in value.uses() if node.graph is graph]
+    sites += [Captured(Place(value, n.graph)) for n in value.consumers() if n.graph is not None and n.graph is not graph]
+    return sites + [Returned(graph, index) for index, output in enumerate(graph.outputs) if output is value]
+
+
+def _describe(site: Site) -> str:
+    if isinstance(site, Returned):
+        return f"output {site.graph.outputs[site.index].name}"
+    if isinstance(site, Captured):
+        return f"subgraph {site.inner.graph.name}"
+    node = site.node if isinstance(site, Read) else site.place.value.producer()
+    if node is not None:
+        return f"{node.op_type} {nodes.label(node)}"
+    assert isinstance(site, Written)
+    return f"{'weight' if values.is_constant(site.place.value) else 'input'} {site.place.value.name}"

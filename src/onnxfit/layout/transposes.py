@@ -1,0 +1,185 @@
+"""Local rewrites of Transposes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dims
+from onnxfit.layout import shuffles
+from onnxfit.layout.shuffles import Shuffle
+from onnxfit.ops import families, permutations
+from onnxfit.ops.permutations import Perm, permuted
+from onnxfit.qdq import quantization, weights
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+
+_SHUFFLING = (*families.RESHAPING, "Transpose")
+_LONGEST_RUN = 8
+
+
+class MergeTransposes(NodeOptimizer):
+    """Collapses runs of Transposes and Reshapes to the fewest and lowest-rank Transposes, or to a Reshape."""
+
+    name = "merge-transposes"
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {
+            **dict.fromkeys(families.RESHAPING, _run),
+            "Transpose": lambda node, context: _pair(node) or _run(node, context),
+        }
+
+
+def _pair(node: ir.Node) -> Decision:
+    inner = nodes.source(node.inputs[0], "Transpose")
+    first, second = inner and permutations.perm_of(inner), permutations.perm_of(node)
+    if inner is None or first is None or second is None:
+        return None
+    x, perm = nodes.required(inner), permuted(first, second)
+    if inner.graph is not node.graph and not permutations.is_identity(perm):
+        return None  # the cut weighs how often each graph runs
+    if not permutations.moves_data(second, values.dims(inner.outputs[0])) and not values.sole_reader(inner.outputs[0]):
+        return None
+    return Selection.replacing(node, lambda editor: build.transpose(editor, x, perm))
+
+
+def _run(node: ir.Node, context: Context) -> Decision:
+    run = [node]
+    while len(run) < _LONGEST_RUN and (inner := nodes.private_source(run[-1].inputs[0], *_SHUFFLING)):
+        run.append(inner)
+    if (end := values.dims(node.outputs[0])) is None or not context.can_write("Reshape"):
+        return None
+    while any(nodes.op(member) == "Transpose" for member in run):
+        if (decision := _shortened(run, end, context)) is not None:
+            return decision
+        run.pop()
+    return None
+
+
+def _shortened(run: list[ir.Node], end: Dims, context: Context) -> Selection | None:
+    """`run` lists the nodes from the last to the first."""
+    x = nodes.required(run[-1])
+    start, transposes = values.dims(x), [node for node in reversed(run) if nodes.op(node) == "Transpose"]
+    steps = [(dims, perm) for n in transposes if (dims := values.dims(n.inputs[0])) and (perm := permutations.perm_of(n))]
+    if start is None or len(steps) < len(transposes) or (whole := shuffles.combine(start, steps)) is None:
+        return None
+    if len(whole.perm) < 2:
+        if build.reshape_operand(start, end) is None:
+            return None
+        return Selection.replacing(run[0], lambda editor: build.reshape(editor, x, end))
+    # One Transpose may not replace several that a target takes, if its rank is higher than theirs.
+    highest = max(len(perm) for _, perm in steps)
+    if len(whole.perm) > highest and context.target.refuses_rank(len(whole.perm)):
+        return None
+
+    def cost(shuffle: Shuffle) -> tuple[int, int, int]:
+        return 1, 1 + (shuffle.view != start) + (shuffle.result != end), len(shuffle.perm)
+
+    options = [
+        option
+        for option in shuffles.spellings(whole, start, end)
+        if _is_writable(option, start, end) and not context.target.refuses_rank(len(option.perm))
+    ]
+    if not options or cost(best := min(options, key=cost)) >= (len(steps), len(run), highest):
+        return None
+    return Selection.replacing(run[0], lambda editor: _write(editor, x, [best], end))
+
+
+def _is_writable(shuffle: Shuffle, start: Dims, end: Dims) -> bool:
+    return all(a == b or build.reshape_operand(a, b) is not None for a, b in ((start, shuffle.view), (shuffle.result, end)))
+
+
+def _write(editor: Editor, x: ir.Value, steps: list[Shuffle], end: Dims) -> ir.Value:
+    for step in steps:
+        x = editor.op("Transpose", build.reshape(editor, x, step.view), perm=step.perm)
+    return build.reshape(editor, x, end)
+
+
+class LowerTransposeRank(NodeOptimizer):
+    """Rewrites a Transpose whose rank the target refuses as Reshapes and Transposes of lower rank."""
+
+    name = "lower-transpose-rank"
+    stage = Stage.LOWERING
+    default = False
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"Transpose": _too_high}
+
+
+def _too_high(node: ir.Node, context: Context) -> Decision:
+    x, perm = nodes.required(node), permutations.perm_of(node)
+    if perm is None or not context.target.refuses_rank(len(perm)):
+        return None
+    if (start := values.static_shape(x)) is None or (whole := shuffles.combine(start, [(start, perm)])) is None:
+        return Declined(node, "its shape is not static")
+    steps = _axis_by_axis(whole) if context.target.refuses_rank(len(whole.perm)) else [whole]
+    if any(context.target.refuses_rank(len(step.perm)) for step in steps):
+        return Declined(node, "the target takes no Transpose of rank 4")
+    return Selection.replacing(node, lambda editor: _write(editor, x, steps, permuted(start, perm)))
+
+
+def _axis_by_axis(whole: Shuffle) -> list[Shuffle]:
+    """Moving one axis forward is a Transpose of rank 4 at most."""
+    order, steps = list(range(len(whole.perm))), []
+    for position, axis in enumerate(whole.perm):
+        if (now := order.index(axis)) != position:
+            view = permuted(whole.view, tuple(order))
+            move: Perm = (*range(position), now, *(a for a in range(position, len(order)) if a != now))
+            step = shuffles.combine(view, [(view, move)])
+            assert step is not None
+            steps.append(step)
+            order.insert(position, order.pop(now))
+    return steps
+
+
+class AbsorbTransposes(NodeOptimizer):
+    """Lets Gemm's transA and transB take over the Transpose of a matrix before or after it."""
+
+    name = "absorb-transposes"
+    stage = Stage.LAYOUT
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"Gemm": _transposed_operand, "MatMul": _transposed_operand, "Transpose": _transposed_product}
+
+
+def _is_plain_product(node: ir.Node, context: Context) -> bool:
+    """Before opset 11 Gemm needs a bias. A quantized product has to keep its operands in their roles."""
+    if any(values.rank(value) != 2 or quantization.dq_of(value) for value in node.inputs[:2]):
+        return False
+    writable = nodes.op(node) == "Gemm" or (context.opset >= 11 and context.can_write("Gemm"))
+    return writable and values.dtype(node.outputs[0]) in families.FLOATS and context.target.allows("Gemm", "transA", 1)
+
+
+def _swaps(node: ir.Node | None) -> bool:
+    return node is not None and permutations.perm_of(node) == (1, 0)
+
+
+def _transposed_operand(node: ir.Node, context: Context) -> Decision:
+    for index, flag in enumerate(("transA", "transB")):
+        transpose = nodes.source(node.inputs[index], "Transpose")
+        if transpose is not None and _swaps(transpose) and _is_plain_product(node, context):
+            inputs = [transpose.inputs[0] if i == index else value for i, value in enumerate(node.inputs)]
+            return _as_gemm(node, inputs, {**node.attributes, flag: 1 - nodes.attribute(node, flag, 0)})
+    return None
+
+
+def _transposed_product(node: ir.Node, context: Context) -> Decision:
+    product = nodes.private_source(node.inputs[0], "Gemm", "MatMul")
+    if product is None or not _swaps(node) or not _is_plain_product(product, context):
+        return None
+    if (bias := nodes.operand(product, 2)) is not None and not values.is_constant(bias):
+        return Declined(node, "the Gemm's bias is not constant, and would need a Transpose of its own")
+    flags = {new: 1 - nodes.attribute(product, old, 0) for new, old in (("transA", "transB"), ("transB", "transA"))}
+
+    def write(editor: Editor) -> ir.Value:
+        turned = None if bias is None else weights.transposed(editor, bias, (1, 0))
+        return editor.op("Gemm", product.inputs[1], product.inputs[0], turned, **{**product.attributes, **flags})
+
+    return Selection.replacing(node, write)
+
+
+def _as_gemm(node: ir.Node, inputs: list[ir.Value | None], attributes: Mapping[str, object]) -> Selection:
+    return Selection.replacing(node, lambda editor: editor.op("Gemm", *inputs, **attributes))

@@ -1,0 +1,199 @@
+"""The things that can change sides in the cut: ops, and the values that cross into and out of subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, cast
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.layout import axes
+from onnxfit.layout.forms import Change, Form
+from onnxfit.layout.transforms import Transform
+from onnxfit.ops import permutations
+from onnxfit.ops.permutations import Perm
+from onnxfit.qdq import quantization, weights
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context
+from onnxfit.shapes import infer
+
+
+class Place(NamedTuple):
+    """A value as one graph sees it. A subgraph has its own place for each value that it captures."""
+
+    value: ir.Value
+    graph: ir.Graph
+
+
+@dataclass(frozen=True)
+class Read:
+    node: ir.Node
+    index: int
+
+
+@dataclass(frozen=True)
+class Returned:
+    graph: ir.Graph
+    index: int
+
+
+@dataclass(frozen=True)
+class Captured:
+    inner: Place
+
+
+@dataclass(frozen=True)
+class Written:
+    place: Place
+
+
+Site = Read | Returned | Captured | Written
+
+
+@dataclass(frozen=True)
+class Unit(Generic[Change]):
+    """`flip` keeps the model correct by itself: it puts transforms around the other form, and returns them."""
+
+    key: Hashable
+    graph: ir.Graph
+    ports: Mapping[Site, tuple[Place, Change]]
+    flip: Callable[[Editor], list[ir.Value]]
+    cost: float = 0
+
+
+class Units(Generic[Change]):
+    """Finds the unit at a site of a model."""
+
+    def __init__(self, transform: Transform[Change], context: Context) -> None:
+        self.transform, self.context = transform, context
+        self._owner = {body: node for node in nodes.walk(context.model.graph) for body in nodes.bodies(node)}
+
+    def runs(self, graph: ir.Graph) -> int:
+        """How often the graph runs for one run of the model."""
+        if (owner := self._owner.get(graph)) is None or owner.graph is None:
+            return 1
+        return infer.nominal_trips(owner) * self.runs(owner.graph)
+
+    def at(self, site: Site, change: Change) -> Unit[Change] | None:
+        if isinstance(site, Read) and not nodes.bodies(site.node):
+            return self._op(site.node, site.index, change)
+        if isinstance(site, Written) and site.place.value.graph is site.place.graph:
+            producer = site.place.value.producer()
+            if producer is not None and not nodes.bodies(producer):
+                return self._op(producer, None, change)
+        if not self.transform.crosses_subgraphs:
+            return None
+        crossings = _Crossings(cast("Transform[Perm]", self.transform), self._owner)
+        return cast("Unit[Change] | None", crossings.at(site, cast("Perm", change)))
+
+    def _op(self, node: ir.Node, index: int | None, change: Change) -> Unit[Change] | None:
+        graph, form = node.graph, self.transform.form(node, index, change, self.context)
+        if form is None or graph is None:
+            return None
+        ports: dict[Site, tuple[Place, Change]] = {}
+        for position, wanted in form.reads.items():
+            value = nodes.required(node, position)
+            if not weights.is_rearrangeable(value):
+                ports[Read(node, position)] = Place(value, graph), wanted
+            elif weights.is_shared(value) and values.nominal_bytes(weights.stored(value)) > 1 << 20:
+                return None
+        for position, wanted in form.writes.items():
+            place = Place(node.outputs[position], graph)
+            ports[Written(place)] = place, wanted
+        return Unit(node, graph, ports, lambda editor: self._flip(editor, node, form), form.cost)
+
+    def _flip(self, editor: Editor, node: ir.Node, form: Form[Change]) -> list[ir.Value]:
+        last, transform = form.replaces or node, self.transform
+        editor.before(last)
+        inputs = list(node.inputs)
+        for position, change in form.reads.items():
+            inputs[position] = transform.make(editor, nodes.required(node, position), change)
+        written = form.write(editor, inputs)
+        results = [written] if isinstance(written, ir.Value) else list(written)
+        made = [value for position in form.reads if (value := inputs[position])] + results
+        for position, change in form.writes.items():
+            results[position] = transform.make(editor, results[position], transform.undoing(change, node.outputs[position]))
+        editor.replace_node(last, results)
+        return made + results
+
+
+class _Crossings:
+    """Captured values, carried values, scan outputs and branch results change layout with their bodies."""
+
+    def __init__(self, transform: Transform[Perm], owner: Mapping[ir.Graph, ir.Node]) -> None:
+        self._make, self._owner = transform.make, owner
+
+    def at(self, site: Site, perm: Perm) -> Unit[Perm] | None:
+        if isinstance(site, Captured):
+            return self._capture(site.inner, perm)
+        if isinstance(site, Read):
+            return self._result(site.node, site.index - 2, perm) if nodes.op(site.node) == "Loop" else None
+        if isinstance(site, Returned):
+            owner = self._owner.get(site.graph)
+            return owner and self._result(owner, site.index - (nodes.op(owner) == "Loop"), perm, from_inside=True)
+        value, graph = site.place
+        if value.graph is not graph:
+            return self._capture(site.place, perm)
+        if (producer := value.producer()) is not None:
+            return self._result(producer, producer.outputs.index(value), perm)
+        owner = self._owner.get(graph)
+        if owner is None or nodes.op(owner) != "Loop" or not value.is_graph_input():
+            return None
+        return self._result(owner, graph.inputs.index(value) - 2, perm)
+
+    def _capture(self, inner: Place, perm: Perm) -> Unit[Perm] | None:
+        value, home = inner.value, inner.value.graph
+        if home is None or quantization.dq_of(value):
+            return None
+
+        def flip(editor: Editor) -> list[ir.Value]:
+            uses = [use for use in value.uses() if use.node.graph is inner.graph]
+            outside = self._make(editor.after(value, home), value, perm)
+            inside = self._make(editor.after(outside, inner.graph), outside, permutations.inverse(perm))
+            for reader, index in uses:
+                editor.set_input(reader, index, inside)
+            return [outside, inside]
+
+        return Unit(inner, home, {Captured(inner): (Place(value, home), perm), Written(inner): (inner, perm)}, flip)
+
+    def _result(self, node: ir.Node, slot: int, perm: Perm, from_inside: bool = False) -> Unit[Perm] | None:
+        graph, is_loop = node.graph, nodes.op(node) == "Loop"
+        if slot < 0 or graph is None or nodes.op(node) not in ("Loop", "If") or not infer.is_sound(node):
+            return None
+        carried = is_loop and slot < len(node.inputs) - 2
+        inner = outer = perm
+        if is_loop and not carried:  # a scan output gains a first axis, which has to stay first
+            outer = axes.with_axes(perm, [0]) if from_inside else perm
+            inner = permutations.without(outer, [0])
+            if outer[0] != 0:
+                return None
+        result, position = node.outputs[slot], slot + is_loop
+        ports: dict[Site, tuple[Place, Perm]] = {Written(Place(result, graph)): (Place(result, graph), outer)}
+        for body in nodes.bodies(node):
+            ports[Returned(body, position)] = Place(body.outputs[position], body), inner
+            if carried:
+                state = Place(body.inputs[2 + slot], body)
+                ports[Written(state)] = state, inner
+                ports[Read(node, 2 + slot)] = Place(nodes.required(node, 2 + slot), graph), outer
+        if not result.name or any(values.rank(place.value) != len(change) for place, change in ports.values()):
+            return None
+
+        def flip(editor: Editor) -> list[ir.Value]:
+            made = []
+            for body in nodes.bodies(node):
+                made.append(self._make(editor.at_end(body), body.outputs[position], inner))
+                editor.set_output(body, position, made[-1])
+                if carried:
+                    made.append(self._make(editor.before(node), nodes.required(node, 2 + slot), outer))
+                    editor.set_input(node, 2 + slot, made[-1])
+                    made.append(self._arrives_transposed(editor, body.inputs[2 + slot], body, inner))
+            editor.stale.add(node)
+            return [*made, self._arrives_transposed(editor, result, graph, outer)]
+
+        return Unit((node, slot), graph, ports, flip)
+
+    def _arrives_transposed(self, editor: Editor, value: ir.Value, graph: ir.Graph, perm: Perm) -> ir.Value:
+        known = permutations.permuted(values.dims(value) or (), perm)
+        return editor.reinterpret(value, known, lambda v: self._make(editor.after(v, graph), v, permutations.inverse(perm)))

@@ -1,0 +1,1 @@
+"""Facts about operators, as tables and small readers. Nothing here edits a graph."""

@@ -1,0 +1,1 @@
+"""The order of work for each command: preparation, passes, verification and rollback."""

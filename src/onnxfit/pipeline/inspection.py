@@ -1,0 +1,96 @@
+"""Gathers the facts that `inspect` shows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxfit.analysis import cost, memory, quantized
+from onnxfit.errors import UnmetError
+from onnxfit.graph import nodes, normalize, values
+from onnxfit.graph.load import ModelSource
+from onnxfit.layout import detection, pins
+from onnxfit.pipeline import placement, preparation, verification
+from onnxfit.pipeline.preparation import Signature
+from onnxfit.qdq import quantization
+from onnxfit.report import InspectReport, Tensor, Verification
+from onnxfit.runtime import draws, process
+from onnxfit.runtime.session import Feeds
+from onnxfit.targets.conditions import type_name
+from onnxfit.targets.target import Target
+
+
+def inspect(
+    source: ModelSource, signature: Signature, target: Target, data: Feeds | None, *, run: bool, measure: bool
+) -> InspectReport:
+    warnings: list[str] = []
+    model = preparation.prepare(source, signature, warnings)
+    graph, summary = model.graph, cost.summarize(model)
+    usage, quantization_facts = memory.analyze(graph), quantized.analyze(graph)
+    if not summary.static:
+        warnings.append(
+            f"Some shapes are dynamic, so bytes and multiply-adds assume a batch of 1 and other lengths of "
+            f"{values.STAND_IN_LENGTH}. Pin them with --input-shape."
+        )
+    if quantization_facts is not None and run:
+        stock = _stock_session(source, model, data)
+        quantization_facts = replace(quantization_facts, stock_session_error=stock.worst_error)
+        warnings += filter(None, [_stock_warning(stock, graph)])
+    if measure:
+        usage = replace(usage, measured=_measured(source, model, data))
+    return InspectReport(
+        opset=normalize.default_opset(model),
+        producer=" ".join(filter(None, (model.producer_name, model.producer_version))),
+        inputs=[_tensor(value, is_input=True) for value in graph.inputs],
+        outputs=[_tensor(value, is_input=False) for value in graph.outputs],
+        ops=dict(Counter(nodes.op(node).removeprefix(":") for node in nodes.walk(graph)).most_common()),
+        summary=summary,
+        transposes=pins.remaining_transposes(preparation.context_for(model, target)),
+        memory=usage,
+        quantization=quantization_facts,
+        placement=None if target.takes_everything else placement.predict(model, target)[1],
+        warnings=warnings,
+    )
+
+
+def _tensor(value: ir.Value, is_input: bool) -> Tensor:
+    found, known = detection.detect(value, is_input=is_input), values.dims(value)
+    shape = None if value.shape is None else [d if isinstance(d, int) else d.value for d in value.shape]
+    if shape is not None and known is not None and len(known) == len(shape):
+        shape = [dim if isinstance(dim, int) else declared for dim, declared in zip(known, shape)]
+    kind = type_name(values.dtype(value)) if isinstance(value.type, ir.TensorType | None) else str(value.type)
+    return Tensor(values.name(value), kind, shape, found.layout, found.evidence)
+
+
+def _stock_session(source: ModelSource, model: ir.Model, data: Feeds | None) -> Verification:
+    with verification.as_given(source, model) as runnable:
+        try:
+            return verification.reference(runnable, model, model, data).check(runnable, stock=True)
+        except verification.UnverifiableError as reason:
+            return Verification(verification.UNVERIFIED, str(reason))
+
+
+def _stock_warning(stock: Verification, graph: ir.Graph) -> str | None:
+    if stock.status == verification.UNVERIFIED:
+        return f"A stock ONNX Runtime session was not compared with the graph as written: {stock.message}"
+    if stock.status == verification.VERIFIED:
+        return None
+    signed = any(quantization.is_dq(n) and quantization.integer_type(n) is ir.DataType.INT8 for n in nodes.walk(graph))
+    cure = (
+        " Run optimize with --target cpu; if that does not cure it, the int8 kernels are saturating, "
+        "so add --enable uint8-weights."
+    )
+    return f"A stock ONNX Runtime session disagrees with the graph as written: {stock.message}.{cure if signed else ''}"
+
+
+def _measured(source: ModelSource, model: ir.Model, data: Feeds | None) -> int:
+    if data is None and any(values.static_shape(value) is None for value in nodes.fed_inputs(model.graph)):
+        raise UnmetError("measuring memory needs fixed input shapes; pass --input-shape or --data")
+    try:
+        feeds = next(draws.draws(model)) if data is None else draws.fitted(data, model)
+    except draws.UndrawableError as error:
+        raise UnmetError(f"cannot measure the model's memory, since {error}; pass --data") from error
+    with verification.as_given(source, model) as runnable:
+        return process.measure(runnable, feeds)

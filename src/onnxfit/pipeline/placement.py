@@ -1,0 +1,122 @@
+"""The report on where each node runs, and its comparison with a real compiler."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxfit.analysis import cost
+from onnxfit.errors import UsageError
+from onnxfit.graph import nodes, values
+from onnxfit.graph.names import Names
+from onnxfit.ops import families
+from onnxfit.pipeline import preparation
+from onnxfit.report import CompilerCheck, Finding, Partition, PartitionReport, PlacedUnit
+from onnxfit.runtime import qnn
+from onnxfit.runtime.session import RunError, runnable
+from onnxfit.targets import decompositions, partitioning
+from onnxfit.targets.partitioning import Placement
+from onnxfit.targets.target import Target
+
+_OTHERWISE = "replace it in the source model, or leave it to the CPU"
+
+
+def predict(model: ir.Model, target: Target) -> tuple[Placement, PartitionReport]:
+    """With a target that takes everything, a model from `split --devices` is divided by its tags."""
+    by_device = target.takes_everything and partitioning.has_devices(model.graph)
+    placed = partitioning.place_by_device(model.graph) if by_device else partitioning.place(model.graph, target)
+    context = preparation.context_for(model, target)
+    partitions = [
+        Partition(
+            part.device,
+            [nodes.label(node) for node in part.nodes],
+            sum(map(cost.multiply_adds, part.nodes)),
+            list(map(values.name, part.inputs())),
+            list(map(values.name, written)),
+            sum(map(values.nominal_bytes, part.inputs())),
+            sum(map(values.nominal_bytes, written)),
+        )
+        for part, written in zip(placed.parts, placed.outputs())
+        if part.device != partitioning.HOST
+    ]
+    refused = []
+    for unit, refusal in placed.refused.items():
+        fix = "decompose" if decompositions.is_decomposable(unit.node, context) else refusal.fix or _OTHERWISE
+        refused.append(Finding(nodes.label(unit.node), unit.node.op_type, refusal.reason, fix))
+    total, verdict = sum(map(cost.multiply_adds, model.graph)), _verdict(placed, target)
+    causes = Counter(refusal.cause for refusal in placed.refused.values())
+    if_static = None
+    if verdict != "YES" and causes["dynamic shape"]:
+        if_static = _verdict(partitioning.place(model.graph, target, as_if_static=True), target)
+    return placed, PartitionReport(
+        target=target.name,
+        partitions=partitions,
+        node_share=_node_share(placed),
+        multiply_add_share=sum(p.multiply_adds for p in partitions) / total if total else _node_share(placed),
+        verdict=verdict,
+        verdict_if_static=if_static,
+        refused=refused,
+        refused_by_cause=dict(causes),
+        units=_placed_units(placed),
+    )
+
+
+def _node_share(placed: Placement) -> float:
+    def size(node: ir.Node) -> int:
+        return 1 + sum(1 for body in nodes.bodies(node) for _ in nodes.walk(body))
+
+    taken = {node for part in placed.partitions for node in part.nodes}
+    return sum(map(size, taken)) / max(1, sum(map(size, placed.graph.graph)))
+
+
+def _verdict(placed: Placement, target: Target) -> str:
+    """Each further partition costs copies to and from the device, unless it shares the CPU's memory."""
+    count = min(len(placed.partitions), 1) if target.partitioning.shares_memory else len(placed.partitions)
+    share = _node_share(placed)
+    if count == 1 and share > 0.75:
+        return "YES"
+    return "MAYBE" if (count == 1 and share > 0.5) or (count == 2 and share > 0.75) else "NO"
+
+
+def _placed_units(placed: Placement) -> list[PlacedUnit]:
+    home = {unit: index for index, part in enumerate(placed.partitions) for unit in part.units}
+    position = {unit: index for index, unit in enumerate(placed.graph.units)}
+    return [
+        PlacedUnit(
+            nodes.label(unit.node),
+            unit.node.op_type,
+            home.get(unit),
+            [position[producer] for producer in placed.graph.producers[unit]],
+            placed.refused[unit].reason if unit in placed.refused else None,
+        )
+        for unit in placed.graph.units
+    ]
+
+
+def checked(model: ir.Model, target: Target, placed: Placement, report: PartitionReport) -> PartitionReport:
+    """Asks the target's compiler. Q and DQ nodes are not compared, since it copies and merges them freely."""
+    if target.compiler != qnn.COMPILER:
+        raise UsageError(f"--check needs a compiler that runs without a device, and {target.name} has none; qnn has")
+    names = Names(nodes.graphs(model.graph))
+    labels = {node: nodes.label(node) for node in model.graph}
+    for node in model.graph:
+        node.name = node.name or names.fresh(node.op_type)
+    try:
+        with runnable(model) as compiled:
+            assignment = qnn.assign(compiled)
+    except RunError as error:
+        return replace(report, check=CompilerCheck(None, 0, None, [], f"the model does not compile: {error}"))
+    differences, compared = [], 0
+    for unit in placed.graph.units:
+        node = unit.node
+        if nodes.op(node) in families.QDQ or (taken := assignment.taken.get(node.name or "")) is None:
+            continue
+        compared += 1
+        if taken and unit in placed.refused:
+            differences.append(Finding(labels[node], node.op_type, f"taken, though {placed.refused[unit].reason}"))
+        elif not taken and unit not in placed.refused:
+            differences.append(Finding(labels[node], node.op_type, "left on the CPU, though the profile allows it"))
+    agreement = 1 - len(differences) / compared if compared else None
+    return replace(report, check=CompilerCheck(assignment.partitions, compared, agreement, differences))

@@ -1,0 +1,126 @@
+"""Opens a model and makes the changes to its signature that the user asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxfit.errors import UsageError, unknown_name
+from onnxfit.graph import load, nodes, normalize, save, values
+from onnxfit.graph.load import ModelSource
+from onnxfit.ops import families
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context
+from onnxfit.runtime.evaluate import evaluate
+from onnxfit.shapes import infer
+from onnxfit.targets.target import Target
+
+UNNAMED = ""
+
+_LAYERS = families.CHANNELS_FIRST | {"Gemm", "MatMul", "LSTM", "GRU", "RNN", "LayerNormalization"}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`shapes` are by input name, or UNNAMED for the only input that fits."""
+
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    keep_initializer_inputs: bool = False
+
+
+def prepare(source: ModelSource, signature: Signature, notes: list[str] | None = None) -> ir.Model:
+    """The model with its shapes inferred. `notes` gains what the user should know."""
+    notes = [] if notes is None else notes
+    model = load.load(source)
+    if not normalize.understands(opset := normalize.default_opset(model)) and opset:
+        notes.append(f"Opset {opset} is outside the range that onnxfit knows, so its ops were left as they are.")
+    if not signature.keep_initializer_inputs and (count := _freeze_listed_weights(model)):
+        notes.append(
+            f"The model lists all {count} of its weights as inputs, as old exporters do. They were taken as "
+            "constants; --keep-initializer-inputs keeps them as inputs."
+        )
+    if model.ir_version < 4:
+        model.ir_version = 4
+        notes.append("The IR version went from 3 to 4, the first in which a weight need not be an input.")
+    _pin(model, signature.shapes)
+    infer.infer_model(model)
+    if signature.shapes:
+        _check_pins(model)
+    if signature.outputs:
+        _cut(model, signature.outputs)
+    return model
+
+
+def context_for(model: ir.Model, target: Target) -> Context:
+    return Context(model, target, evaluate, save.weight_bytes(model))
+
+
+def _freeze_listed_weights(model: ir.Model) -> int:
+    graph = model.graph
+    listed = [value for value in graph.initializers.values() if value.is_graph_input()]
+    if model.ir_version >= 4:
+        has_layer_weight = any(nodes.op(n) in _LAYERS and i > 0 for value in listed for n, i in value.uses())
+        if not has_layer_weight or graph.meta[normalize.STORED_WEIGHTS] > len(listed):
+            return 0
+    for current in nodes.graphs(graph) if model.ir_version < 4 else [graph]:
+        fed = nodes.fed_inputs(current)
+        current.inputs.clear()
+        current.inputs.extend(fed)
+    return len(listed)
+
+
+def _pin(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    inputs = {values.name(value): value for value in nodes.fed_inputs(model.graph)}
+    for name, shape in shapes.items():
+        if name != UNNAMED and name not in inputs:
+            raise unknown_name("input", name, inputs)
+        value = inputs[name] if name != UNNAMED else _only_dynamic([v for n, v in inputs.items() if n not in shapes])
+        spelled = ",".join(map(str, shape))
+        if value.shape is not None and len(value.shape) != len(shape):
+            raise UsageError(f"input '{value.name}' has shape {value.shape}, which {spelled} does not fit: the ranks differ")
+        for axis, (declared, wanted) in enumerate(zip(value.shape or (), shape)):
+            if isinstance(declared, int) and declared >= 0 and declared != wanted:
+                raise UsageError(f"input '{value.name}' has the fixed length {declared} on axis {axis}, not {wanted}")
+        value.shape = ir.Shape(shape)
+
+
+def _only_dynamic(inputs: list[ir.Value]) -> ir.Value:
+    dynamic = [v for v in inputs if v.shape is None or any(not isinstance(d, int) or d < 0 for d in v.shape)]
+    if len(candidates := dynamic or inputs) != 1:
+        names = ", ".join(map(values.name, candidates)) or "none"
+        raise UsageError(f"say which input the shape is for, as in --input-shape NAME=1,3,224,224 (inputs: {names})")
+    return candidates[0]
+
+
+def _check_pins(model: ir.Model) -> None:
+    if (node := next((node for node in model.graph if not infer.is_sound(node)), None)) is not None:
+        shapes = " and ".join(str(list(s)) for value in node.inputs[:2] if (s := values.static_shape(value)) is not None)
+        raise UsageError(f"the model cannot run on these input shapes: {node.op_type} '{nodes.label(node)}' gets {shapes}")
+
+
+def _cut(model: ir.Model, names: Sequence[str]) -> None:
+    """Any value of the main graph can become an output. Inputs that are then unread go too."""
+    graph, editor = model.graph, Editor(model)
+    available = {values.name(value): value for node in graph for value in nodes.results(node)}
+    available.update({values.name(value): value for value in graph.outputs})
+    chosen = []
+    for name in dict.fromkeys(names):
+        if (value := available.get(name)) is None:
+            raise unknown_name("output", name, available)
+        if not value.is_graph_output():
+            if value.type is None or ((known := values.dims(value)) is None and value.shape is None):
+                raise UsageError(f"'{name}' cannot be an output: its type or rank is not known")
+            if known is not None:
+                value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in known])
+        chosen.append(value)
+    for value in graph.outputs:
+        editor.release(value)
+    graph.outputs.clear()
+    graph.outputs.extend(chosen)
+    editor.finish()
+    for value in nodes.fed_inputs(graph):
+        if not values.use_count(value):
+            graph.inputs.remove(value)

@@ -1,0 +1,2 @@
+def for_budget(a, b, c):
+    return None, None

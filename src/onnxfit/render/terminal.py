@@ -1,0 +1,168 @@
+"""Reports as text. Every cell is plain text, never markup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import singledispatch
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from onnxfit import report as facts
+from onnxfit.quantities import format_bytes, format_count
+from onnxfit.render import text
+
+_ROWS_SHOWN = 12
+_STATUS_STYLE = {"verified": "green", "differs": "red"}
+
+
+class _Screen:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        if not self._console.is_terminal:
+            self._console.width = 160
+
+    def line(self, content: str = "", style: str = "") -> None:
+        self._console.print(Text(self._clean(content), style), soft_wrap=True)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]], limit: int | None = _ROWS_SHOWN) -> None:
+        """A heading that starts with `>` is aligned right."""
+        if not (listed := list(rows)):
+            return
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for heading in header:
+            table.add_column(heading.lstrip(">"), justify="right" if heading[:1] == ">" else "left", overflow="fold")
+        for row in listed[:limit]:
+            table.add_row(*(Text(self._clean(cell)) for cell in row))
+        self._console.print(table)
+        if limit is not None and len(listed) > limit:
+            self.line(f"... and {len(listed) - limit} more; --json lists them all", "dim")
+        self.line()
+
+    def _clean(self, content: object) -> str:
+        encoding = self._console.encoding
+        return text.printable(content).encode(encoding, "backslashreplace").decode(encoding)
+
+    def findings(self, heading: str, findings: Iterable[facts.Finding]) -> None:
+        rows = (
+            (group[0].op, len(group), group[0].node, group[0].reason, group[0].fix or "")
+            for group in text.by_cause(findings)
+        )
+        self.table((heading, ">Count", "First", "Why", "Fix"), rows)
+
+    def transposes(self, remaining: Sequence[facts.RemainingTranspose]) -> None:
+        rows = ((t.node, "~" * (not t.static) + format_bytes(t.bytes), t.pinned_above, t.pinned_below) for t in remaining)
+        self.table(("Transpose", ">Bytes", "Pinned above by", "Pinned below by"), rows, limit=5)
+
+
+def show(report: facts.Report) -> None:
+    _show(report, _Screen())
+
+
+@singledispatch
+def _show(report: facts.Report, screen: _Screen) -> None:
+    raise NotImplementedError(type(report))
+
+
+@_show.register
+def _optimized(report: facts.OptimizeReport, screen: _Screen) -> None:
+    screen.table(("", ">Before", ">After"), text.before_and_after(report))
+    rows = ((p.name, p.applied, len(p.declined) or "", p.exactness) for p in report.passes if p.applied)
+    screen.table(("Pass", ">Rewrites", ">Declined", "Class"), rows, limit=None)
+    screen.transposes(report.transposes)
+    screen.table(
+        ("Split from", "To", "Form", ">Parts", ">Extra multiply-adds"),
+        ((r.first, r.last, r.form, r.bands, format_count(r.extra_multiply_adds)) for r in report.regions),
+    )
+    screen.findings("Malformed, left as it is", report.malformed)
+    if report.placement is not None:
+        _partitioned(report.placement, screen)
+    for note in report.notes:
+        screen.line(note)
+    if not report.after.static:
+        screen.line("Figures with ~ use stand-ins for dynamic lengths; --input-shape pins them.", "dim")
+    for entry in report.rolled_back:
+        screen.line(f"Left out the pass '{entry.name}', which is a bug in it: {entry.reason}", "red")
+    _verdict(report.verification, screen)
+
+
+def _verdict(report: facts.Verification, screen: _Screen) -> None:
+    prefix = {"verified": "Verified: ", "differs": "Not the same: "}.get(report.status, "")
+    screen.line(text.sentence(prefix + report.message), _STATUS_STYLE.get(report.status, "yellow"))
+
+
+@_show.register
+def _verified(report: facts.Verification, screen: _Screen) -> None:
+    rows = ((o.name, f"{o.error:.1e}", "agrees" if o.agrees else o.detail) for o in report.outputs)
+    screen.table(("Output", ">Error", ""), rows)
+    _verdict(report, screen)
+
+
+@_show.register
+def _inspected(report: facts.InspectReport, screen: _Screen) -> None:
+    for heading, tensors in (("Input", report.inputs), ("Output", report.outputs)):
+        rows = ((t.name, t.type, text.shape(t), t.layout, "; ".join(t.evidence)) for t in tensors)
+        screen.table((heading, "Type", "Shape", "Layout", "Evidence"), rows)
+    usage = report.memory
+    figures = {
+        **text.figures(report.summary),
+        "Parameters": format_count(report.summary.parameters),
+        "Live peak": f"{format_bytes(usage.live_peak)} at {usage.peak_node}",
+        "Session memory (estimate)": format_bytes(usage.session_estimate),
+    }
+    if usage.measured is not None:
+        figures["Session memory (measured)"] = format_bytes(usage.measured)
+    if (quantized := report.quantization) is not None:
+        figures["QDQ groups"] = f"{quantized.groups}, with {quantized.multiply_add_share:.0%} of the multiply-adds"
+    screen.table((f"Opset {report.opset}", ""), figures.items(), limit=None)
+    screen.line("Ops: " + ", ".join(f"{op} {count}" for op, count in report.ops.items()))
+    screen.line()
+    screen.table(("Alive at the peak", ">Bytes"), ((t.name, format_bytes(t.bytes)) for t in usage.alive), limit=5)
+    screen.transposes(report.transposes)
+    if quantized is not None:
+        screen.findings("Not quantized", quantized.ungrouped)
+        screen.findings("Malformed", quantized.malformed)
+    if report.placement is not None:
+        _partitioned(report.placement, screen)
+    for warning in report.warnings:
+        screen.line(warning, "yellow")
+
+
+@_show.register
+def _partitioned(report: facts.PartitionReport, screen: _Screen) -> None:
+    rows = (
+        (index, p.device, len(p.nodes), format_count(p.multiply_adds), format_bytes(p.input_bytes), format_bytes(p.output_bytes))
+        for index, p in enumerate(report.partitions)
+    )
+    screen.table(("Partition", "Device", ">Nodes", ">Multiply-adds", ">Bytes in", ">Bytes out"), rows)
+    screen.findings("On the CPU", report.refused)
+    count = len(report.partitions)
+    screen.line(
+        f"{report.target}: {count} partition{'s' * (count != 1)}, {report.node_share:.0%} of the nodes, "
+        f"{report.multiply_add_share:.0%} of the multiply-adds. Worth using: {report.verdict}"
+        + (f"; with shapes pinned: {report.verdict_if_static}" if report.verdict_if_static else "")
+    )
+    if (check := report.check) is not None:
+        screen.line()
+        screen.findings("The compiler differs", check.differences)
+        agreed = f"{check.ops_compared - len(check.differences)} of {check.ops_compared} ops placed as predicted"
+        screen.line(text.sentence(check.error or f"the compiler's partitions: {check.partitions}, with {agreed}"))
+    if report.exported:
+        screen.line(f"Wrote {', '.join(report.exported)}")
+
+
+@_show.register
+def _passes(report: facts.PassList, screen: _Screen) -> None:
+    rows = (
+        (p.name, p.exactness, "always" if p.default else ", ".join(p.targets) or "if enabled", p.description)
+        for p in report.passes
+    )
+    screen.table(("Pass", "Class", "Runs", "What it does"), rows, limit=None)
+
+
+@_show.register
+def _targets(report: facts.TargetList, screen: _Screen) -> None:
+    rows = ((t.name, t.description, "yes" if t.checked else "no", t.source) for t in report.targets)
+    screen.table(("Target", "For", "Checked on the real thing", "Source"), rows, limit=None)

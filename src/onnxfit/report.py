@@ -1,0 +1,259 @@
+"""The facts that each command reports, as plain values. `--json` prints exactly these."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for `json.dumps`: a number that is not finite becomes None."""
+        return {"format_version": FORMAT_VERSION, **_plain(self)}
+
+
+def _plain(item: Any) -> Any:
+    if dataclasses.is_dataclass(item):
+        return {entry.name: _plain(getattr(item, entry.name)) for entry in dataclasses.fields(item)}
+    if isinstance(item, list | tuple):
+        return [_plain(element) for element in item]
+    return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Where `static` is false, bytes and multiply-adds use stand-ins for the dynamic lengths."""
+
+    nodes: int
+    transposes: int
+    transposed_bytes: int
+    weight_bytes: int
+    parameters: int
+    multiply_adds: int
+    static: bool
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: str
+    shape: list[int | str | None] | None
+    layout: str
+    evidence: list[str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something about one node, and what would fix it."""
+
+    node: str
+    op: str
+    reason: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True)
+class PassRecord:
+    name: str
+    exactness: str
+    applied: int
+    declined: list[Finding]
+
+
+@dataclass(frozen=True)
+class RolledBack:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    name: str
+    error: float
+    agrees: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verification(Report):
+    """`status` is verified, differs, unverified (it could not be checked) or skipped (it was not asked for)."""
+
+    status: str
+    message: str
+    runs: int = 0
+    worst_error: float | None = None
+    outputs: list[OutputCheck] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RemainingTranspose:
+    node: str
+    perm: list[int]
+    bytes: int
+    static: bool
+    pinned_above: str
+    pinned_below: str
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Activation memory. `curve` is the live bytes along the run, thinned to a few hundred points."""
+
+    live_peak: int
+    peak_node: str
+    alive: list[LiveTensor]
+    session_estimate: int
+    curve: list[int]
+    measured: int | None = None
+
+
+@dataclass(frozen=True)
+class SplitRegion:
+    """`form` is loop-recompute, loop-carry, unrolled or ratio. `span` is where it lies along the run, from 0 to 1."""
+
+    first: str
+    last: str
+    nodes: int
+    form: str
+    axis: str
+    bands: int
+    extra_multiply_adds: int
+    span: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Quantization:
+    groups: int
+    multiply_add_share: float
+    ungrouped: list[Finding]
+    malformed: list[Finding]
+    stock_session_error: float | None = None
+
+
+@dataclass(frozen=True)
+class Partition:
+    device: str
+    nodes: list[str]
+    multiply_adds: int
+    inputs: list[str]
+    outputs: list[str]
+    input_bytes: int
+    output_bytes: int
+
+
+@dataclass(frozen=True)
+class PlacedUnit:
+    """An op or a whole QDQ group. `partition` indexes `partitions`, None on the CPU; `after` indexes the units."""
+
+    node: str
+    op: str
+    partition: int | None
+    after: list[int]
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class CompilerCheck:
+    """`agreement` is the share of ops that the compiler placed as predicted."""
+
+    partitions: int | None
+    ops_compared: int
+    agreement: float | None
+    differences: list[Finding]
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class PartitionReport(Report):
+    """`partitions` holds the accelerator's only."""
+
+    target: str
+    partitions: list[Partition]
+    node_share: float
+    multiply_add_share: float
+    verdict: str
+    verdict_if_static: str | None
+    refused: list[Finding]
+    refused_by_cause: dict[str, int]
+    units: list[PlacedUnit]
+    check: CompilerCheck | None = None
+    exported: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class InspectReport(Report):
+    opset: int
+    producer: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    ops: dict[str, int]
+    summary: Summary
+    transposes: list[RemainingTranspose]
+    memory: Memory
+    quantization: Quantization | None
+    placement: PartitionReport | None
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class OptimizeReport(Report):
+    """Also what `split` reports."""
+
+    target: str
+    before: Summary
+    after: Summary
+    passes: list[PassRecord]
+    rolled_back: list[RolledBack]
+    verification: Verification
+    transposes: list[RemainingTranspose]
+    memory_before: Memory
+    memory_after: Memory
+    memory_budget: int | None
+    regions: list[SplitRegion]
+    malformed: list[Finding]
+    placement: PartitionReport | None
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class PassEntry:
+    name: str
+    description: str
+    exactness: str
+    default: bool
+    targets: list[str]
+    options: list[str]
+
+
+@dataclass(frozen=True)
+class PassList(Report):
+    passes: list[PassEntry]
+
+
+@dataclass(frozen=True)
+class TargetEntry:
+    """`checked` is true if the profile was tested against the real compiler or runtime."""
+
+    name: str
+    description: str
+    checked: bool
+    source: str
+    layout: str
+    loops: bool
+    optimizers: list[str]
+
+
+@dataclass(frozen=True)
+class TargetList(Report):
+    targets: list[TargetEntry]

@@ -1,0 +1,1 @@
+"""What every optimizer is made from: selections, the editor that applies them, and the driver."""

@@ -1,0 +1,121 @@
+"""Writes the ops whose spelling depends on the opset."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph import dims as symbolic
+from onnxfit.graph import values
+from onnxfit.graph.dims import Dim, Dims
+from onnxfit.ops import permutations
+from onnxfit.ops.parameters import Span
+from onnxfit.rewrite.editor import Editor
+
+
+def reshape_operand(before: Dims | None, after: Sequence[Dim | None]) -> list[int] | None:
+    """A constant `shape` that takes a tensor from one shape to the other, if there is one.
+
+    None in `after` is a length that is not known. -1 cannot be solved beside a length of 0, so it
+    is combined with a copied length only for the batch.
+    """
+    if 0 in after:
+        return None
+    dynamic = [axis for axis, dim in enumerate(after) if not isinstance(dim, int)]
+    solved = [axis for axis in dynamic if before is None or before[axis : axis + 1] != (after[axis],)]
+    if solved and len(dynamic) > 1:
+        batch = after[0]
+        if dynamic != [0, solved[-1]] or len(solved) > 1 or batch is None or symbolic.depends_on_data(batch):
+            return None
+    return [d if isinstance(d, int) else -1 if axis in solved else 0 for axis, d in enumerate(after)]
+
+
+def reshape(editor: Editor, x: ir.Value, after: Sequence[Dim]) -> ir.Value:
+    """The caller has checked `reshape_operand`."""
+    if values.dims(x) == tuple(after):
+        return x
+    operand = reshape_operand(values.dims(x), after)
+    assert operand is not None
+    return editor.op("Reshape", x, editor.integers(operand))
+
+
+def transpose(editor: Editor, x: ir.Value, perm: Sequence[int]) -> ir.Value:
+    return x if permutations.is_identity(perm) else editor.op("Transpose", x, perm=tuple(perm))
+
+
+def unsqueeze(editor: Editor, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+    return _with_list(editor, "Unsqueeze", x, "axes", axes, since=13) if axes else x
+
+
+def squeeze(editor: Editor, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+    return _with_list(editor, "Squeeze", x, "axes", axes, since=13) if axes else x
+
+
+def reduce(editor: Editor, op: str, x: ir.Value, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
+    return _with_list(editor, op, x, "axes", axes, since=13 if op == "ReduceSum" else 18, keepdims=keepdims)
+
+
+def _with_list(
+    editor: Editor, op: str, x: ir.Value, name: str, items: Sequence[int], since: int, **attributes: Any
+) -> ir.Value:
+    if editor.opset >= since:
+        return editor.op(op, x, editor.integers(items), **attributes)
+    return editor.op(op, x, **{name: list(items)}, **attributes)
+
+
+def slice_(editor: Editor, x: ir.Value, spans: Mapping[int, Span]) -> ir.Value:
+    if not spans:
+        return x
+    starts, ends, steps = ([getattr(span, field) for span in spans.values()] for field in ("start", "end", "step"))
+    if editor.opset < 10:
+        assert set(steps) == {1}
+        return editor.op("Slice", x, starts=starts, ends=ends, axes=list(spans))
+    stride = None if set(steps) == {1} else editor.integers(steps)
+    return editor.op("Slice", x, editor.integers(starts), editor.integers(ends), editor.integers(spans), stride)
+
+
+def pad(
+    editor: Editor, x: ir.Value, widths: Sequence[tuple[int, int]], fill: ir.Value | None = None, **attributes: Any
+) -> ir.Value:
+    pads = [before for before, _ in widths] + [after for _, after in widths]
+    if editor.opset >= 11:
+        return editor.op("Pad", x, editor.integers(pads), fill, **attributes)
+    if fill is not None:
+        attributes["value"] = float(values.scalar(fill) or 0)
+    return editor.op("Pad", x, pads=pads, **attributes)
+
+
+def clip(editor: Editor, x: ir.Value, low: float, high: float) -> ir.Value:
+    if editor.opset < 11:
+        return editor.op("Clip", x, min=float(low), max=float(high))
+    return editor.op("Clip", x, *(None if math.isinf(b) else editor.constant_like(x, b) for b in (low, high)))
+
+
+def concat(editor: Editor, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+    return parts[0] if len(parts) == 1 else editor.op("Concat", *parts, axis=axis)
+
+
+def resize(editor: Editor, like: ir.Node, x: ir.Value, scales: Sequence[float]) -> ir.Value:
+    """A Resize or Upsample with the modes of `like`, by factors on every axis."""
+    if "scales" in like.attributes:
+        return editor.copy(like, [x], scales=[float(scale) for scale in scales]).outputs[0]
+    factors = editor.constant(scales, np.float32)
+    if like.op_type == "Upsample" or editor.opset < 11:
+        return editor.copy(like, [x, factors]).outputs[0]
+    region = editor.constant([], np.float32) if editor.opset < 13 else None
+    return editor.copy(like, [x, region, factors], axes=None).outputs[0]
+
+
+def layer_norm(editor: Editor, inputs: Sequence[ir.Value | None], axes: Sequence[int], epsilon: float) -> ir.Value:
+    """LayerNormalization of (x, scale, bias) over any axes, from plain ops."""
+    x, scale, bias = (*inputs, None)[:3]
+    assert x is not None
+    centred = editor.op("Sub", x, reduce(editor, "ReduceMean", x, axes))
+    variance = reduce(editor, "ReduceMean", editor.op("Mul", centred, centred), axes)
+    spread = editor.op("Sqrt", editor.op("Add", variance, editor.constant_like(x, epsilon)))
+    scaled = editor.op("Mul", editor.op("Div", centred, spread), scale)
+    return scaled if bias is None else editor.op("Add", scaled, bias)

@@ -1,0 +1,143 @@
+"""What an optimizer is: a name, an exactness class, options, and a selection step that edits nothing."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol, TypeAlias
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, normalize
+from onnxfit.graph.tensors import Array
+from onnxfit.rewrite.editor import Editor
+from onnxfit.shapes import infer
+
+ANY_OP = "*"
+
+
+class Exactness(enum.StrEnum):
+    EXACT = "exact"  # up to float reassociation
+    ROUNDING = "rounding"  # by one quantization step
+    LOSSY = "lossy"
+
+
+class Stage(enum.IntEnum):
+    """Optimizers run stage by stage, and the stages repeat until nothing changes."""
+
+    CLEANUP = 1
+    LAYOUT = 2
+    LOWERING = 3
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A rewrite that has been decided but not made. The first node is the one that it is about."""
+
+    nodes: tuple[ir.Node, ...]
+    apply: Callable[[Editor], None]
+
+    @staticmethod
+    def replacing(node: ir.Node, build: Callable[[Editor], ir.Value | Sequence[ir.Value]]) -> Selection:
+        """Replaces the node's outputs by what `build` returns; new nodes go just before it."""
+        return Selection((node,), lambda editor: editor.replace_node(node, build(editor.before(node))))
+
+    @staticmethod
+    def bypassing(node: ir.Node, value: ir.Value) -> Selection:
+        return Selection.replacing(node, lambda _: value)
+
+
+@dataclass(frozen=True)
+class Declined:
+    """The pattern is there, but a precondition could not be proven or the rewrite would not pay."""
+
+    node: ir.Node
+    reason: str
+
+
+Decision: TypeAlias = Selection | Declined | None
+
+
+class Device(Protocol):
+    """What rewrites may ask about the target."""
+
+    @property
+    def channels_last(self) -> bool: ...
+
+    @property
+    def resizes_any_axis(self) -> bool: ...
+
+    def lists(self, op: str) -> bool: ...
+
+    def takes(self, op: str, tensor: ir.Value) -> bool: ...
+
+    def allows(self, op: str, attribute: str, value: object) -> bool: ...
+
+    def refuses_rank(self, rank: int) -> bool: ...
+
+    def refusal(self, node: ir.Node) -> str | None: ...
+
+
+@dataclass
+class Context:
+    """What a selection step may consult. It lives for one run on one model."""
+
+    model: ir.Model
+    target: Device
+    evaluate: Callable[[ir.Node], list[Array] | None]
+    weight_bytes: int
+    folded_growth: int = 0
+    opset: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.opset = normalize.default_opset(self.model)
+
+    def can_write(self, *ops: str) -> bool:
+        """Whether both the model's opset and the target have these ops."""
+        return all(normalize.schema(op, self.opset) is not None and self.target.lists(op) for op in ops)
+
+
+Rule: TypeAlias = Callable[[ir.Node, Context], Decision]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Subclass this, as a frozen dataclass whose fields are the options.
+
+    The docstring's first paragraph is the description that users see.
+    """
+
+    name: ClassVar[str]
+    exactness: ClassVar[Exactness] = Exactness.EXACT
+    stage: ClassVar[Stage] = Stage.CLEANUP
+    default: ClassVar[bool] = True
+    conflicts: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def description(cls) -> str:
+        return " ".join((inspect.getdoc(cls) or "").partition("\n\n")[0].split())
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        """Decides, without editing, for the graph and those nested in it.
+
+        The driver applies each selection before it asks for the next.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class NodeOptimizer(Optimizer):
+    """An optimizer made of rules that each look at one node. Neighbouring ones share a walk of the graph."""
+
+    def rules(self) -> Mapping[str, Rule]:
+        """By op; ANY_OP stands for every op."""
+        raise NotImplementedError
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        rules = self.rules()
+        for node in list(nodes.walk(graph)):
+            rule = rules.get(nodes.op(node)) or rules.get(ANY_OP)
+            if rule and node.graph is not None and infer.is_sound(node) and (decision := rule(node, context)):
+                yield decision

@@ -1,0 +1,160 @@
+"""Records the type, dims and contents of values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnxfit.graph import dims as symbolic
+from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dim, Dims
+from onnxfit.shapes import contents, fallback, rules
+from onnxfit.shapes.fallback import Fact
+from onnxfit.shapes.rules import Partial
+
+_UNSOUND = "onnxfit.unsound"
+# A Loop's body is inferred until its carried shapes settle, which multiplies with each level of nesting.
+_MAX_SETTLING_DEPTH = 3
+_STAND_IN_TRIPS = 8
+
+
+def infer_model(model: ir.Model) -> None:
+    for value in model.graph.inputs:
+        _, shape = fallback.declared(value)
+        name = values.name(value)
+        known = shape and [symbolic.input_dim(name, axis) if d is None else d for axis, d in enumerate(shape)]
+        values.record(value, None if known is None else tuple(known))
+    infer_graph(model.graph)
+
+
+def infer_graph(graph: ir.Graph, loop_depth: int = 0) -> None:
+    for value in graph.initializers.values():
+        if values.dims(value) is None and not value.is_graph_input():
+            infer_constant(value)
+    for node in graph:
+        infer_node(node, loop_depth)
+
+
+def infer_constant(value: ir.Value) -> None:
+    assert value.const_value is not None
+    values.record(value, value.const_value.shape.numpy())
+    values.record(value, values.dims(value), contents.of_constant(value))
+
+
+def is_sound(node: ir.Node) -> bool:
+    """False for a node that could not run, such as one in a branch meant for other shapes."""
+    return _UNSOUND not in node.meta.data
+
+
+def infer_node(node: ir.Node, loop_depth: int = 0) -> bool:
+    """Updates what is known about the node's outputs, and says whether that changed."""
+    if not node.outputs:
+        return False
+    before = [_summary(value) for value in node.outputs]
+    try:
+        for value, (kind, shape) in zip(node.outputs, _facts(node, loop_depth), strict=True):
+            _record(value, kind, shape)
+        first = node.outputs[0]
+        values.record(first, values.dims(first), contents.of_result(node))
+        node.meta.data.pop(_UNSOUND, None)
+    except (ValueError, IndexError, TypeError, ZeroDivisionError):
+        node.meta.data[_UNSOUND] = True
+        for value in node.outputs:
+            values.record(value, None)
+    return before != [_summary(value) for value in node.outputs]
+
+
+def _summary(value: ir.Value) -> object:
+    elements = values.contents(value)
+    return values.dtype(value), values.dims(value), None if elements is None else elements.tolist()
+
+
+def _record(value: ir.Value, kind: ir.TypeProtocol | None, shape: Partial) -> None:
+    if kind is not None and not (value.type is not None and value.is_graph_output()):
+        value.type = kind
+    if shape is None or not isinstance(value.type, ir.TensorType | None):
+        values.record(value, None)
+        return
+    name = values.name(value)
+    values.record(value, tuple([symbolic.unknown_dim(name, a) if d is None else d for a, d in enumerate(shape)]))
+
+
+def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
+    op = nodes.op(node)
+    if op in rules.RULES or op == "Split":
+        element = rules.element_type(node)
+        kind = None if element is None else ir.TensorType(element)
+        if op == "Split":
+            return [(kind, shape) for shape in rules.split(node)]
+        first = (node.inputs[0].type if op == "Identity" and node.inputs[0] else kind, rules.RULES[op](node))
+        if len(node.outputs) == 1:
+            return [first]
+        if op == "MaxPool":
+            return [first, (ir.TensorType(ir.DataType.INT64), first[1])]
+        return [first, *fallback.by_onnx(node)[1:]]
+    if op == "If":
+        return _branches(node, loop_depth)
+    if op == "Loop":
+        return _loop(node, loop_depth)
+    if bodies := nodes.bodies(node):
+        for body in bodies:
+            for value in body.inputs:
+                _record(value, value.type, None)
+            infer_graph(body, loop_depth)
+        return [(value.type, None) for value in node.outputs]
+    return fallback.by_onnx(node) if node.version else [fallback.declared(value) for value in node.outputs]
+
+
+def _common(a: Partial, b: Partial) -> Partial:
+    return None if a is None or b is None or len(a) != len(b) else [x if x == y else None for x, y in zip(a, b)]
+
+
+def _branches(node: ir.Node, loop_depth: int) -> list[Fact]:
+    first, second = nodes.bodies(node)
+    infer_graph(first, loop_depth)
+    infer_graph(second, loop_depth)
+    return [(a.type, _common(values.dims(a), values.dims(b))) for a, b in zip(first.outputs, second.outputs)]
+
+
+def _loop(node: ir.Node, loop_depth: int) -> list[Fact]:
+    """Assumes that carried values keep their shapes, and drops each assumption that the body breaks."""
+    (body,) = nodes.bodies(node)
+    initial = node.inputs[2:]
+    shapes: list[Partial] = [values.dims(v) if loop_depth < _MAX_SETTLING_DEPTH else None for v in initial]
+    for value, element in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL)):
+        _record(value, ir.TensorType(element), fallback.declared(value)[1])
+    while True:
+        for value, start, shape in zip(body.inputs[2:], initial, shapes, strict=True):
+            _record(value, start.type if start else None, shape)
+        infer_graph(body, loop_depth + 1)
+        settled = [_common(shape, values.dims(end)) for shape, end in zip(shapes, body.outputs[1:])]
+        if settled == [None if shape is None else list(shape) for shape in shapes]:
+            break
+        shapes = settled
+    facts: list[Fact] = [(value.type, shape) for value, shape in zip(body.inputs[2:], shapes)]
+    outer = {dim for value in nodes.reads(node) for dim in values.dims(value) or ()}
+    trips = trip_count(node)
+    for value in body.outputs[1 + len(initial) :]:
+        step: Dims | None = values.dims(value)
+        lasting = [d if isinstance(d, int) or d in outer else None for d in step or ()]
+        facts.append((value.type, None if step is None or trips == 0 else [trips, *lasting]))
+    return facts
+
+
+def trip_count(loop: ir.Node) -> Dim | None:
+    """Known only if the condition can never end the Loop early."""
+    (body,) = nodes.bodies(loop)
+    limit, start, condition = values.contents(loop.inputs[0]), loop.inputs[1], body.outputs[0]
+    while (copy := nodes.source(condition, "Identity")) is not None:
+        condition = nodes.required(copy)
+    holds = (start is None or values.scalar(start)) and (condition is body.inputs[1] or values.scalar(condition))
+    return limit.item() if holds and limit is not None and symbolic.never_negative(limit.item()) else None
+
+
+def nominal_trips(node: ir.Node) -> int:
+    """How often the node's body runs, for costs."""
+    if nodes.op(node) not in ("Loop", "Scan"):
+        return 1
+    trips = trip_count(node) if nodes.op(node) == "Loop" and is_sound(node) else None
+    return max(trips, 1) if isinstance(trips, int) else _STAND_IN_TRIPS

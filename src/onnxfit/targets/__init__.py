@@ -1,0 +1,1 @@
+"""What devices take: profiles, the rules in them, partitioning, and repairs."""

@@ -1,0 +1,204 @@
+"""Rewrites ops that a target refuses in terms of ops that it takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.graph.tensors import Array
+from onnxfit.ops import parameters, windows
+from onnxfit.qdq import quantization, weights
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+
+
+class Decompose(NodeOptimizer):
+    """Rewrites an op that the target refuses as ops that it takes."""
+
+    name = "decompose"
+    stage = Stage.LOWERING
+    default = False
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {**dict.fromkeys(RECIPES, _decompose), "ConvTranspose": _dilated_conv_transpose}
+
+
+class _Writer:
+    """Shorthand for formulas: numbers become constants of the node's type."""
+
+    def __init__(self, editor: Editor, node: ir.Node) -> None:
+        self.editor, self.node, self.x = editor, node, nodes.required(node)
+
+    def __call__(self, op: str, *operands: ir.Value | float | Array | None) -> ir.Value:
+        inputs = (o if o is None or isinstance(o, ir.Value) else self.editor.constant_like(self.x, o) for o in operands)
+        return self.editor.op(op, *inputs)
+
+    def get(self, name: str, default: float) -> float:
+        return float(nodes.attribute(self.node, name, default))
+
+    def reduce(self, op: str, x: ir.Value) -> ir.Value:
+        axes = parameters.reduced_axes(self.node) or []
+        return build.reduce(self.editor, op, x, axes, nodes.attribute(self.node, "keepdims", 1))
+
+    def hard_sigmoid(self, alpha: float, beta: float) -> ir.Value:
+        return build.clip(self.editor, self("Add", self("Mul", self.x, alpha), beta), 0, 1)
+
+    def softplus(self) -> ir.Value:
+        """In the form that cannot overflow."""
+        decay = self("Exp", self("Mul", self("Abs", self.x), -1))
+        return self("Add", self("Relu", self.x), self("Log", self("Add", decay, 1)))
+
+    def exponential_unit(self, alpha: float, divisor: float) -> ir.Value:
+        negative = self("Exp", self("Div", self("Min", self.x, 0), divisor))
+        return self("Add", self("Relu", self.x), self("Mul", self("Sub", negative, 1), alpha))
+
+    def leaky(self, slope: ir.Value | float | None) -> ir.Value:
+        positive = self("Relu", self.x)
+        return self("Add", positive, self("Mul", self("Sub", self.x, positive), slope))
+
+    def total(self) -> ir.Value:
+        result, *rest = nodes.present(self.node)
+        for value in rest:
+            result = self("Add", result, value)
+        return result
+
+
+def _gelu(w: _Writer) -> ir.Value:
+    if nodes.attribute(w.node, "approximate", "none") == "none":
+        curve = w("Erf", w("Div", w.x, math.sqrt(2)))
+    else:
+        cubic = w("Mul", w("Mul", w("Mul", w.x, w.x), w.x), 0.044715)
+        curve = w("Tanh", w("Mul", w("Add", w.x, cubic), math.sqrt(2 / math.pi)))
+    return w("Mul", w("Mul", w.x, w("Add", curve, 1)), 0.5)
+
+
+def _layer_norm(w: _Writer) -> ir.Value:
+    axes = range(parameters.axis_of(w.node, -1) or 0, values.rank(w.x) or 0)
+    return build.layer_norm(w.editor, w.node.inputs, list(axes), w.get("epsilon", 1e-5))
+
+
+def _gemm(w: _Writer) -> ir.Value:
+    a, b = (
+        build.transpose(w.editor, nodes.required(w.node, index), (1, 0) if w.get(flag, 0) else ())
+        for index, flag in enumerate(("transA", "transB"))
+    )
+    product, bias = w("Mul", w("MatMul", a, b), w.get("alpha", 1)), nodes.operand(w.node, 2)
+    return product if bias is None else w("Add", product, w("Mul", bias, w.get("beta", 1)))
+
+
+def _as_reshape(w: _Writer) -> ir.Value:
+    return build.reshape(w.editor, w.x, values.static_shape(w.node.outputs[0]) or ())
+
+
+def _has_axes(node: ir.Node) -> bool:
+    return bool(parameters.reduced_axes(node))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`refused_as_listed`: it also helps where the target lists the op and a condition fails."""
+
+    needs: str
+    write: Callable[[_Writer], ir.Value]
+    applies: Callable[[ir.Node], bool] = lambda _: True
+    refused_as_listed: bool = False
+
+
+def _is_static(node: ir.Node) -> bool:
+    return 0 not in (values.static_shape(node.outputs[0]) or (0,))
+
+
+_SOFTPLUS = "Abs Mul Exp Add Log Relu"
+_EXPONENTIAL = "Min Div Exp Sub Mul Relu Add"
+
+RECIPES = {
+    "ReduceL1": Recipe("Abs ReduceSum", lambda w: w.reduce("ReduceSum", w("Abs", w.x)), _has_axes),
+    "ReduceSumSquare": Recipe("Mul ReduceSum", lambda w: w.reduce("ReduceSum", w("Mul", w.x, w.x)), _has_axes),
+    "ReduceL2": Recipe("Mul ReduceSum Sqrt", lambda w: w("Sqrt", w.reduce("ReduceSum", w("Mul", w.x, w.x))), _has_axes),
+    "ReduceLogSum": Recipe("ReduceSum Log", lambda w: w("Log", w.reduce("ReduceSum", w.x)), _has_axes),
+    "GlobalAveragePool": Recipe("ReduceMean", lambda w: w.reduce("ReduceMean", w.x), _has_axes),
+    "GlobalMaxPool": Recipe("ReduceMax", lambda w: w.reduce("ReduceMax", w.x), _has_axes),
+    "Softsign": Recipe("Abs Add Div", lambda w: w("Div", w.x, w("Add", w("Abs", w.x), 1))),
+    "Softplus": Recipe(_SOFTPLUS, _Writer.softplus),
+    "Mish": Recipe(f"{_SOFTPLUS} Tanh", lambda w: w("Mul", w.x, w("Tanh", w.softplus()))),
+    "Swish": Recipe("Mul Sigmoid", lambda w: w("Mul", w.x, w("Sigmoid", w("Mul", w.x, w.get("alpha", 1))))),
+    "HardSigmoid": Recipe("Mul Add Clip", lambda w: w.hard_sigmoid(w.get("alpha", 0.2), w.get("beta", 0.5))),
+    "HardSwish": Recipe("Mul Add Clip", lambda w: w("Mul", w.x, w.hard_sigmoid(1 / 6, 0.5))),
+    "Elu": Recipe(_EXPONENTIAL, lambda w: w.exponential_unit(w.get("alpha", 1), 1)),
+    "Celu": Recipe(
+        _EXPONENTIAL,
+        lambda w: w.exponential_unit(w.get("alpha", 1), w.get("alpha", 1)),
+        lambda node: nodes.attribute(node, "alpha", 1) > 0,
+    ),
+    "Selu": Recipe(
+        _EXPONENTIAL, lambda w: w("Mul", w.exponential_unit(w.get("alpha", 1.6732632), 1), w.get("gamma", 1.050701))
+    ),
+    "LeakyRelu": Recipe("Relu Sub Mul Add", lambda w: w.leaky(w.get("alpha", 0.01))),
+    "PRelu": Recipe("Relu Sub Mul Add", lambda w: w.leaky(w.node.inputs[1])),
+    "Gelu": Recipe("Div Erf Tanh Add Mul", _gelu),
+    "Reciprocal": Recipe("Div", lambda w: w("Div", 1, w.x)),
+    "Neg": Recipe("Mul", lambda w: w("Mul", w.x, -1)),
+    "Sum": Recipe("Add", _Writer.total, refused_as_listed=True),
+    "Mean": Recipe("Add Div", lambda w: w("Div", w.total(), len(w.node.inputs)), refused_as_listed=True),
+    "Gemm": Recipe("MatMul Mul Add Transpose", _gemm, lambda node: not quantization.dq_of(node.inputs[0])),
+    "LayerNormalization": Recipe(
+        "ReduceMean Sub Mul Add Sqrt Div",
+        _layer_norm,
+        lambda node: len(nodes.results(node)) == 1
+        and values.dtype(node.inputs[0]) is ir.DataType.FLOAT
+        and values.rank(node.inputs[0]) is not None,
+    ),
+    **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), Recipe("Reshape", _as_reshape, _is_static)),
+}
+
+
+def is_decomposable(node: ir.Node, context: Context) -> bool:
+    """Whether `decompose` would rewrite the node, once the target refuses it."""
+    rule = Decompose().rules().get(nodes.op(node))
+    return rule is not None and isinstance(rule(node, context), Selection)
+
+
+def _decompose(node: ir.Node, context: Context) -> Decision:
+    recipe, x, target = RECIPES[nodes.op(node)], nodes.required(node), context.target
+    if (target.lists(nodes.op(node)) and not recipe.refused_as_listed) or target.refusal(node) is None:
+        return None
+    is_real = values.dtype(x) in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+    if not recipe.applies(node) or not (is_real or recipe.needs == "Reshape"):
+        return Declined(node, "its type, shape or attributes have no exact decomposition")
+    if missing := [op for op in recipe.needs.split() if not context.can_write(op) or not target.takes(op, x)]:
+        return Declined(node, f"the target would not take its {missing[0]} either")
+    return Selection.replacing(node, lambda editor: recipe.write(_Writer(editor, node)))
+
+
+def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
+    """Dilation is the same as zeros between the taps."""
+    dilations, weight = nodes.attribute(node, "dilations", [1]), nodes.required(node, 1)
+    if all(context.target.allows("ConvTranspose", "dilations", step) for step in dilations):
+        return None
+    shape, dq = values.static_shape(weight), quantization.dq_of(weight)
+    if shape is None or not context.target.takes("ConvTranspose", nodes.required(node)):
+        return None
+    if not weights.is_rearrangeable(weight) or weights.channel_axis(weight) not in (None, 0, 1):
+        return Declined(node, "its weight is not a constant")
+    kernel = [(size - 1) * step + 1 for size, step in zip(windows.kernel_shape(node) or (), dilations)]
+    zero = None if dq is None else values.array(nodes.operand(dq, 2))
+    background = 0 if zero is None else quantization.spread(zero, shape, weights.channel_axis(weight) or 0, 0)
+
+    def spread_out(taps: Array) -> Array:
+        result = np.broadcast_to(background, (*shape[:2], *kernel)).astype(taps.dtype)
+        result[(..., *(slice(None, None, step) for step in dilations))] = taps
+        return result
+
+    def write(editor: Editor) -> ir.Value:
+        spread = editor.derived([weights.stored(weight)], spread_out, (*shape[:2], *kernel))
+        if dq is not None:
+            spread = editor.copy(dq, [spread, *dq.inputs[1:]]).outputs[0]
+        return editor.copy(node, [node.inputs[0], spread, *node.inputs[2:]], dilations=None, kernel_shape=kernel).outputs[0]
+
+    return Selection.replacing(node, write)

@@ -1,0 +1,70 @@
+"""Writes each part of a placement as a model of its own, with a manifest of how they connect."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxfit import files
+from onnxfit.errors import UnmetError, UsageError
+from onnxfit.graph import nodes, save, values
+from onnxfit.targets.partitioning import Part, Placement
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset[Path]) -> list[str]:
+    """Returns the names of the files. `spare` holds the input's own files, which must not be overwritten."""
+    outputs = placement.outputs()
+    if outputs:  # a weight that the model returns has no node to write it
+        outputs[-1] += [value for value in model.graph.outputs if values.is_constant(value)]
+    parts = [(part, written) for part, written in zip(placement.parts, outputs) if written]
+    names = [f"{index:02}_{re.sub(r'[^A-Za-z0-9_-]+', '_', part.device)[:40]}.onnx" for index, (part, _) in enumerate(parts)]
+    for name in (MANIFEST, *names, *(f"{name}.data" for name in names)):
+        if (folder / name).resolve() in spare:
+            raise UsageError(f"exporting to {folder} would overwrite the input's {name}; choose another folder")
+    order = {node: position for position, node in enumerate(model.graph)}
+    pieces = [_extract(model, part, written, order) for part, written in parts]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot create the folder {folder}: {error.strerror}") from error
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "inputs": [value.name for value in nodes.fed_inputs(model.graph)],
+        "outputs": [value.name for value in model.graph.outputs],
+        "steps": [
+            {
+                "file": name,
+                "device": part.device,
+                "inputs": [value.name for value in nodes.fed_inputs(piece.graph)],
+                "outputs": [value.name for value in piece.graph.outputs],
+            }
+            for name, (part, _), piece in zip(names, parts, pieces)
+        ],
+    }
+    with files.staged(folder, MANIFEST) as staging:
+        for name, piece in zip(names, pieces):
+            save.write(piece, staging / name, f"{name}.data")
+        (staging / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    return [*names, MANIFEST]
+
+
+def _extract(model: ir.Model, part: Part, outputs: list[ir.Value], order: dict[ir.Node, int]) -> ir.Model:
+    inputs = part.inputs()
+    stored = [value for value in dict.fromkeys((*part.constants, *inputs, *outputs)) if value.is_initializer()]
+    members = sorted(part.nodes, key=order.__getitem__)
+    view = ir.GraphView(inputs, outputs, nodes=members, initializers=stored, opset_imports=dict(model.opset_imports))
+    graph = view.clone()
+    graph.name = f"{model.graph.name or 'model'}_{part.device}"
+    for value in (*graph.inputs, *graph.outputs):
+        if value.type is None:
+            raise UnmetError(f"cannot cut at '{value.name}': an unknown op writes it, and the model gives it no type")
+        if (known := values.dims(value)) is not None:
+            declared = value.shape if value.shape is not None and len(value.shape) == len(known) else [None] * len(known)
+            value.shape = ir.Shape([dim if isinstance(dim, int) else name for dim, name in zip(known, declared)])
+    return ir.Model(graph, ir_version=model.ir_version, producer_name="onnxfit", functions=list(model.functions.values()))

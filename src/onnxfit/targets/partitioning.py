@@ -1,0 +1,141 @@
+"""Divides a graph between an accelerator and the CPU, or between the devices that its nodes are tagged with."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.qdq import selectors
+from onnxfit.qdq.units import Unit, UnitGraph
+from onnxfit.rewrite.editor import DEVICE_KEY
+from onnxfit.targets.conditions import Refusal
+from onnxfit.targets.target import Target
+
+HOST = "host"
+
+
+@dataclass
+class Part:
+    """Units that run together on one device. `nodes` and `constants` follow later edits."""
+
+    device: str
+    units: list[Unit]
+    nodes: dict[ir.Node, None]
+    constants: dict[ir.Value, None]
+
+    @staticmethod
+    def of(device: str, units: Iterable[Unit]) -> Part:
+        part = Part(device, list(units), {}, {})
+        part.update(node for unit in part.units for node in unit.nodes)
+        return part
+
+    def update(self, added: Iterable[ir.Node] = ()) -> None:
+        self.nodes = {node: None for node in (*self.nodes, *added) if node.graph is not None}
+        self.constants = {v: None for node in self.nodes for v in nodes.reads(node) if values.is_constant(v)}
+
+    def inputs(self) -> list[ir.Value]:
+        """In order of first use, without the constants."""
+        read = (value for node in self.nodes for value in nodes.reads(node) if value not in self.constants)
+        return list(dict.fromkeys(value for value in read if value.producer() not in self.nodes))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`parts` can run in their order. Those whose device is not HOST are the accelerator's partitions."""
+
+    graph: UnitGraph
+    parts: list[Part]
+    refused: dict[Unit, Refusal]
+
+    @property
+    def partitions(self) -> list[Part]:
+        return [part for part in self.parts if part.device != HOST]
+
+    def outputs(self) -> list[list[ir.Value]]:
+        """For each part, what it writes that a later one reads or the model returns."""
+        needed = {*self.graph.graph.outputs, *(value for part in self.parts for value in part.inputs())}
+        return [[v for unit in part.units for v in unit.writes if v in needed] for part in self.parts]
+
+
+def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Placement:
+    units, rules = UnitGraph(graph, target.manager), target.partitioning
+    refused: dict[Unit, Refusal] = {}
+    stopped: dict[Unit, ir.Node] = {}
+    for unit in units.units:
+        above = (stopped[producer] for producer in units.producers[unit] if producer in stopped)
+        if (stop := unit.node if nodes.op(unit.node) in rules.stop_ops else next(above, None)) is not None:
+            stopped[unit] = stop
+            refused[unit] = Refusal("stop op", f"{target.name} stops at {stop.op_type} '{nodes.label(stop)}'")
+            continue
+        found = [r for r in target.refusals(unit.node, unit.group) if not as_if_static or r.cause != "dynamic shape"]
+        if found:
+            refused[unit] = found[0]
+    parts: list[Part] = []
+    on_host: list[Unit] = []
+    for before, taken in _rounds(units, refused):
+        on_host += before
+        lone = len(taken) == 1 and nodes.op(taken[0].node) in rules.trivial_ops
+        if lone or sum(len(unit.nodes) for unit in taken) < rules.min_nodes:
+            on_host += taken
+            refused.update(dict.fromkeys(taken, Refusal("trivial partition", "its partition is too small to pay")))
+        elif taken:
+            parts += [Part.of(HOST, on_host), Part.of(target.name, taken)]
+            on_host = []
+    return Placement(units, [part for part in (*parts, Part.of(HOST, on_host)) if part.units], refused)
+
+
+def _rounds(units: UnitGraph, refused: dict[Unit, Refusal]) -> list[tuple[list[Unit], list[Unit]]]:
+    """Each round takes every unit that it can. A refused one that waits for the open partition is deferred."""
+    waiting = {unit: len(units.producers[unit]) for unit in units.units}
+    deferred = [unit for unit in units.units if not waiting[unit]]
+    rounds = []
+    while deferred:
+        queue, deferred = deque(deferred), []
+        border: set[Unit] = set()
+        before: list[Unit] = []
+        taken: list[Unit] = []
+        while queue:
+            unit = queue.popleft()
+            if unit not in refused:
+                taken.append(unit)
+                border.update(units.consumers[unit])
+            elif unit in border:
+                deferred.append(unit)
+                continue
+            else:
+                before.append(unit)
+            for consumer in units.consumers[unit]:
+                waiting[consumer] -= 1
+                if not waiting[consumer]:
+                    queue.append(consumer)
+        rounds.append((before, taken))
+    return rounds
+
+
+def has_devices(graph: ir.Graph) -> bool:
+    return any(DEVICE_KEY in node.metadata_props for node in graph)
+
+
+def place_by_device(graph: ir.Graph) -> Placement:
+    """For a model from `split --devices`. Untagged nodes run on the host, as early as they can."""
+    units = UnitGraph(graph, selectors.tolerant())
+    device = {unit: unit.node.metadata_props.get(DEVICE_KEY, HOST) for unit in units.units}
+    ready: dict[str, list[Unit]] = {name: [] for name in (HOST, *device.values())}
+    waiting = {unit: len(units.producers[unit]) for unit in units.units}
+    for unit in units.units:
+        if not waiting[unit]:
+            ready[device[unit]].append(unit)
+    parts = []
+    while (name := next((name for name, queue in ready.items() if queue), None)) is not None:
+        for unit in ready[name]:
+            for consumer in units.consumers[unit]:
+                waiting[consumer] -= 1
+                if not waiting[consumer]:
+                    ready[device[consumer]].append(consumer)
+        parts.append(Part.of(name, ready[name]))
+        ready[name] = []
+    return Placement(units, parts, {})

@@ -1,0 +1,113 @@
+"""A target: what one kind of device takes, and which optimizers it asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.qdq import selectors
+from onnxfit.qdq.groups import Group
+from onnxfit.targets.conditions import Conditions, Refusal, type_name
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Narrows what an optimizer selected, by the node that each selection is about."""
+
+    input_types: tuple[str, ...] | None = None
+    single_consumer: bool = False
+
+    def passes(self, node: ir.Node) -> bool:
+        if self.input_types is not None and type_name(values.dtype(nodes.operand(node, 0))) not in self.input_types:
+            return False
+        return not self.single_consumer or all(values.use_count(value) == 1 for value in nodes.results(node))
+
+
+@dataclass(frozen=True)
+class Request:
+    """One `[[optimizers]]` entry."""
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    partitions_only: bool = False
+    filter: Filter = field(default_factory=Filter)
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    qdq_groups: bool = True
+    stop_ops: tuple[str, ...] = ()
+    trivial_ops: tuple[str, ...] = ()
+    min_nodes: int = 1
+    shares_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    description: str = ""
+    source: str = ""
+    checked: bool = False
+    compiler: str = ""
+    layout: str = "nchw"
+    loops: bool = True
+    resizes_any_axis: bool = False
+    takes_unlisted_ops: bool = False
+    every_op: Conditions = field(default_factory=Conditions)
+    ops: Mapping[str, Conditions] = field(default_factory=dict)
+    without_ops: tuple[str, ...] = ()
+    partitioning: Partitioning = field(default_factory=Partitioning)
+    optimizers: tuple[Request, ...] = ()
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == "nhwc"
+
+    @property
+    def takes_everything(self) -> bool:
+        return self.takes_unlisted_ops and not self.ops and not self.without_ops and self.every_op == Conditions()
+
+    @cached_property
+    def manager(self) -> selectors.SelectorManager:
+        return selectors.tolerant() if self.partitioning.qdq_groups else selectors.SelectorManager(())
+
+    def conditions(self, op: str) -> Conditions | None:
+        if op in self.without_ops or (op in ("Loop", "Scan") and not self.loops):
+            return None
+        return self.ops.get(op.removeprefix(":"), self.every_op if self.takes_unlisted_ops else None)
+
+    def lists(self, op: str) -> bool:
+        return self.conditions(op) is not None
+
+    def takes(self, op: str, tensor: ir.Value) -> bool:
+        """Whether the op would be taken on a tensor like this one."""
+        return (conditions := self.conditions(op)) is not None and conditions.takes_tensor(tensor)
+
+    def allows(self, op: str, attribute: str, value: object) -> bool:
+        return (conditions := self.conditions(op)) is not None and value in conditions.attributes.get(attribute, (value,))
+
+    def refuses_rank(self, rank: int) -> bool:
+        conditions = self.conditions("Transpose")
+        return conditions is not None and rank > (conditions.max_rank or rank)
+
+    def refusal(self, node: ir.Node) -> str | None:
+        refusals = self.refusals(node, self.manager.group(node))
+        return refusals[0].reason if refusals else None
+
+    def refusals(self, node: ir.Node, group: Group | None) -> list[Refusal]:
+        """Every condition that the node fails, itself or in its bodies."""
+        op = nodes.op(node)
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear") and not self.lists(op):
+            op = node.op_type  # either domain
+        if (conditions := self.conditions(op)) is None:
+            return [Refusal("op type", f"{self.name} has no {op.removeprefix(':')}")]
+        found = list(conditions.refusals(node, group))
+        for member in (member for body in nodes.bodies(node) for member in body):
+            if reason := self.refusal(member):
+                return [*found, Refusal("subgraph", f"its body holds {member.op_type} '{nodes.label(member)}': {reason}")]
+        return found

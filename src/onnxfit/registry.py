@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from onnxfit.cleanup import activations, affine, chains, control_flow, dead, duplicates, folding, layer_norm, layers, noops
+from onnxfit.cleanup import activations, affine, chains, control_flow, dead, duplicates, folding, idioms, layer_norm, layers, noops
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.layout import cut, transposes
 from onnxfit.qdq import constants, dropping, fusion, pairs, propagation, unsigned
@@ -25,6 +25,7 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     activations.FuseActivations,
     layer_norm.FuseLayerNorm,
     chains.MergeChains,
+    idioms.SimplifyIdioms,
     transposes.MergeTransposes,
     layers.FoldPads,
     layers.FuseGemm,
@@ -39,6 +40,7 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     cut.CutTransposes,
     cut.CutReshapes,
     transposes.AbsorbTransposes,
+    layers.FlattenLinear,
     transposes.LowerTransposeRank,
     decompositions.Decompose,
     constants.ConstantFoldingDq,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from functools import partial
+
 import onnx_ir as ir
 
 from onnxfit import limits
@@ -11,6 +13,7 @@ from onnxfit.graph import nodes, normalize, values
 from onnxfit.rewrite import bodies
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Optimizer, Rule, Selection
+from onnxfit.shapes import infer
 
 
 class SimplifyControlFlow(NodeOptimizer):
@@ -24,7 +27,7 @@ class SimplifyControlFlow(NodeOptimizer):
 
 def _constant_if(node: ir.Node, _: Context) -> Decision:
     if (condition := values.scalar(node.inputs[0])) is None:
-        return _unread_if_outputs(node)
+        return _unread_if_outputs(node) or _branch_for_other_shapes(node)
     branch: ir.Graph = nodes.attribute(node, "then_branch" if condition else "else_branch")
 
     def inline(editor: Editor) -> list[ir.Value]:
@@ -51,6 +54,29 @@ def _unread_if_outputs(node: ir.Node) -> Decision:
         bodies.rebuild(editor, node, node.inputs, kept)
 
     return Selection((node,), apply)
+
+
+def _branch_for_other_shapes(node: ir.Node) -> Decision:
+    """Keeps a failure inside its branch.
+
+    Once shapes are known, a branch that was written for other shapes fails a runtime's load-time check,
+    and takes the whole model down. An If whose results differ in rank hides the shape from that check.
+    """
+    for name in ("then_branch", "else_branch"):
+        for member in nodes.attribute(node, name):
+            known = [i for i, v in enumerate(member.inputs) if values.rank(v) and not values.is_constant(v)]
+            if known and not infer.is_sound(member):
+                return Selection((node,), partial(_hide_shape, node, name, member, known[0]))
+    return None
+
+
+def _hide_shape(outer: ir.Node, taken: str, member: ir.Node, index: int, editor: Editor) -> None:
+    x, branches = nodes.required(member, index), {}
+    for name in ("then_branch", "else_branch"):
+        branch = branches[name] = ir.Graph([], [], nodes=[], name=editor.names.fresh(name))
+        editor.at_end(branch)
+        branch.outputs.append(editor.op("Identity", x if name == taken else editor.constant_like(x, 0)))
+    editor.set_input(member, index, editor.before(member).op("If", outer.inputs[0], **branches))
 
 
 def _loop(node: ir.Node, _: Context) -> Decision:

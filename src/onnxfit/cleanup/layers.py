@@ -7,11 +7,13 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
-from onnxfit.ops import parameters, windows
+from onnxfit.ops import families, parameters, windows
 from onnxfit.qdq import quantization
-from onnxfit.rewrite import patterns
-from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
+from onnxfit.rewrite import build, patterns
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 
 
 class FoldPads(NodeOptimizer):
@@ -85,3 +87,34 @@ def _biased_matmul(node: ir.Node, context: Context) -> Decision:
 def _as_gemm(add: ir.Node, matmul: ir.Node, bias: ir.Value) -> Selection:
     attributes = {**matmul.attributes, "beta": None}
     return Selection.replacing(add, lambda editor: editor.op("Gemm", *matmul.inputs[:2], bias, **attributes))
+
+
+class FlattenLinear(NodeOptimizer):
+    """Writes a MatMul and Add between two Reshapes as a Gemm, by letting the Reshapes flatten its batch axes."""
+
+    name = "flatten-linear"
+    stage = Stage.LOWERING  # the layout cut sees more in the unflattened form
+
+    def rules(self) -> Mapping[str, Rule]:
+        return dict.fromkeys(families.RESHAPING, _between_reshapes)
+
+
+def _between_reshapes(node: ir.Node, context: Context) -> Decision:
+    pair = patterns.with_constant(nodes.private_source(node.inputs[0], "Add"))
+    matmul = pair and nodes.private_source(pair[0], "MatMul")
+    if not pair or not matmul or nodes.source(x := nodes.required(matmul), *families.RESHAPING) is None:
+        return None
+    weight, before, end = values.static_shape(matmul.inputs[1]), values.dims(x), values.dims(node.outputs[0])
+    if not weight or len(weight) != 2 or not before or end is None or values.static_shape(pair[1]) != weight[1:]:
+        return None
+    if values.dtype(x) is not ir.DataType.FLOAT or not context.can_write("Gemm", "Reshape"):
+        return Declined(matmul, "it is not float32, or the target does not take Gemm")
+    rows = symbolic.product(before[:-1])
+    if build.reshape_operand(before, (rows, weight[0])) is None or build.reshape_operand((rows, weight[1]), end) is None:
+        return Declined(matmul, "no constant shape restores its batch axes")
+
+    def write(editor: Editor) -> ir.Value:
+        flat = build.reshape(editor, x, (rows, weight[0]))
+        return build.reshape(editor, editor.op("Gemm", flat, matmul.inputs[1], pair[1]), end)
+
+    return Selection.replacing(node, write)

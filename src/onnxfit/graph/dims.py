@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-# An atom's first character says what is known about it.
+# The length that a dynamic axis counts as in costs. A first axis is taken for a batch of one.
+STAND_IN_LENGTH = 64
+
+# An atom's first character says what is known about it, and it ends in "=" and its stand-in length.
 _INPUT, _DATA, _SIGNED = "@", "?", "-"
 _MAX_TERMS = 12
 
@@ -39,7 +43,7 @@ class Symbol:
     def __floordiv__(self, divisor: int) -> Dim:
         if all(factor % divisor == 0 for atoms, factor in self.terms if atoms):
             return _sum((atoms, factor // divisor) for atoms, factor in self.terms)
-        return opaque("floor", self, divisor)
+        return opaque("floor", self, divisor, about=nominal(self) // divisor)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -51,17 +55,26 @@ Dims: TypeAlias = tuple[Dim, ...]
 
 def input_dim(name: str, axis: int) -> Symbol:
     """Each input axis is its own unknown: exporters give one name to axes that differ in length."""
-    return _atom(f"{_INPUT}{name}:{axis}")
+    return _atom(f"{_INPUT}{name}:{axis}", STAND_IN_LENGTH if axis else 1)
 
 
 def unknown_dim(name: str, axis: int) -> Symbol:
     """A length that may depend on the data, and so may be 0."""
-    return _atom(f"{_DATA}{name}:{axis}")
+    return _atom(f"{_DATA}{name}:{axis}", STAND_IN_LENGTH if axis else 1)
 
 
-def opaque(function: str, *arguments: Dim) -> Symbol:
+def opaque(function: str, *arguments: Dim, about: int | None = None) -> Symbol:
     """A length that is some function of others: the same call gives the same symbol."""
-    return _atom((_DATA if any(map(depends_on_data, arguments)) else _INPUT) + _digest(function, arguments))
+    name = (_DATA if any(map(depends_on_data, arguments)) else _INPUT) + _digest(function, arguments)
+    return _atom(name, nominal(arguments[0]) if about is None else about)
+
+
+def nominal(dim: Dim) -> int:
+    """The length with stand-ins for what is not known."""
+    if isinstance(dim, int):
+        return dim
+    terms = (factor * math.prod(int(atom.rpartition("=")[2]) for atom in atoms) for atoms, factor in dim.terms)
+    return max(1, sum(terms))
 
 
 def depends_on_data(dim: Dim) -> bool:
@@ -101,8 +114,8 @@ def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     return dim.terms if isinstance(dim, Symbol) else (((), dim),)
 
 
-def _atom(name: str) -> Symbol:
-    return Symbol((((name,), 1),))
+def _atom(name: str, stand_in: int) -> Symbol:
+    return Symbol((((f"{name}={stand_in}",), 1),))
 
 
 def _digest(*parts: object) -> str:
@@ -117,5 +130,5 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     if not any(atoms for atoms, _ in kept):
         return totals.get((), 0)
     if len(kept) > _MAX_TERMS or any(len(atoms) > _MAX_TERMS for atoms, _ in kept):
-        return _atom(_SIGNED + _digest(kept))
+        return _atom(_SIGNED + _digest(kept), STAND_IN_LENGTH)
     return Symbol(kept)

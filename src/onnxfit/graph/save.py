@@ -121,12 +121,17 @@ def _serialize(model: ir.Model) -> onnx.ModelProto:
     with _swapped({value: ir.tensor([0]) for value in sparse}):
         proto = ir.serde.serialize_model(model)
     by_name = {value.name: tensor.proto for value, tensor in sparse.items()}
+    informative = {  # an initializer states its own type and shape, and a known op's type goes without saying
+        value.name
+        for node in nodes.walk(model.graph)
+        for value in node.outputs
+        if value.shape is not None or not node.version or value.doc_string or value.metadata_props
+    }
     pending = [proto.graph]
     while pending:
         graph = pending.pop()
-        stored = {tensor.name for tensor in graph.initializer}
-        described = [info for info in graph.value_info if info.name not in stored]
-        del graph.value_info[:]  # an initializer already states its own type and shape
+        described = [info for info in graph.value_info if info.name in informative]
+        del graph.value_info[:]
         graph.value_info.extend(described)
         for tensor in [tensor for tensor in graph.initializer if tensor.name in by_name]:
             graph.sparse_initializer.append(by_name[tensor.name])

@@ -12,13 +12,10 @@ from typing import cast
 import onnx_ir as ir
 
 from onnxfit.graph import tensors
-from onnxfit.graph.dims import Dims
+from onnxfit.graph.dims import STAND_IN_LENGTH, Dims, nominal
 from onnxfit.graph.tensors import Array
 
 _DIMS, _CONTENTS, _ARRAY = "onnxfit.dims", "onnxfit.contents", "onnxfit.array"
-
-# The length that a dynamic axis counts as in costs. The first axis is taken for a batch of one.
-STAND_IN_LENGTH = 64
 
 
 def name(value: ir.Value) -> str:
@@ -48,7 +45,7 @@ def nominal_shape(value: ir.Value) -> tuple[int, ...]:
     """The shape with a stand-in for each dynamic length."""
     if (known := dims(value)) is None:
         return (STAND_IN_LENGTH,) * 2
-    return tuple(d if isinstance(d, int) else STAND_IN_LENGTH if axis else 1 for axis, d in enumerate(known))
+    return tuple(map(nominal, known))
 
 
 def nominal_bytes(value: ir.Value) -> int:

@@ -22,7 +22,7 @@ from onnxfit.shapes import infer
 # together stay under 2, so that they give way to the pair of Transposes around them; the six
 # layers of a transformer block stay over 1, so that they do not give way to a single one.
 _LAYER_COST = 0.25
-_LAYER_NORM_COST = 1.25
+_LAYER_NORM_COST = 0.75
 _BATCH_NORM_COST = 0.5
 _RESIZE_COST = 1.0
 

@@ -150,20 +150,25 @@ class Reshapes:
         return editor.op("Reshape", value, editor.integers(build.reshape_operand(values.dims(value), change) or ()))
 
     def settle(self, editor: Editor, made: Sequence[ir.Node]) -> list[ir.Node]:
-        left = []
+        shared: dict[tuple[ir.Value, ir.Graph, Dims], ir.Value] = {}
+        results = []
         for node in made:
-            root, after = nodes.required(node), values.dims(node.outputs[0])
-            while (inner := nodes.source(root, *families.RESHAPING)) and values.dims(root) != after:
+            root, after, graph = nodes.required(node), values.dims(node.outputs[0]) or (), node.graph
+            assert graph is not None
+            while (inner := root.producer()) and inner.graph is graph and self.change_made_by(inner) is not None:
+                if not _interchangeable(values.dims(inner.inputs[0]) or (), after):
+                    break
                 root = nodes.required(inner)
-            if values.dims(root) == after:
-                editor.replace(node.outputs[0], root)
-            else:
-                left.append(node)
-        return left
+            if (root, graph, after) not in shared:
+                shared[root, graph, after] = build.reshape(editor.after(root, graph), root, after)
+            results.append(shared[root, graph, after])
+        for node, value in zip(made, results):
+            editor.replace(node.outputs[0], value)
+        return [p for (root, _, _), value in shared.items() if value is not root and (p := value.producer())]
 
 
 def _interchangeable(a: Dims, b: Dims) -> bool:
-    return build.reshape_operand(a, b) is not None and build.reshape_operand(b, a) is not None
+    return a == b or (build.reshape_operand(a, b) is not None and build.reshape_operand(b, a) is not None)
 
 
 def _trails(operand: Dims | None, dims: Dims) -> bool:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxfit.analysis import cost, memory, quantized
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes, normalize, values
+from onnxfit.graph.dims import STAND_IN_LENGTH
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import detection, pins
 from onnxfit.pipeline import placement, preparation, verification
@@ -32,7 +33,7 @@ def inspect(
     if not summary.static:
         warnings.append(
             f"Some shapes are dynamic, so bytes and multiply-adds assume a batch of 1 and other lengths of "
-            f"{values.STAND_IN_LENGTH}. Pin them with --input-shape."
+            f"{STAND_IN_LENGTH}. Pin them with --input-shape."
         )
     if quantization_facts is not None and run:
         stock = _stock_session(source, model, data)

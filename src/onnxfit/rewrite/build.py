@@ -119,3 +119,9 @@ def layer_norm(editor: Editor, inputs: Sequence[ir.Value | None], axes: Sequence
     spread = editor.op("Sqrt", editor.op("Add", variance, editor.constant_like(x, epsilon)))
     scaled = editor.op("Mul", editor.op("Div", centred, spread), scale)
     return scaled if bias is None else editor.op("Add", scaled, bias)
+
+
+def split(editor: Editor, x: ir.Value, axis: int, sizes: Sequence[int]) -> Sequence[ir.Value]:
+    if editor.opset < 13:
+        return editor.node("Split", [x], {"axis": axis, "split": list(sizes)}, len(sizes)).outputs
+    return editor.node("Split", [x, editor.integers(sizes)], {"axis": axis}, len(sizes)).outputs

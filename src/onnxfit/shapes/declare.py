@@ -34,8 +34,6 @@ def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
         producer = value.producer()
         if producer is not None and producer.version:  # nothing else says what an unknown op writes
             value.shape = spelled(value) if affordable else None
-            if not affordable or not isinstance(value.type, ir.TensorType):
-                value.type = None
     for graph in nodes.graphs(model.graph)[1:]:
         for value in (*graph.inputs, *graph.outputs):
             if isinstance(value.type, ir.TensorType) and values.dims(value) is not None:

@@ -40,7 +40,9 @@ def by_onnx(node: ir.Node) -> Sequence[Fact]:
     try:
         proto = ir.serde.serialize_node(node)
         inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
+    except onnx.shape_inference.InferenceError as error:
+        raise ValueError("the node does not fit its inputs") from error
+    except (onnx.checker.ValidationError, RuntimeError):
         return unknown
     by_name = {name: symbol for symbol, name in symbols.items()}
     facts: list[Fact] = []

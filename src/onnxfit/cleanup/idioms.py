@@ -1,0 +1,153 @@
+"""Roundabout spellings that exporters are known for."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, tensors, values
+from onnxfit.ops import families, parameters
+from onnxfit.qdq import quantization
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
+from onnxfit.shapes import rules as shape_rules
+
+_MAX_SIBLINGS = 64
+_KEEPS_A_FILL = families.RESHAPING | {"Transpose", "Slice", "Expand", "Tile", "Cast", "ReduceSum"}
+
+
+class SimplifyIdioms(NodeOptimizer):
+    """Rewrites Slices that tile an axis as a Split, and drops needless sequences, Expands and Unsqueezes."""
+
+    name = "idioms"
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {
+            **dict.fromkeys(_KEEPS_A_FILL, _moved_fill),
+            **dict.fromkeys(families.BROADCASTING - {"PRelu"}, _expanded_operand),
+            **dict.fromkeys(("Squeeze", "Unsqueeze"), lambda n, c: _moved_fill(n, c) or _keepdims(n)),
+            "Slice": lambda node, context: _moved_fill(node, context) or _tiling_slices(node, context),
+            "SequenceAt": _sequence_element,
+            "ConcatFromSequence": _sequence_concat,
+            "ScatterND": _full_overwrite,
+        }
+
+
+def _moved_fill(node: ir.Node, _: Context) -> Decision:
+    """A tensor of one value that is too large to store is still one after it is moved about."""
+    fill, shape = nodes.source(node.inputs[0], "ConstantOfShape"), values.static_shape(node.outputs[0])
+    kind = values.dtype(node.outputs[0])
+    if fill is None or shape is None or kind is None:
+        return None
+    given = nodes.attribute(fill, "value")
+    element = np.zeros(1, np.float32) if given is None else given.numpy()
+    if nodes.op(node) in ("Cast", "ReduceSum"):
+        exact = (0, 1) if nodes.op(node) == "Cast" else (0,)
+        if element.item() not in exact or kind.numpy().kind not in "biuf":
+            return None
+    value = tensors.as_tensor(element.astype(kind.numpy()).reshape(1))
+    return Selection.replacing(node, lambda editor: editor.op("ConstantOfShape", editor.integers(shape), value=value))
+
+
+def _expanded_operand(node: ir.Node, _: Context) -> Decision:
+    for index, value in enumerate(node.inputs):
+        if (expand := nodes.private_source(value, "Expand")) is None or nodes.opset(node) < 8:
+            continue
+        inputs = [expand.inputs[0] if position == index else other for position, other in enumerate(node.inputs)]
+        result = shape_rules.broadcast([values.dims(other) for other in inputs])
+        if result is not None and tuple(result) == values.dims(node.outputs[0]):
+            return _with_inputs(node, inputs)
+    return None
+
+
+def _with_inputs(node: ir.Node, inputs: list[ir.Value | None]) -> Selection:
+    return Selection.replacing(node, lambda editor: editor.copy(node, inputs).outputs)
+
+
+def _keepdims(node: ir.Node) -> Decision:
+    reduction = nodes.private_source(node.inputs[0], *families.REDUCE, *families.ARG_REDUCE)
+    axes, keep = parameters.listed(node, "axes", 1), int(nodes.op(node) == "Unsqueeze")
+    if reduction is None or not axes or nodes.attribute(reduction, "keepdims", 1) == keep:
+        return None
+    rank = values.rank(node.outputs[0] if keep else node.inputs[0])
+    if rank is None or sorted(parameters.positive(axes, rank)) != parameters.reduced_axes(reduction):
+        return None
+    return Selection.replacing(node, lambda editor: editor.copy(reduction, reduction.inputs, keepdims=keep).outputs)
+
+
+def _stretch(node: ir.Node) -> tuple[int, range] | None:
+    spans, known = parameters.slice_spans(node), values.dims(node.inputs[0])
+    if nodes.op(node) != "Slice" or spans is None or len(spans) != 1 or known is None:
+        return None
+    ((axis, span),) = spans.items()
+    length = known[axis]
+    return (axis, span.indices(length)) if isinstance(length, int) and span.step == 1 else None
+
+
+def _tiling_slices(node: ir.Node, context: Context) -> Decision:
+    x = nodes.required(node)
+    if not 1 < values.use_count(x) <= _MAX_SIBLINGS or (own := _stretch(node)) is None or quantization.dq_of(x):
+        return None
+    axis, parts = own[0], {}
+    for reader in x.consumers():
+        if nodes.op(reader) == "Slice" and reader.graph is node.graph and reader.inputs[0] is x:
+            found = _stretch(reader)
+            if found is not None and found[0] == axis and found[1]:
+                parts[found[1]] = reader
+    ordered = sorted(parts, key=lambda part: part.start)
+    ends = [0, *(part.stop for part in ordered)]
+    if len(parts) < 2 or ends != [*(part.start for part in ordered), (values.dims(x) or ())[axis]]:
+        return None
+    if values.is_constant(x) or not context.target.takes("Split", x):
+        return Declined(node, "it cuts a weight, or the target does not take Split")
+
+    def apply(editor: Editor) -> None:
+        assert node.graph is not None
+        sizes = [end - start for start, end in itertools.pairwise(ends)]
+        for part, value in zip(ordered, build.split(editor.after(x, node.graph), x, axis, sizes)):
+            editor.replace_node(parts[part], value)
+
+    return Selection((node, *parts.values()), apply)
+
+
+def _sequence_element(node: ir.Node, _: Context) -> Decision:
+    maker, position = nodes.source(node.inputs[0], "SequenceConstruct", "SplitToSequence"), values.scalar(node.inputs[1])
+    if maker is None or position is None:
+        return None
+    index = int(position)
+    if nodes.op(maker) == "SequenceConstruct":
+        in_range = -len(maker.inputs) <= index < len(maker.inputs)
+        return Selection.bypassing(node, nodes.present(maker)[index]) if in_range else None
+    x, axis, split = nodes.required(maker), parameters.axis_of(maker), nodes.operand(maker, 1)
+    sizes = [1] if split is None else values.integers(split)
+    if axis is None or not sizes or not isinstance(length := (values.dims(x) or ())[axis], int):
+        return Declined(node, "the pieces of the sequence are not known")
+    ends = list(itertools.accumulate(sizes)) if values.rank(split) else [*range(sizes[0], length, max(sizes[0], 1)), length]
+    if not -len(ends) <= index < len(ends):
+        return None
+    span = parameters.Span([0, *ends][index % len(ends)], ends[index])
+    dropped = [axis] if split is None and not nodes.attribute(maker, "keepdims", 1) else []
+    return Selection.replacing(node, lambda editor: build.squeeze(editor, build.slice_(editor, x, {axis: span}), dropped))
+
+
+def _sequence_concat(node: ir.Node, _: Context) -> Decision:
+    if (maker := nodes.source(node.inputs[0], "SequenceConstruct")) is None:
+        return None
+    axis = nodes.attribute(node, "axis")
+    added = [axis] if nodes.attribute(node, "new_axis") else []
+    return Selection.replacing(
+        node, lambda e: build.concat(e, [build.unsqueeze(e, value, added) for value in nodes.present(maker)], axis)
+    )
+
+
+def _full_overwrite(node: ir.Node, _: Context) -> Decision:
+    """`x[:] = y`"""
+    shape, indices = values.static_shape(node.inputs[0]), values.static_shape(node.inputs[1])
+    if not shape or indices != (shape[0], 1) or nodes.attribute(node, "reduction", "none") != "none":
+        return None
+    overwrites_all = values.integers(node.inputs[1]) == list(range(shape[0]))
+    return Selection.bypassing(node, nodes.required(node, 2)) if overwrites_all else None

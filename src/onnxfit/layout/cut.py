@@ -12,7 +12,7 @@ from onnxfit.layout.forms import Change
 from onnxfit.layout.region import Plan, Region
 from onnxfit.layout.transforms import Reshapes, Transform, Transposes
 from onnxfit.layout.units import Place, Units
-from onnxfit.qdq import propagation, quantization, selectors
+from onnxfit.qdq import integers, propagation, quantization, selectors
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 
@@ -59,6 +59,6 @@ def _apply(transform: Transform[Change], plan: Plan[Change], editor: Editor) -> 
     candidates = dict.fromkeys(node for node in (*plan.transforms, *made) if node is not None)
     left = transform.settle(editor, [node for node in candidates if transform.change_made_by(node) is not None])
     for node in left if plan.wraps_integers else ():
-        q = quantization.q_of(node.inputs[0])
+        q = integers.witness(node.outputs[0]) if values.dtype(node.outputs[0]) in quantization.NARROW else None
         if q is not None and (on := quantization.sound_grid(q)) is not None and values.use_count(node.outputs[0]):
             editor.replace_node(node, propagation.wrapped(editor.before(node), node, on, q.domain))

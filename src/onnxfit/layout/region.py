@@ -12,11 +12,12 @@ from onnxfit.graph import nodes, values
 from onnxfit.layout.forms import Change
 from onnxfit.layout.units import Captured, Place, Read, Returned, Site, Unit, Units, Written
 from onnxfit.mincut import SINK, SOURCE, Network
-from onnxfit.qdq import quantization, selectors
+from onnxfit.qdq import integers, quantization, selectors
 
 # One byte outweighs any number of tie-breaks, which favour leaving ops alone and adding few nodes.
 _BYTE = 1 << 32
-_FLOAT_OVER_BYTE = 4
+# How much worse a transform is on a tensor that the target would not take it on.
+_ON_THE_CPU = 64
 
 
 @dataclass
@@ -157,6 +158,9 @@ class Region(Generic[Change]):
         if not tensor.transforms and self._is_glued(root.value):
             return None
         weight = self._transform.weight(change, root.value)
-        if wraps and weight > 1 and quantization.q_of(root.value) and values.dtype(root.value) in quantization.NARROW:
-            weight = weight * _FLOAT_OVER_BYTE * 8 // (values.dtype(root.value) or ir.DataType.UINT8).bitwidth
+        kind = values.dtype(root.value)
+        if wraps and kind is not None and kind in quantization.NARROW and integers.witness(root.value):
+            weight = weight * 32 // kind.bitwidth if weight > 1 else weight  # it will run in float, inside a group
+        elif not tensor.transforms and not self._units.context.target.takes(self._transform.op, root.value):
+            weight *= _ON_THE_CPU
         return weight * _BYTE * self._units.runs(root.graph) + 1

@@ -23,6 +23,7 @@ from onnxfit.shapes import infer
 class Transform(Protocol[Change]):
     """A change says how to get a tensor's other form from the tensor."""
 
+    op: str
     crosses_subgraphs: bool
 
     def change_made_by(self, node: ir.Node) -> Change | None:
@@ -47,6 +48,7 @@ class Transform(Protocol[Change]):
 
 
 class Transposes:
+    op = "Transpose"
     crosses_subgraphs = True
 
     def change_made_by(self, node: ir.Node) -> Perm | None:
@@ -102,6 +104,7 @@ class Transposes:
 class Reshapes:
     """A Reshape moves no data, so the cut counts nodes."""
 
+    op = "Reshape"
     crosses_subgraphs = False
 
     def change_made_by(self, node: ir.Node) -> Dims | None:

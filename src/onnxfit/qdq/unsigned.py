@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -20,13 +20,21 @@ _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 _WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 
+@dataclass(frozen=True)
 class Uint8Activations(Optimizer):
-    """Moves int8 activations to uint8, which ONNX Runtime's x86 kernels take. Inputs and outputs keep their types."""
+    """Moves int8 activations to uint8, which more kernels take. Inputs and outputs keep their types.
+
+    With `only_if_refused`, a model is left alone unless the target refuses one of its groups for being int8.
+    """
 
     name = "uint8-activations"
     default = False
 
+    only_if_refused: bool = False
+
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        if self.only_if_refused and not any(self.name in context.target.fixes(node) for node in graph):
+            return
         order = {node: position for position, node in enumerate(nodes.walk(graph))}
         seen: set[ir.Value] = set()
         for node in order:

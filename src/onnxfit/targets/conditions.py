@@ -31,6 +31,7 @@ class Conditions:
     types: tuple[str, ...] | None = None
     quantized_types: tuple[str, ...] | None = None
     static_shapes: bool = False
+    static_after_batch: bool = False
     min_rank: int = 0
     max_rank: int | None = None
     max_dim: int | None = None
@@ -46,6 +47,7 @@ class Conditions:
     last_axis_only: bool = False
     spatial_only: bool = False
     no_cropping: bool = False
+    equal_parts: bool = False
     min_kernel: int = 1
     zero_point_zero: bool = False
     follows: tuple[str, ...] | None = None
@@ -67,7 +69,8 @@ class Conditions:
     def _shape_refusals(self, node: ir.Node) -> Iterator[Refusal]:
         for value in (*nodes.present(node), *nodes.results(node)):
             known = values.dims(value)
-            if self.static_shapes and values.static_shape(value) is None:
+            dynamic = [0, 1] if known is None else [axis for axis, d in enumerate(known) if not isinstance(d, int)]
+            if (self.static_shapes and dynamic) or (self.static_after_batch and any(dynamic)):
                 yield Refusal("dynamic shape", f"'{value.name}' has a dynamic shape", "pin it with --input-shape")
             elif known is None:
                 continue
@@ -135,6 +138,8 @@ class Conditions:
             yield Refusal("attribute", "it may change only the axes after the channels, by constant factors")
         if self.no_cropping and min(map(min, parameters.pad_widths(node) or [(0, 0)])) < 0:
             yield Refusal("attribute", "its pads may not be negative")
+        if self.equal_parts and len({values.dims(value) for value in node.outputs}) > 1:
+            yield Refusal("attribute", "its parts have to be equal")
         if self.min_kernel > 1 and max(windows.kernel_shape(node) or (0,)) < self.min_kernel:
             yield Refusal("attribute", f"its kernel has to be at least {self.min_kernel} long")
 

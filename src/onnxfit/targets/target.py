@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
+from onnxfit.ops import families, permutations
 from onnxfit.qdq import selectors
 from onnxfit.qdq.groups import Group
 from onnxfit.targets.conditions import Conditions, Refusal, type_name
@@ -77,7 +78,7 @@ class Target:
         return selectors.tolerant() if self.partitioning.qdq_groups else selectors.SelectorManager(())
 
     def conditions(self, op: str) -> Conditions | None:
-        if op in self.without_ops or (op in ("Loop", "Scan") and not self.loops):
+        if op in self.without_ops or (op == "Loop" and not self.loops and op not in self.ops):
             return None
         return self.ops.get(op.removeprefix(":"), self.every_op if self.takes_unlisted_ops else None)
 
@@ -95,6 +96,9 @@ class Target:
         conditions = self.conditions("Transpose")
         return conditions is not None and rank > (conditions.max_rank or rank)
 
+    def fixes(self, node: ir.Node) -> list[str | None]:
+        return [refusal.fix for refusal in self.refusals(node, self.manager.group(node))]
+
     def refusal(self, node: ir.Node) -> str | None:
         refusals = self.refusals(node, self.manager.group(node))
         return refusals[0].reason if refusals else None
@@ -107,7 +111,25 @@ class Target:
         if (conditions := self.conditions(op)) is None:
             return [Refusal("op type", f"{self.name} has no {op.removeprefix(':')}")]
         found = list(conditions.refusals(node, group))
+        if found and op == "Transpose" and self.channels_last and meets_own_layout_change(node):
+            found = [refusal for refusal in found if refusal.cause != "element type"]
         for member in (member for body in nodes.bodies(node) for member in body):
             if reason := self.refusal(member):
                 return [*found, Refusal("subgraph", f"its body holds {member.op_type} '{nodes.label(member)}': {reason}")]
         return found
+
+
+def meets_own_layout_change(transpose: ir.Node) -> bool:
+    """Whether a channels-last accelerator's own Transpose, next to a convolution or pool, cancels this one."""
+    perm, between = permutations.perm_of(transpose), families.ELEMENTWISE | families.QDQ
+    if perm is None or len(perm) < 3:
+        return False
+    node: ir.Node | None = transpose
+    while node is not None and (node is transpose or nodes.op(node) in between):
+        if perm == permutations.to_channels_first(len(perm)):
+            node = values.sole_reader(node.outputs[0])
+        elif perm == permutations.to_channels_last(len(perm)):
+            node = nodes.required(node).producer()
+        else:
+            return False
+    return node is not None and nodes.op(node) in families.CHANNELS_FIRST

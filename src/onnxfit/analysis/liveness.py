@@ -9,16 +9,48 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
+from onnxfit.ops import families
 from onnxfit.qdq import quantization, selectors
 from onnxfit.qdq.units import Unit, UnitGraph
+
+_FUSED_ACTIVATIONS = frozenset({"Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "Tanh"})
+# ONNX Runtime runs float convolutions on channels in blocks of 8, or of 16 with AVX-512.
+_CHANNEL_BLOCK = 16
+
+
+class Buffers:
+    """On paper: every tensor has a buffer of its own, of its own size."""
+
+    def owner(self, value: ir.Value) -> ir.Value:
+        """The input whose buffer the value reuses, or else the value."""
+        return value
+
+    def size(self, value: ir.Value) -> int:
+        return values.nominal_bytes(value)
+
+
+class SessionBuffers(Buffers):
+    """As a stock ONNX Runtime session has them."""
+
+    def owner(self, value: ir.Value) -> ir.Value:
+        if (producer := value.producer()) is None or value.is_graph_output():
+            return value
+        fused = nodes.op(producer) in _FUSED_ACTIVATIONS and nodes.private_source(producer.inputs[0], "Conv")
+        return nodes.required(producer) if fused or nodes.op(producer) in families.RESHAPING else value
+
+    def size(self, value: ir.Value) -> int:
+        size, shape = values.nominal_bytes(value), values.nominal_shape(value)
+        blocked = len(shape) == 4 and values.dtype(value) is ir.DataType.FLOAT and nodes.source(self.owner(value), "Conv")
+        return size // shape[1] * -(-shape[1] // _CHANNEL_BLOCK) * _CHANNEL_BLOCK if blocked and size else size
 
 
 @dataclass(frozen=True)
 class Liveness:
-    """`spans` holds each tensor's first and last step; `live` the bytes at each step."""
+    """`spans` holds each buffer's first and last step, `sizes` its bytes, and `live` the bytes at each step."""
 
     units: Sequence[Unit]
     spans: dict[ir.Value, tuple[int, int]]
+    sizes: dict[ir.Value, int]
     live: list[int]
 
     @property
@@ -28,26 +60,42 @@ class Liveness:
     def alive_at(self, step: int) -> list[ir.Value]:
         """Largest first."""
         alive = (value for value, (first, last) in self.spans.items() if first <= step <= last)
-        return sorted(alive, key=values.nominal_bytes, reverse=True)
+        return sorted(alive, key=self.sizes.__getitem__, reverse=True)
+
+    def between(self) -> list[int]:
+        """For each step, and for the end, the bytes that are kept from earlier steps."""
+        return _totals({v: (first + 1, last) for v, (first, last) in self.spans.items()}, self.sizes, len(self.units) + 1)
 
 
-def liveness(graph: ir.Graph, units: Sequence[Unit] | None = None) -> Liveness:
+def liveness(graph: ir.Graph, units: Sequence[Unit] | None = None, buffers: Buffers | None = None) -> Liveness:
     """In the order of `units`, by default the file's. Weights and the graph's inputs are not counted."""
-    if units is None:
-        units = UnitGraph(graph, selectors.tolerant()).units
+    buffers = buffers or Buffers()
+    units = UnitGraph(graph, selectors.tolerant()).units if units is None else units
     spans: dict[ir.Value, tuple[int, int]] = {}
-    for step, unit in enumerate(units):
-        spans.update({value: (spans[value][0], step) for value in unit.reads if value in spans})
-        spans.update({value: (step, step) for value in unit.writes if not quantization.is_weight(value)})
-    spans.update({value: (spans[value][0], len(units) - 1) for value in graph.outputs if value in spans})
-    changes = [0] * (len(units) + 1)
+    home: dict[ir.Value, ir.Value | None] = {}
+    for step, reads in enumerate([*(unit.reads for unit in units), graph.outputs]):
+        for buffer in filter(None, map(home.get, reads)):
+            spans[buffer] = spans[buffer][0], step
+        for value in units[step].writes if step < len(units) else ():
+            if (owner := buffers.owner(value)) is not value:
+                home[value] = home.get(owner)
+            elif not quantization.is_weight(value):
+                home[value], spans[value] = value, (step, step)
+    sizes = {value: buffers.size(value) for value in spans}
+    totals = _totals(spans, sizes, len(units))
+    return Liveness(units, spans, sizes, [total + _inside(unit.node, buffers) for total, unit in zip(totals, units)])
+
+
+def _totals(spans: dict[ir.Value, tuple[int, int]], sizes: dict[ir.Value, int], length: int) -> list[int]:
+    changes = [0] * (length + 2)
     for value, (first, last) in spans.items():
-        size = values.nominal_bytes(value)
-        changes[first] += size
-        changes[last + 1] -= size
-    live = [total + _inside(unit.node) for total, unit in zip(itertools.accumulate(changes), units)]
-    return Liveness(units, spans, live)
+        changes[first] += sizes[value]
+        changes[last + 1] -= sizes[value]
+    return list(itertools.accumulate(changes))[:length]
 
 
-def _inside(node: ir.Node) -> int:
-    return max((liveness(body).peak + sum(map(values.nominal_bytes, body.inputs)) for body in nodes.bodies(node)), default=0)
+def _inside(node: ir.Node, buffers: Buffers) -> int:
+    """What a body holds. A session also keeps every step's scan outputs until it has stacked them."""
+    held = (liveness(body, None, buffers).peak + sum(map(buffers.size, body.inputs)) for body in nodes.bodies(node))
+    stacked = node.outputs[len(node.inputs) - 2 :] if nodes.op(node) == "Loop" and type(buffers) is not Buffers else ()
+    return max(held, default=0) + sum(map(buffers.size, stacked))

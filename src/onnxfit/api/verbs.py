@@ -71,8 +71,8 @@ def optimize(
         bgr=bgr,
     )
     signature = Signature(arguments.shapes(input_shape), arguments.names(outputs), keep_initializer_inputs)
-    budget, splitter = splitters.for_budget(memory_budget, max_extra_work, profile)
-    job = Job(model, signature, profile, optimizers, request, splitter, budget, verify, arguments.data(data))
+    budget = splitters.parse_budget(memory_budget, max_extra_work, profile)
+    job = Job(model, signature, profile, optimizers, request, budget, verify, arguments.data(data))
     return _run(job, progress)
 
 
@@ -89,9 +89,9 @@ def split(
 ) -> Result:
     """Cuts the model's convolution regions into one part for each share of the ratio."""
     profile = load_target("generic")
-    splitter = splitters.for_ratio(arguments.numbers(ratio, ":,"), axis, arguments.names(devices))
+    request = splitters.parse_ratio(arguments.numbers(ratio, ":,"), axis, arguments.names(devices))
     signature, optimizers = Signature(arguments.shapes(input_shape)), schedule.choose(Registry(), profile)
-    job = Job(model, signature, profile, optimizers, splitter=splitter, verify=verify, data=arguments.data(data))
+    job = Job(model, signature, profile, optimizers, split=request, verify=verify, data=arguments.data(data))
     return _run(job, progress)
 
 

@@ -17,6 +17,7 @@ from onnxfit.report import Finding, OptimizeReport, PassRecord, RolledBack, Veri
 from onnxfit.rewrite.driver import PassError
 from onnxfit.rewrite.optimizer import Exactness
 from onnxfit.runtime.session import runnable
+from onnxfit.splitting.budget import Budget
 
 
 def run(job: Job) -> tuple[Attempt, OptimizeReport]:
@@ -103,7 +104,7 @@ def _report(job: Job, result: Attempt, verdict: Verification, rolled_back: list[
         transposes=pins.remaining_transposes(driver.context),
         memory_before=result.memory_before,
         memory_after=memory.analyze(model.graph),
-        memory_budget=job.memory_budget,
+        memory_budget=job.split.limit if isinstance(job.split, Budget) else None,
         regions=result.regions,
         malformed=quantized.malformed(model.graph),
         placement=None if job.target.takes_everything else placement.predict(model, job.target)[1],

@@ -13,17 +13,16 @@ from onnxfit.analysis import cost, memory
 from onnxfit.graph import save
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import interface
-from onnxfit.pipeline import preparation
+from onnxfit.pipeline import preparation, splitters
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.report import Memory, SplitRegion, Summary
 from onnxfit.rewrite.driver import Driver, EditLimitError
 from onnxfit.rewrite.optimizer import Optimizer
 from onnxfit.runtime.session import Feeds
 from onnxfit.shapes import declare
+from onnxfit.splitting.budget import Budget
+from onnxfit.splitting.ratio import Ratio
 from onnxfit.targets.target import Target
-
-# The last step, after which no pass runs, so that nothing undoes or reorders the parts.
-Splitter = Callable[[Driver, list[str]], list[SplitRegion]]
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,7 @@ class Job:
     target: Target
     optimizers: Sequence[Optimizer]
     interface: interface.Request = field(default_factory=interface.Request)
-    splitter: Splitter | None = None
-    memory_budget: int | None = None
+    split: Budget | Ratio | None = None
     verify: bool = True
     data: Feeds | None = None
     progress: Callable[[str], None] = lambda _: None
@@ -64,9 +62,9 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
     regions = []
     with suppress(EditLimitError):
         driver.run(job.optimizers)
-        if job.splitter is not None:
+        if job.split is not None:
             job.progress("splitting")
-            regions = job.splitter(driver, notes)
+            regions = splitters.split(driver, job.split, job.optimizers, notes)
     driver.refresh()
     declare.declare(model, allowance=declared, refine_outputs=bool(job.signature.shapes))
     return Attempt(model, driver, before, memory_before, regions, notes, data_files)

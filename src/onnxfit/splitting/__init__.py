@@ -1,0 +1,1 @@
+"""Cuts convolution regions into parts: to fit a memory budget, or to share work by ratio."""

@@ -1,0 +1,104 @@
+"""Splits convolution regions into parts of given sizes, along the batch or a spatial axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+
+import onnx_ir as ir
+
+from onnxfit.analysis import cost
+from onnxfit.errors import UnmetError, UsageError
+from onnxfit.graph import nodes, values
+from onnxfit.report import SplitRegion
+from onnxfit.rewrite.editor import Editor
+from onnxfit.splitting import placing, unrolled
+from onnxfit.splitting.regions import Region
+from onnxfit.splitting.rows import SEEDS, Layer, RowMap
+
+# A region ends where the overlap between its parts would add more than this to its multiply-adds.
+_MOST_OVERLAP = 0.25
+_LONGEST_REGION = 200
+# How many layers ahead a region may look for a place where its overlap is low again.
+_PATIENCE = 8
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "QLinearConv")
+
+
+@dataclass(frozen=True)
+class Ratio:
+    shares: Sequence[Fraction]
+    axis: str
+    devices: Sequence[str] = ()
+
+
+def _axis(name: str, node: ir.Node) -> int | None:
+    """Data with one spatial axis has it as both h and w."""
+    rank = values.rank(node.outputs[0])
+    return None if rank is None else {"n": 0, "h": max(rank - 2, 2), "w": rank - 1}[name]
+
+
+def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
+    graph = editor.model.graph
+    row_map = RowMap(graph, partial(_axis, ratio.axis))
+    order = row_map.ordered()
+    chosen = list(_regions(row_map, [row_map.layers.get(unit) for unit in order], ratio.shares))
+    if not chosen:
+        raise _nothing_to_split(graph, ratio)
+    placing.reorder(graph, order)
+
+    def apply(start: int, region: Region) -> SplitRegion:
+        span = start / len(order), (start + len(region.layers)) / len(order)
+        done = placing.replace_region(
+            editor, region, lambda _: unrolled.write(editor, region, ratio.shares, ratio.devices), "ratio", len(ratio.shares), span
+        )
+        return replace(done, axis=ratio.axis)
+
+    return [apply(start, region) for start, region in reversed(chosen)][::-1]
+
+
+def _regions(row_map: RowMap, layers: list[Layer | None], shares: Sequence[Fraction]) -> Iterator[tuple[int, Region]]:
+    """Each is as long as its overlap allows."""
+    start = 0
+    while start < len(layers):
+        best, members = None, []
+        for layer in layers[start : start + _LONGEST_REGION]:
+            if layer is None or len(members) > len(best.layers if best else ()) + _PATIENCE:
+                break
+            members.append(layer)
+            if len({row_map.rows[member.unit.writes[0]].family for member in (members[0], layer)}) > 1:
+                break
+            if _is_acceptable(region := Region(row_map, list(members)), shares):
+                best = region
+        if best is not None and any(nodes.op(layer.unit.node) in _CONVOLUTIONS for layer in best.layers):
+            yield start, best
+        start += len(best.layers) if best else 1
+
+
+def _is_acceptable(region: Region, shares: Sequence[Fraction]) -> bool:
+    if not region.is_valid or (parts := region.parts(shares)) is None:
+        return False
+    whole = computed = 0.0
+    for layer in region.layers:
+        value, work = layer.unit.writes[0], cost.multiply_adds(layer.unit.node)
+        whole += work
+        computed += work * sum(len(part.get(value, ())) for part in parts) / region.rows[value].count
+    return computed <= (1 + _MOST_OVERLAP) * whole
+
+
+def _nothing_to_split(graph: ir.Graph, ratio: Ratio) -> Exception:
+    convolutions = [node for node in graph if nodes.op(node) in SEEDS and nodes.op(node) in _CONVOLUTIONS]
+    if not convolutions:
+        return UnmetError("the model has no convolution to split")
+    shapes = [(known, _axis(ratio.axis, node) or 0) for node in convolutions if (known := values.dims(node.outputs[0]))]
+    lengths = [known[axis] for known, axis in shapes if all(isinstance(d, int) for d in (known[axis], *known[1:]))]
+    if not lengths:
+        return UsageError(f"the convolutions have dynamic shapes, so {ratio.axis} cannot be cut; pin them with --input-shape")
+    return too_many_parts(ratio, max(length for length in lengths if isinstance(length, int)))
+
+
+def too_many_parts(ratio: Ratio, longest: int) -> UsageError:
+    kind = {"n": "images in the batch", "h": "rows", "w": "columns"}.get(ratio.axis, "channels or groups")
+    problem = f"there are more parts ({len(ratio.shares)}) than" if len(ratio.shares) > longest else "a share is too small for the"
+    return UsageError(f"{problem} {kind}: no convolution has more than {longest}, so a part would be empty")

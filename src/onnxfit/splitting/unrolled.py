@@ -1,0 +1,53 @@
+"""Writes a region as Slices, one copy of the layers for each band, and Concats."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+
+import onnx_ir as ir
+
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+from onnxfit.splitting.bands import BandWriter
+from onnxfit.splitting.regions import Region, borders
+
+
+def write(editor: Editor, region: Region, shares: Sequence[Fraction], devices: Sequence[str] = ()) -> list[ir.Value]:
+    """The nodes go at the cursor, band after band. Returns the joined outputs."""
+    parts = region.parts(shares)
+    assert parts is not None
+    writer = BandWriter(editor, region, own_weights=False)
+    pieces: dict[ir.Value, list[ir.Value]] = {value: [] for value in region.outputs}
+    cuts = {value: borders(region.rows[value].count, shares) for value in region.outputs}
+    for index, needed in enumerate(parts):
+        editor.on_device(devices[index] if devices else None)
+        band = _Band(writer, needed)
+        for value in region.outputs:
+            pieces[value].append(band.rows(value, cuts[value][index]))
+    editor.on_device(None)
+    return [build.concat(editor, pieces[value], region.rows[value].axis) for value in region.outputs]
+
+
+class _Band:
+    def __init__(self, writer: BandWriter, needed: Mapping[ir.Value, range]) -> None:
+        self._writer, self._needed, region = writer, needed, writer.region
+        self._values: dict[tuple[ir.Value, range], ir.Value] = {}
+        for value in region.inputs:
+            if value in needed:
+                whole = range(region.rows[value].count)
+                self._values[value, needed[value]] = writer.crop(value, value, whole, needed[value])
+        for layer in region.layers:
+            if (wanted := needed.get(layer.unit.writes[0])) is None:
+                continue
+            given = region.clipped_read(layer, next(iter(layer.cut.values())), wanted)
+            assert given is not None
+            cut = {index: self.rows(value, given) for index, value in layer.cut.items()}
+            for value, band in zip(layer.unit.writes, writer.write(layer, cut, (given, wanted))):
+                self._values[value, wanted] = band
+
+    def rows(self, value: ir.Value, wanted: range) -> ir.Value:
+        if (value, wanted) not in self._values:
+            held = self._needed[value]
+            self._values[value, wanted] = self._writer.crop(value, self._values[value, held], held, wanted)
+        return self._values[value, wanted]

@@ -8,40 +8,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
-from onnxfit.ops import families
+from onnxfit.analysis.buffers import Buffers
+from onnxfit.graph import nodes
 from onnxfit.qdq import quantization, selectors
 from onnxfit.qdq.units import Unit, UnitGraph
-
-_FUSED_ACTIVATIONS = frozenset({"Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "Tanh"})
-# ONNX Runtime runs float convolutions on channels in blocks of 8, or of 16 with AVX-512.
-_CHANNEL_BLOCK = 16
-
-
-class Buffers:
-    """On paper: every tensor has a buffer of its own, of its own size."""
-
-    def owner(self, value: ir.Value) -> ir.Value:
-        """The input whose buffer the value reuses, or else the value."""
-        return value
-
-    def size(self, value: ir.Value) -> int:
-        return values.nominal_bytes(value)
-
-
-class SessionBuffers(Buffers):
-    """As a stock ONNX Runtime session has them."""
-
-    def owner(self, value: ir.Value) -> ir.Value:
-        if (producer := value.producer()) is None or value.is_graph_output():
-            return value
-        fused = nodes.op(producer) in _FUSED_ACTIVATIONS and nodes.private_source(producer.inputs[0], "Conv")
-        return nodes.required(producer) if fused or nodes.op(producer) in families.RESHAPING else value
-
-    def size(self, value: ir.Value) -> int:
-        size, shape = values.nominal_bytes(value), values.nominal_shape(value)
-        blocked = len(shape) == 4 and values.dtype(value) is ir.DataType.FLOAT and nodes.source(self.owner(value), "Conv")
-        return size // shape[1] * -(-shape[1] // _CHANNEL_BLOCK) * _CHANNEL_BLOCK if blocked and size else size
 
 
 @dataclass(frozen=True)
@@ -83,7 +53,8 @@ def liveness(graph: ir.Graph, units: Sequence[Unit] | None = None, buffers: Buff
                 home[value], spans[value] = value, (step, step)
     sizes = {value: buffers.size(value) for value in spans}
     totals = _totals(spans, sizes, len(units))
-    return Liveness(units, spans, sizes, [total + _inside(unit.node, buffers) for total, unit in zip(totals, units)])
+    live = [total + buffers.scratch(unit) + _inside(unit.node, buffers) for total, unit in zip(totals, units)]
+    return Liveness(units, spans, sizes, live)
 
 
 def _totals(spans: dict[ir.Value, tuple[int, int]], sizes: dict[ir.Value, int], length: int) -> list[int]:
@@ -95,7 +66,5 @@ def _totals(spans: dict[ir.Value, tuple[int, int]], sizes: dict[ir.Value, int], 
 
 
 def _inside(node: ir.Node, buffers: Buffers) -> int:
-    """What a body holds. A session also keeps every step's scan outputs until it has stacked them."""
     held = (liveness(body, None, buffers).peak + sum(map(buffers.size, body.inputs)) for body in nodes.bodies(node))
-    stacked = node.outputs[len(node.inputs) - 2 :] if nodes.op(node) == "Loop" and type(buffers) is not Buffers else ()
-    return max(held, default=0) + sum(map(buffers.size, stacked))
+    return max(held, default=0)

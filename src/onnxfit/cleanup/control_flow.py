@@ -9,7 +9,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxfit import limits
-from onnxfit.graph import nodes, normalize, values
+from onnxfit.graph import nodes, normalize, tags, values
 from onnxfit.rewrite import bodies
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Optimizer, Rule, Selection
@@ -80,6 +80,8 @@ def _hide_shape(outer: ir.Node, taken: str, member: ir.Node, index: int, editor:
 
 
 def _loop(node: ir.Node, _: Context) -> Decision:
+    if tags.LOOP in node.metadata_props:
+        return None
     (body,) = nodes.bodies(node)
     carried = len(node.inputs) - 2
     unchanged = [slot for slot in range(carried) if _origin(body.outputs[1 + slot]) is body.inputs[2 + slot]]

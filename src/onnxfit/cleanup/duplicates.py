@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, tensors, values
+from onnxfit.graph import nodes, tags, tensors, values
 from onnxfit.ops import families
-from onnxfit.rewrite.editor import DEVICE_KEY, Editor
+from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection
 
 _SAMPLE, _DIGEST = "onnxfit.sample", "onnxfit.digest"
@@ -96,4 +96,4 @@ def _signature(node: ir.Node) -> Hashable | None:
             attributes.append((name, repr(attr.value)))  # repr tells 0.0 from -0.0
     inputs = frozenset(node.inputs) if nodes.op(node) in families.COMMUTATIVE else tuple(node.inputs)
     written = tuple(bool(value.name) for value in node.outputs)
-    return nodes.op(node), inputs, tuple(attributes), written, node.metadata_props.get(DEVICE_KEY)
+    return nodes.op(node), inputs, tuple(attributes), written, frozenset(tags.part(node).items())

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, tensors, values
+from onnxfit.graph import nodes, tags, tensors, values
 from onnxfit.ops import families, parameters
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import build
@@ -90,6 +90,8 @@ def _stretch(node: ir.Node) -> tuple[int, range] | None:
 
 def _tiling_slices(node: ir.Node, context: Context) -> Decision:
     x = nodes.required(node)
+    if tags.part(node):  # each part of a split takes its rows only when its turn comes
+        return None
     if not 1 < values.use_count(x) <= _MAX_SIBLINGS or (own := _stretch(node)) is None or quantization.dq_of(x):
         return None
     axis, parts = own[0], {}

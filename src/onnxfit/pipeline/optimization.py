@@ -10,7 +10,7 @@ from onnxfit.analysis import cost, memory, quantized
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes
 from onnxfit.layout import pins
-from onnxfit.pipeline import placement, preparation, verification
+from onnxfit.pipeline import budgeting, placement, preparation, verification
 from onnxfit.pipeline.rewriting import Attempt, Job, attempt
 from onnxfit.pipeline.verification import DIFFERS, SKIPPED, UNVERIFIED, Reference, UnverifiableError
 from onnxfit.report import Finding, OptimizeReport, PassRecord, RolledBack, Verification
@@ -25,7 +25,7 @@ def run(job: Job) -> tuple[Attempt, OptimizeReport]:
     checker = _Checker(job)
     while True:
         try:
-            result = attempt(job)
+            job, result, measured = budgeting.attempt_within_budget(job)
             verdict = checker.verdict(job, result)
             break
         except PassError as error:
@@ -33,7 +33,7 @@ def run(job: Job) -> tuple[Attempt, OptimizeReport]:
                 raise UnmetError(f"the result would be wrong, so it was not written. {error}") from error
             rolled_back.append(RolledBack(error.name, error.reason))
             job = replace(job, optimizers=[o for o in job.optimizers if o.name != error.name])
-    return result, _report(job, result, verdict, rolled_back)
+    return result, _report(job, result, verdict, rolled_back, measured)
 
 
 class _Checker:
@@ -81,7 +81,7 @@ def _reference(job: Job, result: Attempt) -> Reference:
         return verification.reference(model, original, front, job.data)
 
 
-def _report(job: Job, result: Attempt, verdict: Verification, rolled_back: list[RolledBack]) -> OptimizeReport:
+def _report(job: Job, result: Attempt, verdict: Verification, rolled_back: list[RolledBack], measured: int | None) -> OptimizeReport:
     model, driver = result.model, result.driver
     applied = Counter(driver.history)
     exactness = {optimizer.name: optimizer.exactness for optimizer in job.optimizers}
@@ -103,9 +103,9 @@ def _report(job: Job, result: Attempt, verdict: Verification, rolled_back: list[
         verification=verdict,
         transposes=pins.remaining_transposes(driver.context),
         memory_before=result.memory_before,
-        memory_after=memory.analyze(model.graph),
+        memory_after=replace(memory.analyze(model.graph), measured=measured),
         memory_budget=job.split.limit if isinstance(job.split, Budget) else None,
-        regions=result.regions,
+        regions=result.split.regions,
         malformed=quantized.malformed(model.graph),
         placement=None if job.target.takes_everything else placement.predict(model, job.target)[1],
         notes=result.notes,

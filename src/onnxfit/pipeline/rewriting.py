@@ -15,7 +15,7 @@ from onnxfit.graph.load import ModelSource
 from onnxfit.layout import interface
 from onnxfit.pipeline import preparation, splitters
 from onnxfit.pipeline.preparation import Signature
-from onnxfit.report import Memory, SplitRegion, Summary
+from onnxfit.report import Memory, Summary
 from onnxfit.rewrite.driver import Driver, EditLimitError
 from onnxfit.rewrite.optimizer import Optimizer
 from onnxfit.runtime.session import Feeds
@@ -44,7 +44,7 @@ class Attempt:
     driver: Driver
     before: Summary
     memory_before: Memory
-    regions: list[SplitRegion]
+    split: splitters.Split
     notes: list[str]
     data_files: frozenset[Path]
 
@@ -59,12 +59,12 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
     driver = Driver(preparation.context_for(model, job.target), job.progress, edit_limit)
     if changes := interface.plan(model, job.interface):
         interface.apply(driver.editor, changes)
-    regions = []
+    split = splitters.Split()
     with suppress(EditLimitError):
         driver.run(job.optimizers)
         if job.split is not None:
             job.progress("splitting")
-            regions = splitters.split(driver, job.split, job.optimizers, notes)
+            split = splitters.split(driver, job.split, job.optimizers, notes)
     driver.refresh()
     declare.declare(model, allowance=declared, refine_outputs=bool(job.signature.shapes))
-    return Attempt(model, driver, before, memory_before, regions, notes, data_files)
+    return Attempt(model, driver, before, memory_before, split, notes, data_files)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from onnxfit import limits, quantities
-from onnxfit.cleanup.chains import MergeChains
 from onnxfit.errors import UsageError, unknown_name
-from onnxfit.qdq.propagation import WrapIntegerOps
+from onnxfit.graph import nodes, values
+from onnxfit.qdq.unsigned import Uint8Activations
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Optimizer, Selection
 from onnxfit.splitting import budget, channels, ratio
-from onnxfit.splitting.budget import Budget
+from onnxfit.splitting.budget import Budget, Shortfall
 from onnxfit.splitting.ratio import Ratio
 from onnxfit.targets.target import Target
 
@@ -52,25 +52,34 @@ def parse_ratio(shares: Sequence[float], axis: str, devices: Sequence[str]) -> R
 
 
 @dataclass
-class _Step:
-    request: Budget | Ratio
-    notes: list[str]
-    regions: Sequence[SplitRegion] = ()
+class Split:
+    """What was done."""
 
-    def apply(self, editor: Editor) -> None:
-        if isinstance(self.request, Budget):
-            self.regions = budget.fit(editor, self.request, self.notes)
-        else:
-            self.regions = (channels if self.request.axis in ("cin", "cout") else ratio).split(editor, self.request)
+    regions: list[SplitRegion] = field(default_factory=list)
+    shortfall: Shortfall | None = None
 
 
-def split(driver: Driver, request: Budget | Ratio, optimizers: Sequence[Optimizer], notes: list[str]) -> list[SplitRegion]:
-    """Only passes that keep the parts and their order run afterwards."""
-    step = _Step(request, notes)
+def split(driver: Driver, request: Budget | Ratio, optimizers: Sequence[Optimizer], notes: list[str]) -> Split:
+    """The optimizers then run again: they cancel a Concat against a matching split, and keep parts apart."""
+    done, graph = Split(), driver.context.model.graph
     driver.refresh()
-    driver.apply("memory-budget" if isinstance(request, Budget) else "split", Selection((), step.apply))
-    if isinstance(request, Ratio):
-        driver.run([MergeChains()])  # a Concat and the matching split after it cancel
-    elif not request.use_loops:
-        driver.run([optimizer for optimizer in optimizers if optimizer.name == WrapIntegerOps.name])
-    return list(step.regions)
+    if isinstance(request, Budget):
+        budget.check_static(graph)
+        if any(values.static_shape(value) is None for value in nodes.fed_inputs(graph)):
+            notes.append("The batch is dynamic; memory was planned for a batch of 1.")
+        if request.is_met_by(graph):
+            notes.append(f"The model already fits {quantities.format_bytes(request.limit or 0)}, so nothing was split.")
+            return done
+        if request.use_loops:  # a stock session would run the bands of an int8 region in float
+            driver.run([Uint8Activations()])
+            driver.refresh()
+
+    def apply(editor: Editor) -> None:
+        if isinstance(request, Budget):
+            done.regions, done.shortfall = budget.fit(editor, request, notes)
+        else:
+            done.regions = (channels if request.axis in ("cin", "cout") else ratio).split(editor, request)
+
+    driver.apply("memory-budget" if isinstance(request, Budget) else "split", Selection((), apply))
+    driver.run(optimizers)
+    return done

@@ -48,6 +48,8 @@ def before_and_after(report: OptimizeReport) -> list[tuple[str, str, str]]:
         old, new = report.memory_before, report.memory_after
         rows.append(("Live peak", format_bytes(old.live_peak), format_bytes(new.live_peak)))
         rows.append(("Session memory (estimate)", format_bytes(old.session_estimate), format_bytes(new.session_estimate)))
+        if new.measured is not None:
+            rows.append(("Session memory (measured)", "", format_bytes(new.measured)))
     if report.verification.worst_error is not None:
         rows.append(("Worst error", "", f"{report.verification.worst_error:.1e}"))
     return rows

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from onnxfit.graph import nodes, normalize, tensors, values
+from onnxfit.graph import nodes, normalize, tags, tensors, values
 from onnxfit.graph.dims import Dims
 from onnxfit.graph.names import Names
 from onnxfit.graph.tensors import Array
 from onnxfit.shapes import infer
-
-DEVICE_KEY = "onnxfit.device"
 
 
 class Editor:
@@ -31,7 +30,7 @@ class Editor:
         self.graph = model.graph
         self.stale: set[ir.Node] = set()
         self._before: ir.Node | None = None
-        self._device: str | None = None
+        self._tags: Mapping[str, str] = {}
         self._created: dict[ir.Node, None] = {}
         self._new_values: set[ir.Value] = set()
         self._maybe_unread: list[ir.Value] = []
@@ -49,11 +48,11 @@ class Editor:
 
     def before(self, node: ir.Node) -> Editor:
         assert node.graph is not None
-        self.graph, self._before, self._device = node.graph, node, node.metadata_props.get(DEVICE_KEY)
+        self.graph, self._before, self._tags = node.graph, node, tags.part(node)
         return self
 
     def at_end(self, graph: ir.Graph) -> Editor:
-        self.graph, self._before, self._device = graph, None, None
+        self.graph, self._before, self._tags = graph, None, {}
         return self
 
     def after(self, value: ir.Value, graph: ir.Graph) -> Editor:
@@ -63,11 +62,17 @@ class Editor:
             following = next(iter(graph), None)
         else:  # onnx-ir can insert after a node, but cannot say which node is next
             following = graph._nodes._value_ids_to_boxes[id(producer)].next.value
-        return self.at_end(graph) if following is None else self.before(following).on_device(None)
+        return self.at_end(graph) if following is None else self.before(following).tagging({})
 
-    def on_device(self, device: str | None) -> Editor:
+    @contextmanager
+    def keeping_cursor(self) -> Iterator[None]:
+        cursor = self.graph, self._before, self._tags
+        yield
+        self.graph, self._before, self._tags = cursor
+
+    def tagging(self, metadata: Mapping[str, str]) -> Editor:
         """Tags the nodes that are added until the cursor moves."""
-        self._device = device
+        self._tags = metadata
         return self
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
@@ -88,8 +93,8 @@ class Editor:
             self.model.opset_imports.setdefault(domain, 1)
         else:
             node.version = self.opset
-        if self._device is not None:
-            node.metadata_props[DEVICE_KEY] = self._device
+        if self._tags:
+            node.metadata_props.update(self._tags)
         self._new_values.update(written)
         self.adopt(node)
         return node
@@ -224,9 +229,8 @@ class Editor:
         assert graph is not None
         assert producer is not None
         if new.producer() is None or new.graph is not graph or new.is_graph_output():
-            cursor = self.graph, self._before, self._device
-            new = self.before(producer).op("Identity", new)
-            self.graph, self._before, self._device = cursor
+            with self.keeping_cursor():
+                new = self.before(producer).op("Identity", new)
         for index, output in enumerate(graph.outputs):
             if output is old:
                 graph.outputs[index] = new

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, save, values
+from onnxfit.graph import nodes, save, tags, values
 from onnxfit.graph.dims import Dim
 
 _BYTES_PER_DECLARATION = 32
@@ -17,7 +17,7 @@ def declared_bytes(model: ir.Model) -> int:
 
 
 def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
-    """Inner shapes are left out where they would make a small model noticeably larger."""
+    """Inner shapes are left out where they would make a small model noticeably larger, and `after_bands`."""
     names: dict[Dim, str | None] = {}
     for value in model.graph.inputs:
         for dim, stated in zip(values.dims(value) or (), value.shape or ()):
@@ -30,20 +30,35 @@ def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
 
     inner = _inner_values(model)
     affordable = sum(map(_cost, inner)) <= allowance + _ALWAYS_AFFORDABLE + save.weight_bytes(model) // 50
+    hidden = after_bands(model.graph)
     for value in inner:
         producer = value.producer()
         if producer is not None and producer.version:  # nothing else says what an unknown op writes
-            value.shape = spelled(value) if affordable else None
+            value.shape = spelled(value) if affordable and value not in hidden else None
     for graph in nodes.graphs(model.graph)[1:]:
         for value in (*graph.inputs, *graph.outputs):
-            if isinstance(value.type, ir.TensorType) and values.dims(value) is not None:
-                value.shape = spelled(value)
+            if value.shape is not None and values.dims(value) is not None:
+                rank = len(values.dims(value) or ())
+                value.shape = ir.Shape([None] * rank) if value in hidden else spelled(value)
     for value in model.graph.outputs if refine_outputs else ():
         if (inferred := spelled(value)) is None or value.is_graph_input():
             continue
         if value.shape is not None and len(value.shape) == len(inferred):
             inferred = ir.Shape([new if isinstance(new, int) else old for old, new in zip(value.shape, inferred)])
         value.shape = inferred
+
+
+def after_bands(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors whose batch a runtime cannot infer, since they follow a Loop over bands.
+
+    ONNX Runtime keeps a freed buffer for any later tensor that it knows to have the same shape, which
+    can double a model's memory. So these shapes are not declared either.
+    """
+    found: set[ir.Value] = set()
+    for node in nodes.walk(graph):
+        if node.metadata_props.get(tags.LOOP) == tags.BANDS or not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
 
 
 def _inner_values(model: ir.Model) -> list[ir.Value]:

@@ -9,17 +9,20 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxfit.analysis import liveness, memory
+from onnxfit.analysis.buffers import Buffers, SessionBuffers
 from onnxfit.errors import UnmetError, UsageError
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, tags, values
 from onnxfit.quantities import format_bytes
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting import loops, placing, planner, reductions, unrolled
+from onnxfit.splitting import enclosure, loops, placing, planner, reductions, unrolled
 from onnxfit.splitting.options import Unrolled
 from onnxfit.splitting.planner import Choice, Plan, Planner
 from onnxfit.splitting.regions import Sliding
 
 DEFAULT_EXTRA_WORK = 0.25
+# `min` takes a cheaper plan that comes this close to the least memory.
+_CLOSE_ENOUGH = 1.03
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,24 @@ class Budget:
     use_loops: bool
     correction: float = 1.0
 
-    def needs(self, live_peak: int) -> int:
-        return math.ceil(self.correction * memory.session_bytes(live_peak)) if self.use_loops else live_peak
+    def is_met_by(self, graph: ir.Graph) -> bool:
+        used = self.correction * memory.session_estimate(graph) if self.use_loops else liveness.liveness(graph).peak
+        return self.limit is not None and used <= self.limit
 
-    def allowed_peak(self, limit: int) -> int:
-        return memory.live_peak_within(math.floor(limit / self.correction)) if self.use_loops else limit
+
+@dataclass(frozen=True)
+class Shortfall:
+    """The budget is out of reach by the estimate, and the model was given the lowest plan instead."""
+
+    lowest: int
+    cause: str
+
+    def error(self, budget: Budget, lowest: int) -> UnmetError:
+        cap = "" if budget.max_extra_work is None else f" within {budget.max_extra_work:.0%} extra work"
+        return UnmetError(
+            f"a memory budget of {format_bytes(budget.limit or 0)} is out of reach{cap}; "
+            f"the lowest that can be reached is {format_bytes(lowest)} ({lowest} bytes){self.cause}"
+        )
 
 
 def check_static(graph: ir.Graph) -> None:
@@ -51,42 +67,65 @@ def check_static(graph: ir.Graph) -> None:
             )
 
 
-def fit(editor: Editor, budget: Budget, notes: list[str]) -> list[SplitRegion]:
+def fit(editor: Editor, budget: Budget, notes: list[str]) -> tuple[list[SplitRegion], Shortfall | None]:
     graph = editor.model.graph
-    check_static(graph)
-    if any(values.static_shape(value) is None for value in nodes.fed_inputs(graph)):
-        notes.append("The batch is dynamic; memory was planned for a batch of 1.")
-    buffers = liveness.SessionBuffers if budget.use_loops else liveness.Buffers
-    if budget.limit is not None and budget.needs(liveness.liveness(graph, None, buffers()).peak) <= budget.limit:
-        notes.append(f"The model already fits {format_bytes(budget.limit)}, so nothing was split.")
-        return []
+    if tags.enclosed(graph) is not None:
+        notes.append("The model was split before, so it was left as it is.")
+        cause = ", since the model was split before; start from the original"
+        return [], None if budget.limit is None else Shortfall(memory.session_estimate(graph), cause)
+    unsplit = memory.session_estimate(graph) if budget.use_loops else liveness.liveness(graph).peak
     staged = reductions.stage(editor, planner.row_map(graph))
-    search = Planner(graph, buffers(), budget.use_loops)
-    plan = _choose(search, budget)
-    if plan.choices:
+    search = Planner(graph, SessionBuffers() if budget.use_loops else Buffers(), budget.use_loops)
+    chosen, shortfall = _choose(search, budget, _candidates(search, budget, editor, unsplit))
+    if chosen.plan.choices:
         placing.reorder(graph, search.order)
-    else:
+    elif budget.limit is None:
         notes.append("No split lowers this model's memory within the cap on extra work.")
-    regions = [_apply(editor, choice, len(search.order)) for choice in reversed(plan.choices)]
+    regions = [_apply(editor, choice, len(search.order)) for choice in reversed(chosen.plan.choices)]
     reductions.unstage(editor, staged)
-    return regions[::-1]
+    editor.finish()
+    if chosen.enclosed:
+        enclosure.enclose(editor)
+        notes.append("The model runs inside a Loop of one step, which stops ONNX Runtime from allocating it twice.")
+    return regions[::-1], shortfall
 
 
-def _choose(search: Planner, budget: Budget) -> Plan:
-    if budget.limit is None:
-        return search.least(DEFAULT_EXTRA_WORK if budget.max_extra_work is None else budget.max_extra_work)
-    cap = math.inf if budget.max_extra_work is None else budget.max_extra_work
-    plan = search.within(budget.allowed_peak(budget.limit))
-    if plan is not None and plan.extra_work <= cap:
-        return plan
-    lowest = search.least(cap)
-    tensor, needed = search.bottleneck(lowest), budget.needs(lowest.peak)
+@dataclass(frozen=True)
+class _Candidate:
+    plan: Plan
+    enclosed: bool
+    needs: int
+
+
+def _candidates(search: Planner, budget: Budget, editor: Editor, unsplit: int) -> list[_Candidate]:
+    """From the least extra work to the most."""
+    cap = budget.max_extra_work
+    if cap is None:
+        cap = DEFAULT_EXTRA_WORK if budget.limit is None else math.inf
+    all_weights = sum(values.nominal_bytes(v) for v in editor.model.graph.initializers.values())
+    found = []
+    for plan in search.frontier(cap):
+        if not plan.choices:
+            found.append(_Candidate(plan, False, math.ceil(budget.correction * unsplit)))
+        elif not budget.use_loops:
+            found.append(_Candidate(plan, False, plan.peak))
+        else:
+            own = sum(search.work.weight_bytes[layer.unit] for choice in plan.choices for layer in choice.region.layers)
+            for enclosed in (False, True) if enclosure.can_enclose(editor) else (False,):
+                needs = memory.banded_session_bytes(plan.peak, own + enclosed * all_weights, enclosed=enclosed)
+                found.append(_Candidate(plan, enclosed, math.ceil(budget.correction * needs)))
+    return found
+
+
+def _choose(search: Planner, budget: Budget, candidates: list[_Candidate]) -> tuple[_Candidate, Shortfall | None]:
+    least = min(candidate.needs for candidate in candidates)
+    limit = _CLOSE_ENOUGH * least if budget.limit is None else budget.limit
+    if (chosen := next((candidate for candidate in candidates if candidate.needs <= limit), None)) is not None:
+        return chosen, None
+    lowest = next(candidate for candidate in candidates if candidate.needs == least)
+    tensor = search.bottleneck(lowest.plan)
     cause = "" if tensor is None else f", set by the tensor '{tensor.name}' ({format_bytes(values.nominal_bytes(tensor))})"
-    raise UnmetError(
-        f"a memory budget of {format_bytes(budget.limit)} is out of reach"
-        + (f" within {cap:.0%} extra work" if cap < math.inf else "")
-        + f"; the lowest that can be reached is {format_bytes(needed)} ({needed} bytes){cause}"
-    )
+    return lowest, Shortfall(least, cause)
 
 
 def _apply(editor: Editor, choice: Choice, length: int) -> SplitRegion:

@@ -14,6 +14,7 @@ from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.splitting.ratio import Ratio, too_many_parts
 from onnxfit.splitting.regions import borders
+from onnxfit.splitting.unrolled import part_tags
 
 
 def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
@@ -64,7 +65,7 @@ def _write(editor: Editor, node: ir.Node, dq: ir.Node | None, parts: list[range]
     outputs, inputs = per_group if nodes.op(node) == "Conv" else per_group[::-1]
     results = []
     for index, part in enumerate(parts):
-        editor.before(node).on_device(ratio.devices[index] if ratio.devices else None)
+        editor.before(node).tagging(part_tags(index, ratio.devices))
         if groups > 1:
             read, written, stored = (range(part.start * n, part.stop * n) for n in (inputs, outputs, per_group[0]))
             own_weight = weights.sliced(editor, weight, 0, stored)
@@ -79,7 +80,7 @@ def _write(editor: Editor, node: ir.Node, dq: ir.Node | None, parts: list[range]
         for follower in followers:
             result = editor.copy(follower, [result, *follower.inputs[1:]]).outputs[0]
         results.append(result)
-    editor.on_device(None)
+    editor.tagging({})
     joined = results[0] if sums else build.concat(editor, results, 1)
     for result in results[1:] if sums else ():
         joined = editor.op("Add", joined, result)

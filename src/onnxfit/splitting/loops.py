@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, tags, values
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import quantization
-from onnxfit.rewrite import build
+from onnxfit.rewrite import bodies, build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.splitting.bands import BandWriter
 from onnxfit.splitting.locality import Border
@@ -27,14 +27,11 @@ class _Body:
 
     def __init__(self, editor: Editor, region: Region, anchor: ir.Node, plan: Sliding | Streaming) -> None:
         self.editor, self.region, self.plan, self._anchor = editor, region, plan, anchor
-        self.graph = ir.Graph([], [], nodes=[], name=editor.names.fresh("bands"))
+        self.graph = bodies.new_loop_body(editor, "bands")
         self.writer = BandWriter(editor, region, own_weights=True)
         self._initial: list[ir.Value] = []
-        self._input("step", ir.DataType.INT64, ())
-        proceed = self._input("proceed", ir.DataType.BOOL, ())
-        self.graph.outputs.append(self.inside().op("Identity", proceed))
-        self.top = self.carried(self.outside().constant(0, np.float32))
-        self.graph.outputs.append(self.inside().op("Add", self.top, self.number(plan.band)))
+        step = self.inside().op("Cast", self.graph.inputs[0], to=int(ir.DataType.FLOAT))
+        self.top = editor.op("Mul", step, self.number(plan.band))
 
     def inside(self) -> Editor:
         return self.editor.at_end(self.graph)
@@ -42,17 +39,15 @@ class _Body:
     def outside(self) -> Editor:
         return self.editor.before(self._anchor)
 
-    def _input(self, stem: str, kind: ir.DataType | None, like: ir.Value | tuple[()]) -> ir.Value:
-        value = ir.Value(name=self.editor.names.fresh(stem), type=ir.TensorType(kind or ir.DataType.FLOAT))
-        value.shape = ir.Shape([]) if isinstance(like, tuple) else None
-        values.record(value, like if isinstance(like, tuple) else values.dims(like))
-        self.graph.inputs.append(value)
-        return value
-
     def carried(self, initial: ir.Value) -> ir.Value:
         """The caller appends the next value to the body's outputs."""
         self._initial.append(initial)
-        return self._input("carried", values.dtype(initial), initial)
+        known = values.dims(initial) or ()
+        shape = ir.Shape([dim if isinstance(dim, int) else None for dim in known])
+        value = ir.Value(name=self.editor.names.fresh("carried"), type=initial.type, shape=shape)
+        values.record(value, known)
+        self.graph.inputs.append(value)
+        return value
 
     def number(self, data: float | Sequence[float]) -> ir.Value:
         return self.editor.constant(data, np.float32)
@@ -71,15 +66,15 @@ class _Body:
         for band in bands:
             self.graph.outputs.append(self.inside().op("Identity", band) if band.is_graph_output() else band)
         editor, steps = self.outside(), self.plan.steps
-        inputs = [editor.constant(steps, np.int64), editor.constant(True), *self._initial]
-        loop = editor.node("Loop", inputs, {"body": self.graph}, len(self._initial) + len(bands))
+        stacks = bodies.new_loop(editor, self.graph, steps, self._initial, tags.BANDS)
         joined = []
-        for value, stack, skip in zip(self.region.outputs, loop.outputs[len(self._initial) :], skipped):
+        for value, stack, skip in zip(self.region.outputs, stacks, skipped):
             rows, shape = self.region.rows[value], list(values.dims(value) or ())
             shape[rows.axis] = total = steps * self.plan.band * self.region.per_stride[value]
             if any(dim != 1 for dim in shape[: rows.axis]):
                 stack = build.transpose(editor, stack, [*range(1, rows.axis + 1), 0, *range(rows.axis + 1, len(shape) + 1)])
-            whole = editor.op("Reshape", stack, editor.integers(d if isinstance(d, int) else -1 for d in shape))
+            # The batch is left for the runtime to work out: see `declare.after_bands` on why that saves memory.
+            whole = editor.op("Reshape", stack, editor.integers([-1, *(d for d in shape[1:] if isinstance(d, int))]))
             joined.append(build.slice_(editor, whole, {rows.axis: Span(skip, skip + rows.count)} if total > rows.count else {}))
         return joined
 

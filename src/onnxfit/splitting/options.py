@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.analysis import cost
-from onnxfit.analysis.liveness import Buffers
+from onnxfit.analysis.buffers import Buffers
 from onnxfit.graph import values
 from onnxfit.graph.tensors import Array
 from onnxfit.qdq.units import Unit
@@ -23,6 +23,8 @@ _PER_NODE = 60_000
 # The nodes that pick a tensor's rows, and the copies that carrying its history makes of them.
 _NODES_PER_PICK = 5
 _COPIES_PER_CARRY = 4
+# Unrolled bands are for accelerators, which compile the nodes and copies away for the most part.
+_ACCELERATOR_OVERHEAD = 0.05
 _MOST_UNROLLED_NODES = 20_000
 
 
@@ -49,6 +51,7 @@ class Work:
         self.multiply_adds = {unit: cost.multiply_adds(unit.node) for unit in units}
         self.weight_bytes = {unit: sum(values.nominal_bytes(v) for v in unit.reads if values.is_constant(v)) for unit in units}
         self.runs_alone = {unit: any(buffers.owner(value) is value for value in unit.writes) for unit in units}
+        self.scratch = {unit: buffers.scratch(unit) for unit in units}
         self.time = {}
         for unit in units:
             moved = sum(values.nominal_bytes(v) for v in (*unit.reads, *unit.writes) if not values.is_constant(v))
@@ -58,7 +61,8 @@ class Work:
 
     def share(self, option: Option) -> float:
         """Extra work, as a share of the whole model's time or of its multiply-adds, whichever is larger."""
-        return max(option.extra_time / self.total_time, option.extra_multiply_adds / self.total_multiply_adds)
+        time = option.extra_time * (_ACCELERATOR_OVERHEAD if isinstance(option.plan, Unrolled) else 1)
+        return max(time / self.total_time, option.extra_multiply_adds / self.total_multiply_adds)
 
 
 class _Costs:
@@ -85,6 +89,8 @@ class _Costs:
             self.row_time[written] = work.time[layer.unit] / self.count[written]
             self.row_multiply_adds[written] = work.multiply_adds[layer.unit] / self.count[written]
         self._steps = len(units)
+        self._written = np.array([index[unit.writes[0]] for unit in units])
+        self._row_scratch = np.array([work.scratch[unit] for unit in units]) / self.count[self._written]
         self.is_input, self.is_output = (self.mask(set(group)) for group in (region.inputs, region.outputs))
         self._last[[home[value] for value in region.outputs]] = len(units) - 1
         self.output_bytes = float(self.row_bytes @ (self.count * self.is_output))
@@ -97,7 +103,7 @@ class _Costs:
     def live_peak(self, rows: Array) -> float:
         size, length = rows * self.row_bytes * self._owns, self._steps + 1
         changes = np.bincount(self._first, size, length) - np.bincount(self._last + 1, size, length)
-        return float(changes.cumsum().max())
+        return float((changes.cumsum()[:-1] + rows[self._written] * self._row_scratch).max())
 
     def option(
         self, plan: Sliding | Streaming | Unrolled, steps: int, rows: Array, held: float = 0, overhead: float = 0

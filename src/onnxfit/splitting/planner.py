@@ -12,7 +12,7 @@ from fractions import Fraction
 import onnx_ir as ir
 
 from onnxfit.analysis import liveness
-from onnxfit.analysis.liveness import Buffers
+from onnxfit.analysis.buffers import Buffers
 from onnxfit.graph import nodes, values
 from onnxfit.splitting import options
 from onnxfit.splitting.options import Option, Unrolled, Work
@@ -21,6 +21,7 @@ from onnxfit.splitting.rows import SEEDS, RowMap
 
 # Bounds the layers that are priced over all candidate regions of one run, and so the planning time.
 _PRICING_BUDGET = 400_000
+_FRONTIER_STEP = 0.98
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,6 @@ class Planner:
             for start, stop in itertools.combinations(self._cuts(run, floor), 2):
                 if choices := self._choices(start, stop, floor, use_loops):
                     self._ending_at.setdefault(stop, []).append(choices)
-        peaks = {choice.peak for lists in self._ending_at.values() for choices in lists for choice in choices}
-        self._peaks = sorted(peaks | {0, *self.run.live})
 
     def _local_runs(self) -> Iterator[range]:
         def family(position: int) -> int | None:
@@ -140,15 +139,14 @@ class Planner:
             position = taken.start if taken else position - 1
         return Plan(chosen[::-1], peak, best[-1][0])
 
-    def least(self, max_extra_work: float) -> Plan:
-        """The plan with the lowest peak among those that add no more work than this."""
-
-        def affordable(limit: int) -> bool:
-            return (plan := self.within(limit)) is not None and plan.extra_work <= max_extra_work
-
-        plan = self.within(self._peaks[bisect.bisect_left(self._peaks, True, key=affordable)])
-        assert plan is not None
-        return plan
+    def frontier(self, max_extra_work: float) -> Iterator[Plan]:
+        """Plans with ever lower peaks, each the cheapest for its peak, from no split at all to the cap."""
+        limit = self.run.peak
+        while (plan := self.within(limit)) is not None and plan.extra_work <= max_extra_work:
+            yield plan
+            if not plan.peak:
+                return
+            limit = min(plan.peak - 1, math.floor(plan.peak * _FRONTIER_STEP))
 
     def bottleneck(self, plan: Plan) -> ir.Value | None:
         """The largest whole tensor that is alive where the plan peaks."""

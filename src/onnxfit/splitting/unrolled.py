@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import onnx_ir as ir
 
+from onnxfit.graph import tags
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.splitting.bands import BandWriter
@@ -21,12 +22,16 @@ def write(editor: Editor, region: Region, shares: Sequence[Fraction], devices: S
     pieces: dict[ir.Value, list[ir.Value]] = {value: [] for value in region.outputs}
     cuts = {value: borders(region.rows[value].count, shares) for value in region.outputs}
     for index, needed in enumerate(parts):
-        editor.on_device(devices[index] if devices else None)
+        editor.tagging(part_tags(index, devices))
         band = _Band(writer, needed)
         for value in region.outputs:
             pieces[value].append(band.rows(value, cuts[value][index]))
-    editor.on_device(None)
+    editor.tagging({})
     return [build.concat(editor, pieces[value], region.rows[value].axis) for value in region.outputs]
+
+
+def part_tags(index: int, devices: Sequence[str]) -> dict[str, str]:
+    return {tags.BAND: str(index), **({tags.DEVICE: devices[index]} if devices else {})}
 
 
 class _Band:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, tags, values
 from onnxfit.qdq import selectors
 from onnxfit.qdq.units import Unit, UnitGraph
-from onnxfit.rewrite.editor import DEVICE_KEY
 from onnxfit.targets.conditions import Refusal
 from onnxfit.targets.target import Target
 
@@ -117,13 +116,13 @@ def _rounds(units: UnitGraph, refused: dict[Unit, Refusal]) -> list[tuple[list[U
 
 
 def has_devices(graph: ir.Graph) -> bool:
-    return any(DEVICE_KEY in node.metadata_props for node in graph)
+    return any(tags.DEVICE in node.metadata_props for node in graph)
 
 
 def place_by_device(graph: ir.Graph) -> Placement:
     """For a model from `split --devices`. Untagged nodes run on the host, as early as they can."""
     units = UnitGraph(graph, selectors.tolerant())
-    device = {unit: unit.node.metadata_props.get(DEVICE_KEY, HOST) for unit in units.units}
+    device = {unit: unit.node.metadata_props.get(tags.DEVICE, HOST) for unit in units.units}
     ready: dict[str, list[Unit]] = {name: [] for name in (HOST, *device.values())}
     waiting = {unit: len(units.producers[unit]) for unit in units.units}
     for unit in units.units:

@@ -1,0 +1,114 @@
+"""The buffers that tensors take: on paper, and in a stock ONNX Runtime session on a CPU."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.ops import families, parameters, windows
+from onnxfit.qdq import quantization
+from onnxfit.qdq.groups import Group
+from onnxfit.qdq.units import Unit
+
+_FUSED_ACTIVATIONS = frozenset({"Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "Tanh"})
+_KEEPS_BLOCKS = _FUSED_ACTIVATIONS | families.POOL | {"Conv", "Add", "GlobalAveragePool"}
+_INTEGER_KERNELS = families.RESHAPING | {
+    *("Conv", "MatMul", "Gemm", "Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "Softmax", "Where", "Split"),
+    *("MaxPool", "AveragePool", "GlobalAveragePool", "Transpose", "Gather", "Slice"),
+}
+# Float convolutions run on channels in blocks of 8, or of 16 with AVX-512.
+_CHANNEL_BLOCK = 16
+
+
+class Buffers:
+    """On paper: every tensor has a buffer of its own, of its own size."""
+
+    def owner(self, value: ir.Value) -> ir.Value:
+        """The input whose buffer the value reuses, or else the value."""
+        return value
+
+    def size(self, value: ir.Value) -> int:
+        return values.nominal_bytes(value)
+
+    def scratch(self, unit: Unit) -> int:
+        """What the unit holds while it runs, beside its inputs and outputs."""
+        return 0
+
+
+class SessionBuffers(Buffers):
+    def owner(self, value: ir.Value) -> ir.Value:
+        if (producer := value.producer()) is None or value.is_graph_output():
+            return value
+        fused = nodes.op(producer) in _FUSED_ACTIVATIONS and nodes.private_source(producer.inputs[0], "Conv")
+        return nodes.required(producer) if fused or nodes.op(producer) in families.RESHAPING else value
+
+    def size(self, value: ir.Value) -> int:
+        size, shape = values.nominal_bytes(value), values.nominal_shape(value)
+        blocked = size and _is_blocked_conv(self.owner(value).producer())
+        return size // shape[1] * -(-shape[1] // _CHANNEL_BLOCK) * _CHANNEL_BLOCK if blocked else size
+
+    def scratch(self, unit: Unit) -> int:
+        node, op = unit.node, nodes.op(unit.node)
+        if op == "Loop":  # every step's scan outputs are kept until they have been stacked
+            return sum(map(self.size, node.outputs[len(node.inputs) - 2 :]))
+        if unit.group is not None and _runs_in_float(unit.group):
+            real = (*(dq.outputs[0] for dq in unit.group.dqs), *nodes.results(node))
+            return sum(map(values.nominal_bytes, real)) + _unfolded(node, 4)
+        if op == "QLinearConv" or (op == "Conv" and unit.group is not None):
+            return _integer_conv(node)
+        if _is_blocked_conv(node):
+            return self._reordering(node)
+        if op in families.SOFTMAX and parameters.softmax_axes(node) != [(values.rank(node.outputs[0]) or 0) - 1]:
+            return 2 * self.size(node.outputs[0])  # it transposes the axis to the end and back
+        return _unfolded(node, 4)
+
+    def _reordering(self, conv: ir.Node) -> int:
+        """Beside an op that does not take blocks, the input or the output is there in both layouts for a moment."""
+        x, y = nodes.required(conv), conv.outputs[0]
+        if (reader := values.sole_reader(y)) is not None and self.owner(reader.outputs[0]) is y:
+            y = reader.outputs[0]
+        plain_in = values.nominal_shape(x)[1] >= _CHANNEL_BLOCK and nodes.source(x, *_KEEPS_BLOCKS) is None
+        plain_out = y.is_graph_output() or any(nodes.op(other) not in _KEEPS_BLOCKS for other in y.consumers())
+        freed = self.size(x) if values.use_count(x) == 1 and x.producer() is not None else 0
+        before = plain_in * (self.size(x) - (self.size(y) if freed else 0))
+        return max(0, min(before, self.size(x)), plain_out * (values.nominal_bytes(y) - freed))
+
+
+def _is_blocked_conv(node: ir.Node | None) -> bool:
+    if node is None or nodes.op(node) != "Conv" or not values.is_constant(node.inputs[1]):
+        return False
+    return values.rank(node.inputs[0]) == 4 and values.dtype(node.outputs[0]) is ir.DataType.FLOAT
+
+
+def _runs_in_float(group: Group) -> bool:
+    """int8 activations get integer kernels only where a Q feeds exactly one DQ, which the session makes uint8."""
+    if nodes.op(group.target) not in _INTEGER_KERNELS or group.input_type(0) not in quantization.EIGHT_BIT:
+        return True
+    if group.input_type(0) is ir.DataType.UINT8:
+        return False
+    for value in (nodes.required(group.dqs[0]), *(q.outputs[0] for q in group.qs)):
+        dq = values.sole_reader(value)
+        if not quantization.q_of(value) or dq is None or not quantization.is_dq(dq) or values.use_count(dq.outputs[0]) > 1:
+            return True
+    return False
+
+
+def _unfolded(node: ir.Node, element_bytes: int) -> int:
+    """A convolution that runs as a matrix product first copies each window to a column."""
+    if nodes.op(node) not in ("Conv", "QLinearConv", "ConvTranspose"):
+        return 0
+    if nodes.op(node) != "ConvTranspose" and windows.is_pointwise(node):
+        return 0
+    image = nodes.required(node) if nodes.op(node) == "ConvTranspose" else node.outputs[0]
+    window = math.prod(values.nominal_shape(windows.weight_of(node))[1:])
+    return element_bytes * window * math.prod(values.nominal_shape(image)[2:])
+
+
+def _integer_conv(node: ir.Node) -> int:
+    """A depthwise one keeps a pointer for each tap; the others sum into an int32 copy of the output."""
+    weight, output = values.nominal_shape(windows.weight_of(node)), values.nominal_shape(node.outputs[0])
+    if weight[1] == 1 and nodes.attribute(node, "group", 1) > 1:
+        return 8 * math.prod(weight[2:]) * math.prod(output[2:])
+    return 4 * math.prod(output[1:]) + _unfolded(node, 1)

@@ -1,0 +1,58 @@
+"""Holds a plan to its budget by measuring it, since an arena's fragmentation cannot be foreseen."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onnxfit.analysis import memory
+from onnxfit.errors import UnmetError
+from onnxfit.graph import nodes, values
+from onnxfit.pipeline.rewriting import Attempt, Job, attempt
+from onnxfit.runtime import draws, process
+from onnxfit.runtime.session import runnable
+from onnxfit.splitting.budget import Budget
+
+# Corrections move in steps this coarse so that the noise of a measurement does not change the plan.
+_STEP = 1.2
+
+
+def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
+    """Also returns the job with the correction that it needed, and the bytes measured, if any were."""
+    lowest = None
+    while True:
+        result, budget = attempt(job), job.split
+        if not isinstance(budget, Budget) or budget.limit is None:
+            return job, result, None
+        shortfall, estimate = result.split.shortfall, memory.session_estimate(result.model.graph)
+        hopeless = shortfall is not None and lowest is None and shortfall.lowest > 4 * budget.limit
+        measured = _measure(job, result, estimate) if budget.use_loops and job.verify and not hopeless else None
+        if measured is None:
+            if shortfall is not None:
+                raise shortfall.error(budget, shortfall.lowest)
+            if budget.use_loops:
+                result.notes.append("The result's memory was estimated, not measured; 'inspect --measure-memory' measures it.")
+            return job, result, None
+        if measured <= budget.limit:
+            return job, result, measured
+        lowest = min(measured, lowest or measured)
+        if shortfall is not None:
+            raise shortfall.error(budget, round(lowest * 1.05))
+        correction = budget.correction * _STEP
+        while correction * estimate < budget.limit:  # up to here the plan would stay the same
+            correction *= _STEP
+        job = replace(job, split=replace(budget, correction=correction))
+
+
+def _measure(job: Job, result: Attempt, estimate: int) -> int | None:
+    """On a batch of 1, as was planned. None where the model cannot be run here."""
+    if (free := process.available_memory()) is not None and 2 * estimate > free:
+        return None
+    job.progress("measuring memory")
+    inputs = nodes.fed_inputs(result.model.graph)
+    try:
+        drawn = draws.draws(result.model)
+        feeds = next((f for f in drawn if all(f[values.name(v)].shape == values.nominal_shape(v) for v in inputs)), None)
+        with runnable(result.model) as model:
+            return None if feeds is None else process.measure(model, feeds)
+    except (draws.UndrawableError, UnmetError):
+        return None

@@ -57,6 +57,7 @@ def summarize(model: ir.Model) -> Summary:
         if not infer.is_sound(node)
         or permutations.moves_data(permutations.perm_of(node) or (1, 0), values.dims(node.inputs[0]))
     ]
+    written = (value for node, _ in members for value in nodes.results(node))
     return Summary(
         nodes=len(members),
         transposes=len(transposes),
@@ -64,5 +65,9 @@ def summarize(model: ir.Model) -> Summary:
         weight_bytes=save.weight_bytes(model),
         parameters=sum(math.prod(tensor.shape.numpy()) for tensor in save.weights(model).values()),
         multiply_adds=sum(map(multiply_adds, model.graph)),
-        static=all(values.static_shape(value) is not None for node, _ in members for value in nodes.results(node)),
+        static=all(values.static_shape(value) is not None for value in written if not _is_container(value)),
     )
+
+
+def _is_container(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.SequenceType | ir.OptionalType)

@@ -61,11 +61,14 @@ def analyze(graph: ir.Graph) -> Memory:
     run = liveness.liveness(tags.enclosed(graph) or graph)
     if not run.units:
         return Memory(0, "", [], 0, [])
-    step, width = run.live.index(run.peak), -(-len(run.live) // _CURVE_POINTS)
+    # A node with a body is drawn as wide as the body is long.
+    lengths = (1 + sum(map(len, nodes.bodies(unit.node))) for unit in run.units)
+    curve = [live for live, length in zip(run.live, lengths) for _ in range(length)]
+    step, width = run.live.index(run.peak), -(-len(curve) // _CURVE_POINTS)
     return Memory(
         live_peak=run.peak,
         peak_node=nodes.label(run.units[step].node),
         alive=[LiveTensor(values.name(v), values.nominal_bytes(v)) for v in run.alive_at(step)[:_TENSORS_LISTED]],
         session_estimate=session_estimate(graph, run.units),
-        curve=[max(run.live[start : start + width]) for start in range(0, len(run.live), width)],
+        curve=[max(curve[start : start + width]) for start in range(0, len(curve), width)],
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, tags, values
 from onnxfit.ops import families
 from onnxfit.qdq import integers, quantization
 from onnxfit.qdq.groups import PROPAGATING
@@ -30,6 +30,8 @@ def _backward(q: ir.Node, _: Context) -> Decision:
     mover = nodes.private_source(q.inputs[0], *PROPAGATING)
     if mover is None or len(nodes.results(mover)) > 1 or quantization.dq_of(mover.inputs[0]):
         return None
+    if tags.part(mover):
+        return Declined(mover, "it takes one part of a split, and a Q before it would quantize the whole for each part")
     if (on := quantization.sound_grid(q)) is None or on.integer_type in quantization.FOUR_BIT:
         return Declined(mover, "the Q after it is not per-tensor with sound 8- or 16-bit parameters")
 

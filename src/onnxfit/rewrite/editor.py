@@ -102,7 +102,10 @@ class Editor:
     def copy(self, node: ir.Node, inputs: Iterable[ir.Value | None], **changed: Any) -> ir.Node:
         """The same op on other inputs. An attribute that is changed to None is left out."""
         attributes = {**node.attributes.data, **changed}
-        return self.node(nodes.op(node), inputs, attributes, max(1, len(nodes.results(node))))
+        copy = self.node(nodes.op(node), inputs, attributes, max(1, len(nodes.results(node))))
+        if node.name and not node.name.startswith(node.op_type + "_"):  # so that users can still find their layer
+            copy.name = self.names.fresh(node.name)
+        return copy
 
     def adopt(self, node: ir.Node) -> None:
         """Puts a node that is in no graph at the cursor."""

@@ -36,6 +36,8 @@ def replace_region(
     editor.before(anchor)
     for old, new in zip(region.outputs, write(anchor)):
         editor.replace(old, new)
+    for value in (value for unit in units for value in unit.writes):
+        editor.release(value)  # also those that nothing read before
     after = sum(cost.multiply_adds(node) for node in editor.added[known:] if node.graph is anchor.graph)
     axis = str(region.rows[region.outputs[0]].axis)
     return SplitRegion(first, last, len(units), form, axis, bands, after - before, span)

@@ -42,7 +42,7 @@ class SessionBuffers(Buffers):
         if (producer := value.producer()) is None or value.is_graph_output():
             return value
         fused = nodes.op(producer) in _FUSED_ACTIVATIONS and nodes.private_source(producer.inputs[0], "Conv")
-        return nodes.required(producer) if fused or nodes.op(producer) in families.RESHAPING else value
+        return nodes.required(producer) if fused or producer.op_type in families.RESHAPING else value
 
     def size(self, value: ir.Value) -> int:
         size, shape = values.nominal_bytes(value), values.nominal_shape(value)

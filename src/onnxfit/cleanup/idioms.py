@@ -33,6 +33,7 @@ class SimplifyIdioms(NodeOptimizer):
             "Slice": lambda node, context: _moved_fill(node, context) or _tiling_slices(node, context),
             "SequenceAt": _sequence_element,
             "ConcatFromSequence": _sequence_concat,
+            "Range": _scalar_bounds,
             "ScatterND": _full_overwrite,
         }
 
@@ -153,3 +154,15 @@ def _full_overwrite(node: ir.Node, _: Context) -> Decision:
         return None
     overwrites_all = values.integers(node.inputs[1]) == list(range(shape[0]))
     return Selection.bypassing(node, nodes.required(node, 2)) if overwrites_all else None
+
+
+def _scalar_bounds(node: ir.Node, _: Context) -> Decision:
+    """Runtimes take a one-element vector for a bound, but the checker refuses it once it can see the shape."""
+    if not any(values.dims(value) == (1,) for value in node.inputs):
+        return None
+
+    def write(editor: Editor) -> ir.Value:
+        bounds = (build.squeeze(editor, v, [0] if values.dims(v) == (1,) else []) for v in nodes.present(node))
+        return editor.copy(node, bounds).outputs[0]
+
+    return Selection.replacing(node, write)

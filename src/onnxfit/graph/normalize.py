@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from onnxfit import limits
 from onnxfit.errors import ModelError
-from onnxfit.graph import nodes, tensors, values
+from onnxfit.graph import nodes, tags, tensors, values
 from onnxfit.graph.names import Names
 
 OLDEST_OPSET = 7
@@ -41,7 +41,8 @@ def normalize(model: ir.Model) -> None:
     for graph in all_graphs:
         for node in graph:
             known = not node.domain and understands(version) and schema(node.op_type, version)
-            node.version = version if known and node.op_identifier() not in model.functions else None
+            opaque = node.op_identifier() in model.functions or tags.VEIL in node.metadata_props
+            node.version = version if known and not opaque else None
             if node.version and node.op_type == "Constant":
                 _lift_constant(node, graph)
         for value in graph.initializers.values():

@@ -49,14 +49,15 @@ def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
 
 
 def after_bands(graph: ir.Graph) -> set[ir.Value]:
-    """The tensors whose batch a runtime cannot infer, since they follow a Loop over bands.
+    """The tensors whose batch a runtime cannot infer, since they follow a Loop over bands or a veil.
 
     ONNX Runtime keeps a freed buffer for any later tensor that it knows to have the same shape, which
     can double a model's memory. So these shapes are not declared either.
     """
     found: set[ir.Value] = set()
     for node in nodes.walk(graph):
-        if node.metadata_props.get(tags.LOOP) == tags.BANDS or not found.isdisjoint(node.inputs):
+        hides = node.metadata_props.get(tags.LOOP) == tags.BANDS or tags.VEIL in node.metadata_props
+        if hides or not found.isdisjoint(node.inputs):
             found.update(node.outputs)
     return found
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, tags, values
 from onnxfit.graph.dims import Dim, Dims
 from onnxfit.shapes import contents, fallback, rules
 from onnxfit.shapes.fallback import Fact
@@ -93,6 +93,8 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
         if op == "MaxPool":
             return [first, (ir.TensorType(ir.DataType.INT64), first[1])]
         return [first, *fallback.by_onnx(node)[1:]]
+    if tags.VEIL in node.metadata_props:
+        return [(nodes.required(node).type, values.dims(node.inputs[0]))]
     if op == "If":
         return _branches(node, loop_depth)
     if op == "Loop":

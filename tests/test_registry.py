@@ -24,14 +24,21 @@ class DropSecondAbs(onnxfit.NodeOptimizer):
         inner = node.inputs[0].producer()
         if inner is None or inner.op_type != "Abs":
             return None
-        return onnxfit.Selection.bypassing(node, node.inputs[0]) if self.really else onnxfit.Declined(node, "told not to")
+        return (
+            onnxfit.Selection.bypassing(node, node.inputs[0])
+            if self.really
+            else onnxfit.Declined(node, "told not to")
+        )
 
 
 def test_a_pass_of_ones_own_runs_takes_options_and_stays_in_its_registry():
     registry = onnxfit.Registry()
     registry.register(DropSecondAbs)
     assert ops(fit(TWO_NO_OPS, registry=registry)) == ["Abs"]
-    assert ops(fit(TWO_NO_OPS, registry=registry, options={"second-abs": {"really": "false"}})) == ["Abs", "Abs"]
+    assert ops(fit(TWO_NO_OPS, registry=registry, options={"second-abs": {"really": "false"}})) == [
+        "Abs",
+        "Abs",
+    ]
     assert ops(fit(TWO_NO_OPS)) == ["Abs", "Abs"]
     with pytest.raises(onnxfit.UsageError, match="already"):
         registry.register(DropSecondAbs())

@@ -6,7 +6,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from onnxfit.cleanup import activations, affine, chains, control_flow, dead, duplicates, folding, idioms, layer_norm, layers, noops
+from onnxfit.cleanup import (
+    activations,
+    affine,
+    chains,
+    control_flow,
+    dead,
+    duplicates,
+    folding,
+    idioms,
+    layer_norm,
+    layers,
+    noops,
+    pools,
+)
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.layout import cut, transposes
 from onnxfit.qdq import constants, dropping, fusion, pairs, propagation, unsigned
@@ -17,6 +30,7 @@ from onnxfit.targets import decompositions
 BUILT_IN: tuple[type[Optimizer], ...] = (
     control_flow.InlineFunctions,
     dead.RemoveDeadCode,
+    pools.SettleCeilMode,
     folding.FoldShapes,
     noops.RemoveNoOps,
     folding.FoldConstants,
@@ -107,11 +121,21 @@ def _spelling(name: str) -> str:
 
 def _like(default: Any, value: Any, key: str) -> Any:
     if isinstance(default, tuple):
-        items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+        items = (
+            value.split(",")
+            if isinstance(value, str)
+            else value
+            if isinstance(value, list | tuple)
+            else [value]
+        )
         return tuple(item.strip() if isinstance(item, str) else item for item in items)
     if not isinstance(value, str) or not isinstance(default, int | float):
         return value
     try:
-        return {"true": True, "false": False}[value.strip().lower()] if isinstance(default, bool) else type(default)(value)
+        return (
+            {"true": True, "false": False}[value.strip().lower()]
+            if isinstance(default, bool)
+            else type(default)(value)
+        )
     except (KeyError, ValueError):
         raise UsageError(f"option {key} has to be of type {type(default).__name__}, not '{value}'") from None

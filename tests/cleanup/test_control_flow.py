@@ -10,11 +10,17 @@ BRANCHES = """y = If ({}) <then_branch = t () => (float[3] p) {{ p = Relu (x) }}
 
 @pytest.mark.parametrize(("condition", "left"), [(True, "Relu"), (False, "Neg")])
 def test_a_constant_if_is_inlined(condition, left):
-    assert ops(fit(f"g (float[3] x) => (float[3] y) {{ {BRANCHES.format('$c')} }}", weights={"c": condition})) == [left]
+    assert ops(
+        fit(f"g (float[3] x) => (float[3] y) {{ {BRANCHES.format('$c')} }}", weights={"c": condition})
+    ) == [left]
 
 
 def test_an_if_on_an_input_stays():
-    assert ops(fit(f"g (bool c, float[3] x) => (float[3] y) {{ {BRANCHES.format('c')} }}")) == ["If", "Relu", "Neg"]
+    assert ops(fit(f"g (bool c, float[3] x) => (float[3] y) {{ {BRANCHES.format('c')} }}")) == [
+        "If",
+        "Relu",
+        "Neg",
+    ]
 
 
 def test_a_loop_stops_carrying_a_weight_which_then_folds():

@@ -21,11 +21,18 @@ def test_a_weight_that_is_cut_into_parts_folds():
     text = """g (float[1,64] x) => (float[1,32] y) {
         a = Slice ($w, $zero, $half, $one)  b = Slice ($w, $half, $end, $one)
         p = MatMul (x, a)  q = MatMul (x, b)  y = Mul (p, q) }"""
-    assert ops(fit(text, weights={"w": (64, 64), "zero": [0], "half": [32], "end": [64], "one": [1]})) == ["MatMul", "MatMul", "Mul"]
+    assert ops(fit(text, weights={"w": (64, 64), "zero": [0], "half": [32], "end": [64], "one": [1]})) == [
+        "MatMul",
+        "MatMul",
+        "Mul",
+    ]
 
 
 def test_random_ops_are_neither_folded_nor_merged():
-    model = parse("g () => (float[3] y) { a = RandomUniformLike ($w)  b = RandomUniformLike ($w)  y = Sub (a, b) }", w=(3,))
+    model = parse(
+        "g () => (float[3] y) { a = RandomUniformLike ($w)  b = RandomUniformLike ($w)  y = Sub (a, b) }",
+        w=(3,),
+    )
     result = onnxfit.optimize(model)
     assert ops(result) == ["RandomUniformLike", "RandomUniformLike", "Sub"]
     assert "random" in declined(result, "fold-constants")
@@ -40,7 +47,10 @@ def test_an_integer_division_by_zero_is_never_computed():
 def test_a_quantized_weight_is_transposed_and_stays_quantized(shape):
     text = f"""g (float[2,3] x) => (float[2,{shape[0]}] y) {{
         d = DequantizeLinear <axis = 0> ($w, $s)  t = Transpose (d)  y = MatMul (x, t) }}"""
-    weights = {"w": np.arange(np.prod(shape), dtype=np.int8).reshape(shape), "s": np.arange(1, shape[0] + 1, dtype=np.float32)}
+    weights = {
+        "w": np.arange(np.prod(shape), dtype=np.int8).reshape(shape),
+        "s": np.arange(1, shape[0] + 1, dtype=np.float32),
+    }
     assert ops(fit(text, weights=weights)) == ["DQ", "MatMul"]
 
 

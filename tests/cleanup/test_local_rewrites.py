@@ -8,12 +8,51 @@ import pytest
 from support.models import declined, draw, fit, ops, parse, run
 
 WEIGHTS = {
-    **{name: [number] for name, number in {"i0": 0, "i1": 1, "i2": 2, "i3": 3, "i4": 4, "last": -1, "end": 2**63 - 1}.items()},
-    **{"zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0, "sixth": 1 / 6, "fifth": 0.2},
-    **{"tiny": 1e-9, "nearly": 1.000005, "root2": math.sqrt(2), "rough": 1.414, "c1": 0.044715, "c2": math.sqrt(2 / math.pi)},
+    **{
+        name: [number]
+        for name, number in {
+            "i0": 0,
+            "i1": 1,
+            "i2": 2,
+            "i3": 3,
+            "i4": 4,
+            "last": -1,
+            "end": 2**63 - 1,
+        }.items()
+    },
+    **{
+        "zero": 0.0,
+        "half": 0.5,
+        "one": 1.0,
+        "two": 2.0,
+        "three": 3.0,
+        "six": 6.0,
+        "sixth": 1 / 6,
+        "fifth": 0.2,
+    },
+    **{
+        "tiny": 1e-9,
+        "nearly": 1.000005,
+        "root2": math.sqrt(2),
+        "rough": 1.414,
+        "c1": 0.044715,
+        "c2": math.sqrt(2 / math.pi),
+    },
     **{"eps": 1e-3, "ninf": -math.inf, "huge": 1e20, "flat": [2, -1], "other": [4, -1], "at1": np.array(1)},
-    **{"pads": [0, 0, 1, 0, 0, 0, 1, 2], "nopads": [0] * 8, "channels": [0, 1, 0, 0, 0, 0, 0, 0], "halves": [2, 2]},
-    **{"w": (4, 4, 3, 3), "dw": (4, 1, 3, 3), "tw": (4, 2, 2, 2), "b": (4,), "c": (4, 1, 1), "var": np.float32([1, 2, 3, 4])},
+    **{
+        "pads": [0, 0, 1, 0, 0, 0, 1, 2],
+        "nopads": [0] * 8,
+        "channels": [0, 1, 0, 0, 0, 0, 0, 0],
+        "halves": [2, 2],
+    },
+    **{
+        "w": (4, 4, 3, 3),
+        "dw": (4, 1, 3, 3),
+        "tw": (4, 2, 2, 2),
+        "b": (4,),
+        "c": (4, 1, 1),
+        "var": np.float32([1, 2, 3, 4]),
+    },
     **{"order": [2, 0, 3, 1], "rows": [[0], [1]], "unit": np.float32([1, 1, 1, 1])},
 }
 CONV = "c0 = Conv <pads = [1,1,1,1]> (x, $w, $b)"
@@ -54,10 +93,16 @@ FIRES = {
     "fold-affine": [
         (f"{CONV}  y = BatchNormalization (c0, $b, $b, $b, $var)", "Conv"),
         (f"{CONV}  m = Mul (c0, $c)  y = Sub (m, $c)", "Conv"),
-        ("t = ConvTranspose <group = 2> (x, $tw)  y = BatchNormalization (t, $b, $b, $b, $var)", "ConvTranspose"),
+        (
+            "t = ConvTranspose <group = 2> (x, $tw)  y = BatchNormalization (t, $b, $b, $b, $var)",
+            "ConvTranspose",
+        ),
         ("s = Sub (x, $c)  m = Mul (s, $c)  y = Conv <group = 4> (m, $dw)", "Conv"),
         ("g = Gather <axis = 1> (x, $order)  y = Conv (g, $w)", "Conv"),
-        ("f = Flatten <axis = 3> (x)  g = Gemm <alpha = 2.0, beta = 3.0> (f, $m, $b)  y = Mul (g, $var)", "Flatten Gemm"),
+        (
+            "f = Flatten <axis = 3> (x)  g = Gemm <alpha = 2.0, beta = 3.0> (f, $m, $b)  y = Mul (g, $var)",
+            "Flatten Gemm",
+        ),
         ("p = MatMul (x, $m)  a = Add (p, $b)  y = Mul (a, $var)", "MatMul Add"),
     ],
     "fold-pads": [
@@ -66,17 +111,30 @@ FIRES = {
         ("p = Pad (x, $pads, $ninf)  y = MaxPool <kernel_shape = [3,3]> (p)", "MaxPool"),
     ],
     "fuse-gemm": [("f = Flatten <axis = 3> (x)  p = MatMul (f, $m)  y = Add ($b, p)", "Flatten Gemm")],
-    "flatten-linear": [("u = Unsqueeze (x, $i1)  p = MatMul (u, $m)  a = Add (p, $b)  y = Reshape (a, $flat)", "Reshape Gemm Reshape")],
+    "flatten-linear": [
+        (
+            "u = Unsqueeze (x, $i1)  p = MatMul (u, $m)  a = Add (p, $b)  y = Reshape (a, $flat)",
+            "Reshape Gemm Reshape",
+        )
+    ],
     "fuse-activations": [
         (ERF.format("$root2"), "Gelu"),
-        ("p = Pow (x, $three)  k = Mul (p, $c1)  a = Add (x, k)  s = Mul (a, $c2)  t = Tanh (s)  u = Add (t, $one)  h = Mul (x, $half)  y = Mul (h, u)", "Gelu"),
+        (
+            "p = Pow (x, $three)  k = Mul (p, $c1)  a = Add (x, k)  s = Mul (a, $c2)  t = Tanh (s)  u = Add (t, $one)  h = Mul (x, $half)  y = Mul (h, u)",
+            "Gelu",
+        ),
         ("a = Add (x, $three)  k = Clip (a, $zero, $six)  m = Mul (x, k)  y = Div (m, $six)", "HardSwish"),
         ("a = Add (x, $three)  k = Clip (a, $zero, $six)  h = Mul (k, $sixth)  y = Mul (h, x)", "HardSwish"),
         ("m = Mul (x, $fifth)  a = Add (m, $half)  l = Min (a, $one)  y = Max (l, $zero)", "HardSigmoid"),
-        ("r = Relu (x)  a = Abs (x)  s = Sub (x, a)  m = Mul (s, $c)  h = Mul (m, $half)  y = Add (r, h)", "PRelu"),
+        (
+            "r = Relu (x)  a = Abs (x)  s = Sub (x, a)  m = Mul (s, $c)  h = Mul (m, $half)  y = Add (r, h)",
+            "PRelu",
+        ),
         ("r = Relu (x)  n = Neg (x)  s = Relu (n)  m = Mul (s, $c)  y = Sub (r, m)", "PRelu"),
     ],
-    "fuse-layer-norm": [(NORMALIZED.format("$last") + "  k = Mul (n, $row)  y = Add (k, $row)", "LayerNormalization")],
+    "fuse-layer-norm": [
+        (NORMALIZED.format("$last") + "  k = Mul (n, $row)  y = Add (k, $row)", "LayerNormalization")
+    ],
 }
 
 DECLINES = {
@@ -100,7 +158,9 @@ DECLINES = {
         ('p = Pad <mode = "reflect"> (x, $pads)  y = Conv (p, $w)', "fill"),
         ("p = Pad (x, $pads)  y = AveragePool <kernel_shape = [4,4], pads = [1,1,1,1]> (p)", "own padding"),
     ],
-    "fuse-gemm": [("f = Flatten <axis = 3> (x)  p = MatMul (f, $m)  a = Add (p, $b)  y = Mul (a, p)", "other readers")],
+    "fuse-gemm": [
+        ("f = Flatten <axis = 3> (x)  p = MatMul (f, $m)  a = Add (p, $b)  y = Mul (a, p)", "other readers")
+    ],
     "flatten-linear": [("p = MatMul (x, $m)  a = Add (p, $b)  y = Reshape (a, $flat)", "")],
     "fuse-activations": [(ERF.format("$rough"), "")],
     "fuse-layer-norm": [(NORMALIZED.format("$i1") + "  y = Relu (n)", "only over the last axes")],
@@ -110,12 +170,18 @@ DECLINES = {
 def fitted(body, shape, **options):
     weights = WEIGHTS | {"row": (shape[-1],), "m": (shape[-1], 4)}
     model = parse(f"g (float{list(shape)} x) => (y) {{ {body} }}", options.pop("opset", 21), **weights)
-    model.graph.output[0].type.CopyFrom(onnx.helper.make_tensor_type_proto(1, run(model, draw(model))[0].shape))
+    model.graph.output[0].type.CopyFrom(
+        onnx.helper.make_tensor_type_proto(1, run(model, draw(model))[0].shape)
+    )
     return model, fit(model, **options)
 
 
 def listed(table):
-    return [pytest.param(name, *case, id=f"{name}-{index}") for name, cases in table.items() for index, case in enumerate(cases)]
+    return [
+        pytest.param(name, *case, id=f"{name}-{index}")
+        for name, cases in table.items()
+        for index, case in enumerate(cases)
+    ]
 
 
 SHAPES = pytest.mark.parametrize("shape", [(2, 4, 5, 6), (2, 4, 4, 4)], ids=["distinct", "equal"])
@@ -142,3 +208,13 @@ def test_nothing_is_fused_into_an_op_that_the_opset_or_the_target_lacks(options)
     _, result = fitted(ERF.format("$root2"), (2, 4, 5, 6), **options)
     assert "Gelu" not in ops(result)
     assert "lacks Gelu" in declined(result, "fuse-activations")
+
+
+@pytest.mark.parametrize(
+    ("length", "expected"), [(6, ["Slice", "MaxPool", "Reshape"]), (7, ["MaxPool", "Reshape"])]
+)
+def test_a_ceil_mode_window_in_the_padding_does_not_break_a_folded_shape(length, expected):
+    text = f"""g (float[2,1,{length}] x) => (float[2,a,b] y) {{
+        p = MaxPool <kernel_shape = [1], strides = [3], ceil_mode = 1> (x)
+        s = Shape (p)  t = Gather (s, $order)  y = Reshape (p, t) }}"""
+    assert ops(fit(text, 17, weights={"order": [0, 2, 1]})) == expected

@@ -13,17 +13,30 @@ LAST, FIRST = "Transpose <perm = [0,2,3,1]>", "Transpose <perm = [0,3,1,2]>"
 def typed(body, shape, opset=21, **weights):
     """A model from x to y, with the output's shape as the runtime finds it."""
     model = parse(f"g (float{list(shape)} x) => (y) {{ {body} }}", opset, **weights)
-    model.graph.output[0].type.CopyFrom(onnx.helper.make_tensor_type_proto(1, run(model, draw(model))[0].shape))
+    model.graph.output[0].type.CopyFrom(
+        onnx.helper.make_tensor_type_proto(1, run(model, draw(model))[0].shape)
+    )
     return model
 
 
 def test_two_transposed_inputs_share_one_transpose():
-    result = fit(f"g (float[1,2,3,4] a, float[1,2,3,4] b) => (float[1,3,4,2] y) {{ p = {LAST} (a)  q = {LAST} (b)  y = Add (p, q) }}")
+    result = fit(
+        f"g (float[1,2,3,4] a, float[1,2,3,4] b) => (float[1,3,4,2] y) {{ p = {LAST} (a)  q = {LAST} (b)  y = Add (p, q) }}"
+    )
     assert ops(result) == ["Add", "Transpose"]
 
 
 WEIGHTS = {
-    **{"c": (4,), "m": (4, 4), "one": [1], "two": [2], "three": [3], "ones": [1, 3, 1, 2], "pair": [1, 2], "at": np.array(1)},
+    **{
+        "c": (4,),
+        "m": (4, 4),
+        "one": [1],
+        "two": [2],
+        "three": [3],
+        "ones": [1, 3, 1, 2],
+        "pair": [1, 2],
+        "at": np.array(1),
+    },
     **{"pads": [0, 1, 0, 2, 0, 0, 1, 0], "s": np.float32([1, 2, 4, 8]) / 16, "up": np.float32([1, 2, 3, 1])},
 }
 FLEXIBLE = [
@@ -69,17 +82,32 @@ def test_a_flexible_op_lets_its_transposes_cancel(body, shape):
 )
 @pytest.mark.parametrize("shape", [(2, 5, 6, 4), (4, 4, 4, 4)])
 def test_channels_first_ops_take_their_channels_last_form_if_they_have_one(body, expected, shape):
-    weights = {"w": (4, 4, 1, 1), "k": (4, 4, 3, 3), "c": (4,), "v": np.float32([1, 2, 3, 4]), "up": np.float32([1, 1, 2, 2])}
+    weights = {
+        "w": (4, 4, 1, 1),
+        "k": (4, 4, 3, 3),
+        "c": (4,),
+        "v": np.float32([1, 2, 3, 4]),
+        "up": np.float32([1, 1, 2, 2]),
+    }
     assert ops(fit(typed(f"t = {FIRST} (x)  {body}  y = {LAST} (u)", shape, **weights))) == expected
 
 
 @SHAPES
 def test_softmax_before_opset_13_is_fixed(shape):
-    assert ops(fit(typed(f"t = {LAST} (x)  u = Softmax <axis = 2> (t)  y = {FIRST} (u)", shape, 11))).count("Transpose") == 2
+    assert (
+        ops(fit(typed(f"t = {LAST} (x)  u = Softmax <axis = 2> (t)  y = {FIRST} (u)", shape, 11))).count(
+            "Transpose"
+        )
+        == 2
+    )
 
 
 def test_a_channels_last_accelerator_keeps_its_native_forms():
-    model = typed(f"t = {LAST} (x)  n = LayerNormalization (t, $c)  u = MatMul (n, $m)  y = {FIRST} (u)", (2, 4, 5, 6), **WEIGHTS)
+    model = typed(
+        f"t = {LAST} (x)  n = LayerNormalization (t, $c)  u = MatMul (n, $m)  y = {FIRST} (u)",
+        (2, 4, 5, 6),
+        **WEIGHTS,
+    )
     assert ops(fit(model, target="qnn")) == ["Transpose", "LayerNormalization", "MatMul", "Transpose"]
 
 
@@ -88,12 +116,19 @@ def test_the_cut_sees_through_merged_axes_to_the_narrowest_tensor(dims):
     text = f"""g (float[{dims}] x) => (float[n,4,30] y) {{
         t = {LAST} (x)  r = Reshape (t, $tokens)  p = MatMul (r, $wide)  a = Relu (p)  q = MatMul (a, $narrow)
         y = Transpose <perm = [0,2,1]> (q) }}"""
-    assert ops(fit(text, weights={"tokens": [0, 30, 4], "wide": (4, 16), "narrow": (16, 4)})) == ["Reshape", "Conv", "Relu", "Conv"]
+    assert ops(fit(text, weights={"tokens": [0, 30, 4], "wide": (4, 16), "narrow": (16, 4)})) == [
+        "Reshape",
+        "Conv",
+        "Relu",
+        "Conv",
+    ]
 
 
 def test_a_gemm_on_flattened_pixels_becomes_a_conv():
     body = f"t = {LAST} (x)  r = Reshape (t, $flat)  g = Gemm <transB = 1> (r, $m, $c)  u = Reshape (g, $image)  y = {FIRST} (u)"
-    result = fit(typed(body, (1, 4, 5, 6), flat=[30, 4], image=[1, 5, 6, 4], **WEIGHTS), skip="absorb-transposes")
+    result = fit(
+        typed(body, (1, 4, 5, 6), flat=[30, 4], image=[1, 5, 6, 4], **WEIGHTS), skip="absorb-transposes"
+    )
     assert ops(result, without=["Reshape"]) == ["Conv"]
 
 
@@ -101,18 +136,25 @@ def test_a_gemm_on_flattened_pixels_becomes_a_conv():
 @pytest.mark.parametrize("layer", ["MatMul (f, $w)", "Gemm <transB = 1> (f, $t)"])
 def test_the_next_layers_weights_absorb_a_transpose(layer, shape):
     size = int(np.prod(shape[1:]))
-    result = fit(typed(f"p = {LAST} (x)  r = Relu (p)  f = Flatten (r)  y = {layer}", shape, w=(size, 3), t=(3, size)))
+    result = fit(
+        typed(f"p = {LAST} (x)  r = Relu (p)  f = Flatten (r)  y = {layer}", shape, w=(size, 3), t=(3, size))
+    )
     assert "Transpose" not in ops(result)
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (4, 4)])
-@pytest.mark.parametrize("body", ["t = Transpose (x)  y = MatMul (t, x)", "p = Gemm <transA = 1> (x, x, $b)  y = Transpose (p)"])
+@pytest.mark.parametrize(
+    "body", ["t = Transpose (x)  y = MatMul (t, x)", "p = Gemm <transA = 1> (x, x, $b)  y = Transpose (p)"]
+)
 def test_gemms_flags_absorb_a_transpose(body, shape):
     assert ops(fit(typed(body, shape, b=shape[1:]))) == ["Gemm"]
 
 
 def test_gemms_flags_are_not_used_on_a_target_that_refuses_them():
-    assert ops(fit(typed("t = Transpose (x)  y = MatMul (t, x)", (3, 5)), target="coreml")) == ["Transpose", "MatMul"]
+    assert ops(fit(typed("t = Transpose (x)  y = MatMul (t, x)", (3, 5)), target="coreml")) == [
+        "Transpose",
+        "MatMul",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -120,14 +162,30 @@ def test_gemms_flags_are_not_used_on_a_target_that_refuses_them():
     [
         ("u = Reshape (x, $unit)  y = Transpose <perm = [1,0,2]> (u)", ["Reshape"]),
         (f"t = {LAST} (x)  r = Reshape (t, $tokens)  y = Transpose <perm = [0,2,1]> (r)", ["Reshape"]),
-        ("r = Reshape (x, $six)  t = Transpose <perm = [0,1,4,5,2,3]> (r)  y = Reshape (t, $tokens)", ["Reshape", "Transpose", "Reshape"]),
+        (
+            "r = Reshape (x, $six)  t = Transpose <perm = [0,1,4,5,2,3]> (r)  y = Reshape (t, $tokens)",
+            ["Reshape", "Transpose", "Reshape"],
+        ),
         (f"t = {LAST} (x)  r = Reshape (t, $odd)  y = Transpose (r)", ["Transpose", "Reshape", "Transpose"]),
-        ("r = Reshape (x, $tokens)  a = Relu (r)  b = Add (a, $half)  y = Reshape (b, $same)", ["Relu", "Add"]),
-        ("r = Reshape (x, $tokens)  a = Softmax (r)  y = Reshape (a, $same)", ["Reshape", "Softmax", "Reshape"]),
+        (
+            "r = Reshape (x, $tokens)  a = Relu (r)  b = Add (a, $half)  y = Reshape (b, $same)",
+            ["Relu", "Add"],
+        ),
+        (
+            "r = Reshape (x, $tokens)  a = Softmax (r)  y = Reshape (a, $same)",
+            ["Reshape", "Softmax", "Reshape"],
+        ),
     ],
 )
 def test_runs_of_reshapes_and_transposes_collapse(body, expected):
-    shapes = {"unit": [1, 8, 30], "tokens": [2, 30, 4], "six": [2, 2, 2, 5, 2, 3], "odd": [16, 15], "same": [2, 4, 5, 6], "half": 0.5}
+    shapes = {
+        "unit": [1, 8, 30],
+        "tokens": [2, 30, 4],
+        "six": [2, 2, 2, 5, 2, 3],
+        "odd": [16, 15],
+        "same": [2, 4, 5, 6],
+        "half": 0.5,
+    }
     result = fit(typed(body, (2, 4, 5, 6), **shapes))
     assert ops(result) == expected
     assert all(len(node.attribute[0].ints) <= 4 for node in all_nodes(result.model.graph) if node.attribute)
@@ -150,7 +208,12 @@ def test_branch_results_change_layout_with_their_branches():
     assert ops(fit(text)) == ["If", "Relu", "Neg"]
 
 
-QUANTIZED = {"s": 0.0625, "z": np.uint8(128), "w": np.arange(16, dtype=np.int8).reshape(4, 4), "ws": np.float32([1, 2, 4, 8]) / 64}
+QUANTIZED = {
+    "s": 0.0625,
+    "z": np.uint8(128),
+    "w": np.arange(16, dtype=np.int8).reshape(4, 4),
+    "ws": np.float32([1, 2, 4, 8]) / 64,
+}
 
 
 def snapped(x, y):
@@ -171,7 +234,9 @@ def test_a_transpose_in_a_group_stays_in_one():
 
 
 def test_the_report_says_what_pins_each_transpose():
-    result = fit(typed(f"t = {FIRST} (x)  r = Relu (t)  [first] y = Conv (r, $w)", (1, 5, 6, 4), w=(8, 4, 3, 3)))
+    result = fit(
+        typed(f"t = {FIRST} (x)  r = Relu (t)  [first] y = Conv (r, $w)", (1, 5, 6, 4), w=(8, 4, 3, 3))
+    )
     (left,) = result.report.transposes
     assert (left.bytes, left.pinned_above, left.pinned_below) == (480, "input x", "Conv first")
 
@@ -205,8 +270,13 @@ def test_the_cut_equals_the_brute_force_optimum(seed):
 
     def cost(choice):
         chosen = [*sides[:count], *choice]
-        uses = [*outputs, *((source, chosen[index]) for index, pair in enumerate(sources, count) for source in pair)]
-        return sum(120 * rows[tensor] for tensor in {tensor for tensor, side in uses if side != chosen[tensor]})
+        uses = [
+            *outputs,
+            *((source, chosen[index]) for index, pair in enumerate(sources, count) for source in pair),
+        ]
+        return sum(
+            120 * rows[tensor] for tensor in {tensor for tensor, side in uses if side != chosen[tensor]}
+        )
 
     result = fit(text, only="no-ops,transpose-cut")
     assert result.report.after.transposed_bytes == min(map(cost, itertools.product((0, 1), repeat=flexible)))

@@ -22,9 +22,15 @@ def dims(value):
     [
         ("r = Relu (x)  y = Conv (r, $w)", "nchw"),
         ("t = Transpose <perm = [0,3,1,2]> (x)  y = Conv (t, $w)", "nhwc"),
-        ("s = Transpose <perm = [0,1,3,2]> (x)  t = Transpose <perm = [0,2,1,3]> (s)  y = Conv (t, $w)", "nhwc"),
+        (
+            "s = Transpose <perm = [0,1,3,2]> (x)  t = Transpose <perm = [0,2,1,3]> (s)  y = Conv (t, $w)",
+            "nhwc",
+        ),
         ("y = Relu (x)", "unknown"),
-        ("t = Transpose <perm = [0,3,1,2]> (x)  a = Conv (t, $w)  b = Conv (x, $w)  y = Add (a, b)", "conflicting"),
+        (
+            "t = Transpose <perm = [0,3,1,2]> (x)  a = Conv (t, $w)  b = Conv (x, $w)  y = Add (a, b)",
+            "conflicting",
+        ),
     ],
 )
 def test_detection(body, layout):
@@ -35,7 +41,11 @@ def test_detection(body, layout):
 
 
 def test_a_single_channel_moved_by_a_reshape_is_detected():
-    model = parse("g (float[N,6,8,1] x) => (float[N,2,6,8] y) { r = Reshape (x, $s)  y = Conv (r, $w) }", s=[-1, 1, 6, 8], w=(2, 1, 1, 1))
+    model = parse(
+        "g (float[N,6,8,1] x) => (float[N,2,6,8] y) { r = Reshape (x, $s)  y = Conv (r, $w) }",
+        s=[-1, 1, 6, 8],
+        w=(2, 1, 1, 1),
+    )
     assert onnxfit.inspect(model).report.inputs[0].layout == "nhwc"
 
 
@@ -43,30 +53,46 @@ def test_a_converted_model_asked_for_nchw_loses_its_transposes_and_keeps_its_nam
     model = parse(CONVERTED, w=(4, 3, 3, 3))
     result = onnxfit.optimize(model, input_layout="NCHW", output_layout={"y": "nchw"})
     assert (ops(result), result.report.verification.status) == (["Conv"], "verified")
-    assert [(v.name, dims(v)) for v in (*result.model.graph.input, *result.model.graph.output)] == [("x", ["N", 3, 6, 8]), ("y", ["N", 4, 4, 6])]
+    assert [(v.name, dims(v)) for v in (*result.model.graph.input, *result.model.graph.output)] == [
+        ("x", ["N", 3, 6, 8]),
+        ("y", ["N", 4, 4, 6]),
+    ]
     assert onnxfit.verify(model, result.model).report.status == "verified"
 
 
 @pytest.mark.parametrize("spatial", [(7,), (5, 6, 7), (3, 3, 3)])
 def test_one_and_three_spatial_axes(spatial):
     sides = ",".join(map(str, spatial))
-    model = parse(f"g (float[2,3,{sides}] x) => (float[2,3,{sides}] y) {{ y = Conv <group = 3> (x, $w) }}", w=(3, 1, *[1] * len(spatial)))
+    model = parse(
+        f"g (float[2,3,{sides}] x) => (float[2,3,{sides}] y) {{ y = Conv <group = 3> (x, $w) }}",
+        w=(3, 1, *[1] * len(spatial)),
+    )
     x = np.random.default_rng(0).standard_normal((2, 3, *spatial)).astype(np.float32)
     result = onnxfit.optimize(model, input_layout="nhwc")
-    np.testing.assert_allclose(run(result.model, {"x": np.moveaxis(x, 1, -1).copy()}), run(model, {"x": x}), atol=1e-6)
+    np.testing.assert_allclose(
+        run(result.model, {"x": np.moveaxis(x, 1, -1).copy()}), run(model, {"x": x}), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("bgr", [False, True])
 @pytest.mark.parametrize("padded", [False, True])
 def test_camera_frames(padded, bgr):
-    options = {"input_layout": "nhwc", "input_type": "uint8", "mean": "124,116,104", "std": [58, 57, 59], "bgr": bgr}
+    options = {
+        "input_layout": "nhwc",
+        "input_type": "uint8",
+        "mean": "124,116,104",
+        "std": [58, 57, 59],
+        "bgr": bgr,
+    }
     result = onnxfit.optimize(plain(padded), **options)
     assert ops(result) == ["Transpose", "Cast", *["Sub"] * padded, "Conv"]
     assert result.report.verification.status == "verified"
     rgb = np.random.default_rng(0).integers(0, 256, (1, 5, 7, 3), np.uint8)
     scaled = ((rgb - np.float32([124, 116, 104])) / np.float32([58, 57, 59])).transpose(0, 3, 1, 2)
     frame = rgb[..., ::-1] if bgr else rgb
-    np.testing.assert_allclose(run(result.model, {"x": frame.copy()}), run(plain(padded), {"x": scaled.copy()}), atol=1e-4)
+    np.testing.assert_allclose(
+        run(result.model, {"x": frame.copy()}), run(plain(padded), {"x": scaled.copy()}), atol=1e-4
+    )
     assert onnxfit.optimize(result.model, **options).model == result.model
 
 

@@ -8,7 +8,9 @@ import onnxfit
 
 SHAPES = pytest.mark.parametrize("shape", [(2, 4, 6, 4), (4, 4, 4, 4)], ids=["distinct", "equal"])
 RAW = "q = QuantizeLinear (x, $s, {0})  t = {1}  y = DequantizeLinear (t, $s, {0})"
-GEMM = "r = Reshape (x, $flat)  " + between(f"{MATRIX}  c = DequantizeLinear <axis = 0> ($b, $bs)  p = Gemm (a, k, c)").replace("(x, $s", "(r, $s")
+GEMM = "r = Reshape (x, $flat)  " + between(
+    f"{MATRIX}  c = DequantizeLinear <axis = 0> ($b, $bs)  p = Gemm (a, k, c)"
+).replace("(x, $s", "(r, $s")
 OTHER = pair("x", "o", "$s2, $u")
 
 EXACT = [
@@ -20,7 +22,11 @@ EXACT = [
     ("unique-dq", between("p = Mul (a, a)"), "Q DQ DQ Mul Q DQ"),
     ("fill-zero-points", pair("x", "y", "$s"), "Q DQ"),
     ("propagate-qdq", f"t = Transpose (x)  {pair('t', 'y')}", "Q DQ Transpose Q DQ"),
-    ("propagate-qdq", f"{pair('x', 'a', '$s, $i')}  y = MaxPool <kernel_shape = [2,2]> (a)", "Q DQ MaxPool Q DQ"),
+    (
+        "propagate-qdq",
+        f"{pair('x', 'a', '$s, $i')}  y = MaxPool <kernel_shape = [2,2]> (a)",
+        "Q DQ MaxPool Q DQ",
+    ),
     ("wrap-integer-ops", RAW.format("$i", "Concat <axis = 1> (q, q)"), "Q DQ DQ Concat Q DQ"),
     ("wrap-integer-ops", RAW.format("$u", 'Resize (q, "", $up)'), "Q DQ Resize Q DQ"),
     ("drop-qdq", between("p = MaxPool <kernel_shape = [2,2]> (a)"), "Q MaxPool DQ"),
@@ -115,15 +121,27 @@ def test_int8_activations_become_uint8_through_data_movement():
 
 
 def test_int8_inputs_and_outputs_keep_their_type():
-    result = fit(model(f"a = DequantizeLinear (x, $s, $i)  {CONV}  y = QuantizeLinear (p, $s, $i)", kind="int8"), target="cpu")
-    assert zero_point_types(result, "QuantizeLinear") == [onnx.TensorProto.UINT8] * 2 + [onnx.TensorProto.INT8]
+    result = fit(
+        model(f"a = DequantizeLinear (x, $s, $i)  {CONV}  y = QuantizeLinear (p, $s, $i)", kind="int8"),
+        target="cpu",
+    )
+    assert zero_point_types(result, "QuantizeLinear") == [onnx.TensorProto.UINT8] * 2 + [
+        onnx.TensorProto.INT8
+    ]
 
 
 @pytest.mark.parametrize("kind", [onnx.TensorProto.INT4, onnx.TensorProto.UINT4])
 def test_a_blocked_four_bit_matmul_fuses_and_folds(kind):
-    stored = np.random.default_rng(0).integers(0, 8, (48, 5)).astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
+    stored = (
+        np.random.default_rng(0).integers(0, 8, (48, 5)).astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
+    )
     body = "k = DequantizeLinear <axis = 0, block_size = 16> ($packed, $scales)  y = MatMul (x, k)"
-    original = model(body, (2, 48), packed=stored, scales=np.random.default_rng(0).uniform(0.1, 1, (3, 5)).astype(np.float32))
+    original = model(
+        body,
+        (2, 48),
+        packed=stored,
+        scales=np.random.default_rng(0).uniform(0.1, 1, (3, 5)).astype(np.float32),
+    )
     assert ops(fit(original, enable="fuse-microsoft")) == ["MatMulNBits"]
     assert ops(fit(original, enable="fold-dq")) == ["MatMul"]
 

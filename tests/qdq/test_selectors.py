@@ -8,7 +8,9 @@ from onnxfit.qdq import Selector, SelectorManager, Switches
 
 
 def loaded(body, opset=21, **weights):
-    return onnxfit.load(parse(f"g (float[2,4,6,4] x, bool flag) => (y) {{ {body} }}", opset, **(WEIGHTS | weights))).graph
+    return onnxfit.load(
+        parse(f"g (float[2,4,6,4] x, bool flag) => (y) {{ {body} }}", opset, **(WEIGHTS | weights))
+    ).graph
 
 
 def writer(graph, name):
@@ -39,7 +41,11 @@ def test_a_conv_with_bias_gives_its_dqs_in_input_order():
     ],
 )
 def test_groups_that_are_found(body):
-    body = body.replace("(float[] y)", "(float[] z)").replace("y = DequantizeLinear", "z = DequantizeLinear") if "If" in body else body
+    body = (
+        body.replace("(float[] y)", "(float[] z)").replace("y = DequantizeLinear", "z = DequantizeLinear")
+        if "If" in body
+        else body
+    )
     assert len(SelectorManager().groups(loaded(body, wide=np.uint16(9)))) == 1
 
 
@@ -54,7 +60,11 @@ def test_groups_that_are_found(body):
         (f"{pair('x', 'a')}  p = Exp (a)  r = Relu (p)  {pair('r', 'y')}", "clips more", None),
         (f"{pair('x', 'a')}  p = Exp (a)  {pair('p', 'o')}  y = Add (o, p)", "in float", None),
         (f"{pair('x', 'a')}  p = Transpose (a)  y = Erf (p)", "does not go to a Q", "propagate-qdq"),
-        ("q = QuantizeLinear (x, $s, $u)  p = Transpose (q)  y = DequantizeLinear (p, $s, $u)", "raw integers", "wrap-integer-ops"),
+        (
+            "q = QuantizeLinear (x, $s, $u)  p = Transpose (q)  y = DequantizeLinear (p, $s, $u)",
+            "raw integers",
+            "wrap-integer-ops",
+        ),
     ],
 )
 def test_each_refusal_has_its_reason_and_repair_and_inspect_shows_it(body, reason, repair):
@@ -85,7 +95,13 @@ def test_users_add_selectors_but_not_a_second_for_one_op():
 
 @pytest.mark.parametrize(
     ("weights", "reason"),
-    [({"s": 0.0}, "zero"), ({"s": -1.0}, "negative"), ({"s": float("nan")}, "NaN"), ({"ws": np.float32([1, 2, 3])}, "3 scales"), ({"bs": WEIGHTS["ws"]}, "bias scale")],
+    [
+        ({"s": 0.0}, "zero"),
+        ({"s": -1.0}, "negative"),
+        ({"s": float("nan")}, "NaN"),
+        ({"ws": np.float32([1, 2, 3])}, "3 scales"),
+        ({"bs": WEIGHTS["ws"]}, "bias scale"),
+    ],
 )
 def test_a_malformed_quantization_is_reported_and_not_fused(weights, reason):
     model = parse(f"g (float[2,4,6,4] x) => (float[2,4,6,4] y) {{ {between(CONV)} }}", **(WEIGHTS | weights))

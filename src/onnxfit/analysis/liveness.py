@@ -34,10 +34,14 @@ class Liveness:
 
     def between(self) -> list[int]:
         """For each step, and for the end, the bytes that are kept from earlier steps."""
-        return _totals({v: (first + 1, last) for v, (first, last) in self.spans.items()}, self.sizes, len(self.units) + 1)
+        return _totals(
+            {v: (first + 1, last) for v, (first, last) in self.spans.items()}, self.sizes, len(self.units) + 1
+        )
 
 
-def liveness(graph: ir.Graph, units: Sequence[Unit] | None = None, buffers: Buffers | None = None) -> Liveness:
+def liveness(
+    graph: ir.Graph, units: Sequence[Unit] | None = None, buffers: Buffers | None = None
+) -> Liveness:
     """In the order of `units`, by default the file's. Weights and the graph's inputs are not counted."""
     buffers = buffers or Buffers()
     units = UnitGraph(graph, selectors.tolerant()).units if units is None else units
@@ -66,5 +70,8 @@ def _totals(spans: dict[ir.Value, tuple[int, int]], sizes: dict[ir.Value, int], 
 
 
 def _inside(node: ir.Node, buffers: Buffers) -> int:
-    held = (liveness(body, None, buffers).peak + sum(map(buffers.size, body.inputs)) for body in nodes.bodies(node))
+    held = (
+        liveness(body, None, buffers).peak + sum(map(buffers.size, body.inputs))
+        for body in nodes.bodies(node)
+    )
     return max(held, default=0)

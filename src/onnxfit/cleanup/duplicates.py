@@ -55,10 +55,16 @@ def _equal_weights(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value]]:
     candidates = [
         value
         for value in graph.initializers.values()
-        if values.is_constant(value) and values.dtype(value) is not ir.DataType.STRING and not value.is_graph_output()
+        if values.is_constant(value)
+        and values.dtype(value) is not ir.DataType.STRING
+        and not value.is_graph_output()
     ]
     groups = [candidates]
-    for key in (lambda v: (values.dtype(v), values.dims(v)), partial(_digest, _SAMPLE), partial(_digest, _DIGEST)):
+    for key in (
+        lambda v: (values.dtype(v), values.dims(v)),
+        partial(_digest, _SAMPLE),
+        partial(_digest, _DIGEST),
+    ):
         refined = []
         for group in groups:
             by_key = defaultdict(list)

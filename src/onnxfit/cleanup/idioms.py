@@ -51,14 +51,18 @@ def _moved_fill(node: ir.Node, _: Context) -> Decision:
         if element.item() not in exact or kind.numpy().kind not in "biuf":
             return None
     value = tensors.as_tensor(element.astype(kind.numpy()).reshape(1))
-    return Selection.replacing(node, lambda editor: editor.op("ConstantOfShape", editor.integers(shape), value=value))
+    return Selection.replacing(
+        node, lambda editor: editor.op("ConstantOfShape", editor.integers(shape), value=value)
+    )
 
 
 def _expanded_operand(node: ir.Node, _: Context) -> Decision:
     for index, value in enumerate(node.inputs):
         if (expand := nodes.private_source(value, "Expand")) is None or nodes.opset(node) < 8:
             continue
-        inputs = [expand.inputs[0] if position == index else other for position, other in enumerate(node.inputs)]
+        inputs = [
+            expand.inputs[0] if position == index else other for position, other in enumerate(node.inputs)
+        ]
         result = shape_rules.broadcast([values.dims(other) for other in inputs])
         if result is not None and tuple(result) == values.dims(node.outputs[0]):
             return _with_inputs(node, inputs)
@@ -77,7 +81,9 @@ def _keepdims(node: ir.Node) -> Decision:
     rank = values.rank(node.outputs[0] if keep else node.inputs[0])
     if rank is None or sorted(parameters.positive(axes, rank)) != parameters.reduced_axes(reduction):
         return None
-    return Selection.replacing(node, lambda editor: editor.copy(reduction, reduction.inputs, keepdims=keep).outputs)
+    return Selection.replacing(
+        node, lambda editor: editor.copy(reduction, reduction.inputs, keepdims=keep).outputs
+    )
 
 
 def _stretch(node: ir.Node) -> tuple[int, range] | None:
@@ -93,7 +99,11 @@ def _tiling_slices(node: ir.Node, context: Context) -> Decision:
     x = nodes.required(node)
     if tags.part(node):  # each part of a split takes its rows only when its turn comes
         return None
-    if not 1 < values.use_count(x) <= _MAX_SIBLINGS or (own := _stretch(node)) is None or quantization.dq_of(x):
+    if (
+        not 1 < values.use_count(x) <= _MAX_SIBLINGS
+        or (own := _stretch(node)) is None
+        or quantization.dq_of(x)
+    ):
         return None
     axis, parts = own[0], {}
     for reader in x.consumers():
@@ -118,7 +128,10 @@ def _tiling_slices(node: ir.Node, context: Context) -> Decision:
 
 
 def _sequence_element(node: ir.Node, _: Context) -> Decision:
-    maker, position = nodes.source(node.inputs[0], "SequenceConstruct", "SplitToSequence"), values.scalar(node.inputs[1])
+    maker, position = (
+        nodes.source(node.inputs[0], "SequenceConstruct", "SplitToSequence"),
+        values.scalar(node.inputs[1]),
+    )
     if maker is None or position is None:
         return None
     index = int(position)
@@ -129,12 +142,18 @@ def _sequence_element(node: ir.Node, _: Context) -> Decision:
     sizes = [1] if split is None else values.integers(split)
     if axis is None or not sizes or not isinstance(length := (values.dims(x) or ())[axis], int):
         return Declined(node, "the pieces of the sequence are not known")
-    ends = list(itertools.accumulate(sizes)) if values.rank(split) else [*range(sizes[0], length, max(sizes[0], 1)), length]
+    ends = (
+        list(itertools.accumulate(sizes))
+        if values.rank(split)
+        else [*range(sizes[0], length, max(sizes[0], 1)), length]
+    )
     if not -len(ends) <= index < len(ends):
         return None
     span = parameters.Span([0, *ends][index % len(ends)], ends[index])
     dropped = [axis] if split is None and not nodes.attribute(maker, "keepdims", 1) else []
-    return Selection.replacing(node, lambda editor: build.squeeze(editor, build.slice_(editor, x, {axis: span}), dropped))
+    return Selection.replacing(
+        node, lambda editor: build.squeeze(editor, build.slice_(editor, x, {axis: span}), dropped)
+    )
 
 
 def _sequence_concat(node: ir.Node, _: Context) -> Decision:
@@ -143,7 +162,8 @@ def _sequence_concat(node: ir.Node, _: Context) -> Decision:
     axis = nodes.attribute(node, "axis")
     added = [axis] if nodes.attribute(node, "new_axis") else []
     return Selection.replacing(
-        node, lambda e: build.concat(e, [build.unsqueeze(e, value, added) for value in nodes.present(maker)], axis)
+        node,
+        lambda e: build.concat(e, [build.unsqueeze(e, value, added) for value in nodes.present(maker)], axis),
     )
 
 
@@ -162,7 +182,9 @@ def _scalar_bounds(node: ir.Node, _: Context) -> Decision:
         return None
 
     def write(editor: Editor) -> ir.Value:
-        bounds = (build.squeeze(editor, v, [0] if values.dims(v) == (1,) else []) for v in nodes.present(node))
+        bounds = (
+            build.squeeze(editor, v, [0] if values.dims(v) == (1,) else []) for v in nodes.present(node)
+        )
         return editor.copy(node, bounds).outputs[0]
 
     return Selection.replacing(node, write)

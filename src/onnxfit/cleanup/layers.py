@@ -44,13 +44,17 @@ def _padded(node: ir.Node, _: Context) -> Decision:
         kernel = windows.kernel_shape(node) or ()
         if nodes.attribute(node, "ceil_mode") or len(nodes.results(node)) > 1:
             return Declined(pad, "the pool rounds up or returns indices, and both depend on its own padding")
-        if any(amount >= size for amount, size in zip(pads, kernel * 2)) or set(nodes.attribute(node, "dilations", [1])) != {1}:
+        if any(amount >= size for amount, size in zip(pads, kernel * 2)) or set(
+            nodes.attribute(node, "dilations", [1])
+        ) != {1}:
             return Declined(pad, "a window would lie wholly in the padding")
     if op == "AveragePool":
         if any(own) and not nodes.attribute(node, "count_include_pad"):
             return Declined(pad, "the pool leaves its own padding out of the average")
         changed["count_include_pad"] = 1
-    return Selection.replacing(node, lambda editor: editor.copy(node, [x, *node.inputs[1:]], **changed).outputs)
+    return Selection.replacing(
+        node, lambda editor: editor.copy(node, [x, *node.inputs[1:]], **changed).outputs
+    )
 
 
 def _is_never_negative(value: ir.Value) -> bool:
@@ -105,12 +109,21 @@ def _between_reshapes(node: ir.Node, context: Context) -> Decision:
     if not pair or not matmul or nodes.source(x := nodes.required(matmul), *families.RESHAPING) is None:
         return None
     weight, before, end = values.static_shape(matmul.inputs[1]), values.dims(x), values.dims(node.outputs[0])
-    if not weight or len(weight) != 2 or not before or end is None or values.static_shape(pair[1]) != weight[1:]:
+    if (
+        not weight
+        or len(weight) != 2
+        or not before
+        or end is None
+        or values.static_shape(pair[1]) != weight[1:]
+    ):
         return None
     if values.dtype(x) is not ir.DataType.FLOAT or not context.can_write("Gemm", "Reshape"):
         return Declined(matmul, "it is not float32, or the target does not take Gemm")
     rows = symbolic.product(before[:-1])
-    if build.reshape_operand(before, (rows, weight[0])) is None or build.reshape_operand((rows, weight[1]), end) is None:
+    if (
+        build.reshape_operand(before, (rows, weight[0])) is None
+        or build.reshape_operand((rows, weight[1]), end) is None
+    ):
         return Declined(matmul, "no constant shape restores its batch axes")
 
     def write(editor: Editor) -> ir.Value:

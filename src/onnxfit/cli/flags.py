@@ -12,7 +12,9 @@ from onnxfit.errors import UsageError
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
-def command(commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+def command(
+    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int]
+) -> argparse.ArgumentParser:
     # Without abbreviations, a new flag can never break a script that works today.
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
@@ -27,18 +29,26 @@ def add_files(parser: argparse.ArgumentParser) -> None:
 
 def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--target", default="generic", metavar="NAME|FILE", help="a profile from 'onnxfit targets', or your own"
+        "--target",
+        default="generic",
+        metavar="NAME|FILE",
+        help="a profile from 'onnxfit targets', or your own",
     )
 
 
 def add_input_shape(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--input-shape", action="append", metavar="[NAME=]1,3,224,224", help="pin a dynamic input; repeat for others"
+        "--input-shape",
+        action="append",
+        metavar="[NAME=]1,3,224,224",
+        help="pin a dynamic input; repeat for others",
     )
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", type=Path, metavar="FILE.npz", help="inputs to run on, in place of drawn ones")
+    parser.add_argument(
+        "--data", type=Path, metavar="FILE.npz", help="inputs to run on, in place of drawn ones"
+    )
 
 
 def add_verification(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +66,9 @@ def by_name(items: Sequence[str] | None, flag: str) -> dict[str, str]:
     for item in items or ():
         name, _, value = item.rpartition("=" if "=" in item else ":")
         if result.setdefault(name.strip(), value) != value:
-            raise UsageError(f"{flag} is given twice" + (f" for '{name}'" if name else "; write NAME= before each"))
+            raise UsageError(
+                f"{flag} is given twice" + (f" for '{name}'" if name else "; write NAME= before each")
+            )
     return result
 
 

@@ -25,7 +25,12 @@ def _run(arguments: argparse.Namespace) -> int:
         progress("verifying")
         shapes = flags.by_name(arguments.input_shape, "--input-shape")
         report = api.verify(
-            arguments.a, arguments.b, data=arguments.data, input_shape=shapes, rtol=arguments.rtol, atol=arguments.atol
+            arguments.a,
+            arguments.b,
+            data=arguments.data,
+            input_shape=shapes,
+            rtol=arguments.rtol,
+            atol=arguments.atol,
         ).report
     output.show(arguments, report)
     return 0 if report.status == "verified" else 1

@@ -20,7 +20,17 @@ _KEEPS_AXES = (
     | families.RESIZE
     | families.SOFTMAX
     | families.REDUCE
-    | {"Pad", "Slice", "Split", "Tile", "Gather", "Dropout", "LayerNormalization", "LpNormalization", "MatMul"}
+    | {
+        "Pad",
+        "Slice",
+        "Split",
+        "Tile",
+        "Gather",
+        "Dropout",
+        "LayerNormalization",
+        "LpNormalization",
+        "MatMul",
+    }
 )
 _KEEPS_AXES_OF_ALL_INPUTS = families.BROADCASTING | {"Concat"}
 
@@ -43,14 +53,18 @@ def detect(value: ir.Value, *, is_input: bool) -> Detection:
         for node, following in _neighbours(current, is_input):
             if nodes.op(node) in families.CHANNELS_FIRST:
                 layout = {1: NCHW, rank - 1: NHWC}.get(origin[1], CONFLICTING)
-                evidence.setdefault(layout, f"axis {origin[1]} is the channel axis of {node.op_type} {nodes.label(node)}")
+                evidence.setdefault(
+                    layout, f"axis {origin[1]} is the channel axis of {node.op_type} {nodes.label(node)}"
+                )
             elif (step := _step(node, current, following, is_input)) is not None:
                 state = (step[0], permuted(origin, step[1]))
                 if state not in seen:
                     seen.add(state)
                     queue.append(state)
     if not evidence:
-        return Detection(UNKNOWN, [f"no path {'leads to' if is_input else 'comes from'} a convolution or pool"])
+        return Detection(
+            UNKNOWN, [f"no path {'leads to' if is_input else 'comes from'} a convolution or pool"]
+        )
     return Detection(next(iter(evidence)) if len(evidence) == 1 else CONFLICTING, list(evidence.values()))
 
 
@@ -64,7 +78,9 @@ def _neighbours(value: ir.Value, forward: bool) -> Iterator[tuple[ir.Node, ir.Va
         yield from ((producer, operand) for operand in data)
 
 
-def _step(node: ir.Node, here: ir.Value, there: ir.Value, forward: bool) -> tuple[ir.Value, permutations.Perm] | None:
+def _step(
+    node: ir.Node, here: ir.Value, there: ir.Value, forward: bool
+) -> tuple[ir.Value, permutations.Perm] | None:
     """The tensor beyond the node, and the permutation that leads to it."""
     op, rank = nodes.op(node), values.rank(here) or 0
     if op == "Transpose" and (perm := permutations.perm_of(node)) is not None:
@@ -77,10 +93,14 @@ def _step(node: ir.Node, here: ir.Value, there: ir.Value, forward: bool) -> tupl
     return (there, tuple(range(rank))) if keeps and values.rank(there) == rank else None
 
 
-def _moved_unit_axis(here: ir.Value, there: ir.Value, forward: bool) -> tuple[ir.Value, permutations.Perm] | None:
+def _moved_unit_axis(
+    here: ir.Value, there: ir.Value, forward: bool
+) -> tuple[ir.Value, permutations.Perm] | None:
     """With one channel, converters write the Transpose between the layouts as a Reshape, or as two."""
     before = values.dims(here) or ()
-    further = (n.outputs[0] for n in there.consumers() if nodes.op(n) in families.RESHAPING) if forward else ()
+    further = (
+        (n.outputs[0] for n in there.consumers() if nodes.op(n) in families.RESHAPING) if forward else ()
+    )
     for candidate in (there, *further):
         if (after := values.dims(candidate)) == before:
             return candidate, tuple(range(len(before)))

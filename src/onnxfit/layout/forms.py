@@ -58,7 +58,9 @@ def same_rank(
 ) -> Form[Perm] | None:
     """For an op whose data inputs and outputs all take the one permutation."""
     written = [index for index, value in enumerate(entry.node.outputs) if value.name]
-    if entry.input not in (None, *data) or any(values.rank(entry.node.outputs[i]) != len(entry.perm) for i in written):
+    if entry.input not in (None, *data) or any(
+        values.rank(entry.node.outputs[i]) != len(entry.perm) for i in written
+    ):
         return None
     return Form(dict.fromkeys(data, entry.perm), dict.fromkeys(written, entry.perm), write, cost)
 
@@ -83,7 +85,11 @@ def _quantization(entry: Entry) -> Form[Perm] | None:
     node = entry.node
     if quantization.is_per_tensor(node):
         return copied(entry, **({"axis": None} if "axis" in node.attributes else {}))
-    if (axis := quantization.axis(node)) is None or values.static_shape(node.inputs[1]) is None or quantization.fault(node):
+    if (
+        (axis := quantization.axis(node)) is None
+        or values.static_shape(node.inputs[1]) is None
+        or quantization.fault(node)
+    ):
         return None
     data = range(len(nodes.present(node))) if quantization.block_size(node) else (0,)
     return copied(entry, data, axis=entry.perm.index(axis))
@@ -108,7 +114,9 @@ def _cumulative(entry: Entry) -> Form[Perm] | None:
 
 
 def _softmax(entry: Entry) -> Form[Perm] | None:
-    if (axes := parameters.softmax_axes(entry.node)) is None or values.rank(entry.node.inputs[0]) != len(entry.perm):
+    if (axes := parameters.softmax_axes(entry.node)) is None or values.rank(entry.node.inputs[0]) != len(
+        entry.perm
+    ):
         return None
     moved = [entry.perm.index(axis) for axis in axes]
     # Before opset 13 no axis may cross the point where the input is flattened. Hardmax's ties go by order.
@@ -123,7 +131,9 @@ def _pad(entry: Entry) -> Form[Perm] | None:
         if nodes.operand(node, 3) is not None:
             return None
         order = [*entry.perm, *(axis + len(entry.perm) for axis in entry.perm)]
-        return same_rank(entry, lambda e, x: e.copy(node, [x[0], e.op("Gather", x[1], e.integers(order)), *x[2:]]).outputs)
+        return same_rank(
+            entry, lambda e, x: e.copy(node, [x[0], e.op("Gather", x[1], e.integers(order)), *x[2:]]).outputs
+        )
     moved = permuted(widths, entry.perm)
     attributes = {name: attr for name, attr in node.attributes.items() if name != "pads"}
     return same_rank(entry, lambda e, x: build.pad(e, first(x), moved, nodes.operand(node, 2), **attributes))
@@ -145,7 +155,9 @@ def _slice(entry: Entry) -> Form[Perm] | None:
         return copied(entry, axes=moved)
 
     def write(editor: Editor, x: Inputs) -> Sequence[ir.Value]:
-        return editor.copy(node, [*x[:3], editor.constant_like(nodes.required(node, 1), moved), *x[4:]]).outputs
+        return editor.copy(
+            node, [*x[:3], editor.constant_like(nodes.required(node, 1), moved), *x[4:]]
+        ).outputs
 
     return same_rank(entry, write)
 
@@ -180,7 +192,9 @@ def _shape(entry: Entry) -> Form[Perm] | None:
 
 
 def _dropping(
-    entry: Entry, dropped: Sequence[int], write: Callable[[Editor, Inputs, list[int]], ir.Value | Sequence[ir.Value]]
+    entry: Entry,
+    dropped: Sequence[int],
+    write: Callable[[Editor, Inputs, list[int]], ir.Value | Sequence[ir.Value]],
 ) -> Form[Perm] | None:
     """For an op whose output lacks some axes of input 0. `write` also gets where those now are."""
     if entry.input not in (None, 0):
@@ -227,7 +241,9 @@ def _squeeze(entry: Entry) -> Form[Perm] | None:
     axes, rank = parameters.listed(entry.node, "axes", 1), values.rank(entry.node.inputs[0])
     if not axes or rank is None:
         return None
-    return _dropping(entry, parameters.positive(axes, rank), lambda e, x, at: build.squeeze(e, first(x), sorted(at)))
+    return _dropping(
+        entry, parameters.positive(axes, rank), lambda e, x, at: build.squeeze(e, first(x), sorted(at))
+    )
 
 
 def _unsqueeze(entry: Entry) -> Form[Perm] | None:
@@ -237,7 +253,9 @@ def _unsqueeze(entry: Entry) -> Form[Perm] | None:
     added = parameters.positive(axes, rank)
     wide = entry.perm if entry.input is None else axis_maps.with_axes(entry.perm, added)
     moved = sorted(map(wide.index, added))
-    return Form({0: permutations.without(wide, added)}, {0: wide}, lambda e, x: build.unsqueeze(e, first(x), moved))
+    return Form(
+        {0: permutations.without(wide, added)}, {0: wide}, lambda e, x: build.unsqueeze(e, first(x), moved)
+    )
 
 
 def reshape(entry: Entry) -> Form[Perm] | None:
@@ -256,7 +274,9 @@ def reshape(entry: Entry) -> Form[Perm] | None:
     operand = values.contents(nodes.operand(node, 1))
     if operand is None or 0 in operand.tolist():  # a 0 copies the length at its own position
         return None
-    return replace(form, write=lambda e, x: e.copy(node, [x[0], e.op("Gather", x[1], e.integers(order))]).outputs)
+    return replace(
+        form, write=lambda e, x: e.copy(node, [x[0], e.op("Gather", x[1], e.integers(order))]).outputs
+    )
 
 
 def _transpose(entry: Entry) -> Form[Perm] | None:

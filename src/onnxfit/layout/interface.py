@@ -84,7 +84,9 @@ def _images(
             continue
         if values.rank(value) not in detection.IMAGE_RANKS:
             if name in wanted:
-                raise UsageError(f"{kind} '{name}' has no layout: it needs rank 3, 4 or 5, and has {values.rank(value)}")
+                raise UsageError(
+                    f"{kind} '{name}' has no layout: it needs rank 3, 4 or 5, and has {values.rank(value)}"
+                )
             continue
         detected = detection.detect(value, is_input=is_input)
         layout = request.current_layout.get(name) or request.current_layout.get(ALL) or detected.layout
@@ -100,7 +102,9 @@ def _images(
         if name in wanted or layout == detection.CONFLICTING or (is_input and values.rank(value) == 4):
             raise undecided[-1]
     if wanted and not found:
-        raise undecided[0] if undecided else UsageError(f"the model has no image {kind}, one of rank 3, 4 or 5")
+        raise (
+            undecided[0] if undecided else UsageError(f"the model has no image {kind}, one of rank 3, 4 or 5")
+        )
     return found
 
 
@@ -113,13 +117,17 @@ def _turned(value: ir.Value, layout: str, wanted: Mapping[str, str], is_output: 
     return Adapter(name, is_output, perm)
 
 
-def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Request, earlier: list[Adapter]) -> Adapter:
+def _with_pixels(
+    adapter: Adapter, value: ir.Value, layout: str, request: Request, earlier: list[Adapter]
+) -> Adapter:
     known = values.dims(value) or ()
     axis = 1 if layout == NCHW else len(known) - 1
     channels = known[axis]
     for flag, numbers in (("--mean", request.mean), ("--std", request.std)):
         if len(numbers) > 1 and len(numbers) != channels and isinstance(channels, int):
-            raise UsageError(f"{flag} has {len(numbers)} values, but input '{value.name}' has {channels} channels")
+            raise UsageError(
+                f"{flag} has {len(numbers)} values, but input '{value.name}' has {channels} channels"
+            )
         if not all(map(math.isfinite, numbers)):
             raise UsageError(f"{flag} has a value that is not finite")
     if any(abs(number) < 1e-30 for number in request.std):
@@ -133,16 +141,22 @@ def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Reques
     if kind is ir.DataType.UINT8 and not request.mean and not request.std:
         return replace(pixels, perm=adapter.perm, uint8=False) if request.bgr else adapter
     if kind is None or kind not in families.FLOATS:
-        raise UsageError(f"input '{value.name}' is {kind.name.lower() if kind else 'untyped'}; only a float input can be converted")
+        raise UsageError(
+            f"input '{value.name}' is {kind.name.lower() if kind else 'untyped'}; only a float input can be converted"
+        )
     return replace(pixels, perm=adapter.perm, real_type=kind.numpy().name)
 
 
 def apply(editor: Editor, adapters: Sequence[Adapter]) -> None:
     graph = editor.model.graph
     for adapter in adapters:
-        value = next(v for v in (graph.outputs if adapter.is_output else graph.inputs) if v.name == adapter.name)
+        value = next(
+            v for v in (graph.outputs if adapter.is_output else graph.inputs) if v.name == adapter.name
+        )
         if value.is_graph_input() and value.is_graph_output():  # one name, so one layout and type for both
-            raise UsageError(f"'{value.name}' is an output as well as an input, so one cannot change without the other")
+            raise UsageError(
+                f"'{value.name}' is an output as well as an input, so one cannot change without the other"
+            )
         (_adapt_output if adapter.is_output else _adapt_input)(editor, value, adapter)
     editor.finish()
     record(editor.model, adapters)
@@ -168,7 +182,11 @@ def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
         x = editor.op("Cast", x, to=int(real or 0))
     for op, numbers in (("Sub", adapter.mean), ("Div", adapter.std)):
         if numbers:
-            x = editor.op(op, x, editor.constant_like(x, adapter.along_channels(numbers[:: -1 if adapter.bgr else 1], rank)))
+            x = editor.op(
+                op,
+                x,
+                editor.constant_like(x, adapter.along_channels(numbers[:: -1 if adapter.bgr else 1], rank)),
+            )
     if adapter.bgr:
         x = editor.op("Gather", x, editor.integers([2, 1, 0]), axis=adapter.channel_axis)
     for reader, index in uses:

@@ -36,7 +36,9 @@ def _pin(units: Units[Perm], start: Place, perm: Perm, upstream: bool) -> str:
     for place, change in queue:
         for last in [Written(place)] if upstream else _readers(place):
             unit = units.at(last, change)
-            onward = [p for site, p in unit.ports.items() if isinstance(site, Written) != upstream] if unit else []
+            onward = (
+                [p for site, p in unit.ports.items() if isinstance(site, Written) != upstream] if unit else []
+            )
             if unit is None or unit.cost > 0 or len(seen) > _LONGEST_SEARCH:
                 return _describe(last)
             queue += [port for port in onward if port[0] not in seen]
@@ -47,7 +49,11 @@ def _pin(units: Units[Perm], start: Place, perm: Perm, upstream: bool) -> str:
 def _readers(place: Place) -> list[Site]:
     value, graph = place
     sites: list[Site] = [Read(node, index) for node, index in value.uses() if node.graph is graph]
-    sites += [Captured(Place(value, n.graph)) for n in value.consumers() if n.graph is not None and n.graph is not graph]
+    sites += [
+        Captured(Place(value, n.graph))
+        for n in value.consumers()
+        if n.graph is not None and n.graph is not graph
+    ]
     return sites + [Returned(graph, index) for index, output in enumerate(graph.outputs) if output is value]
 
 

@@ -114,7 +114,9 @@ class Units(Generic[Change]):
         results = [written] if isinstance(written, ir.Value) else list(written)
         made = [value for position in form.reads if (value := inputs[position])] + results
         for position, change in form.writes.items():
-            results[position] = transform.make(editor, results[position], transform.undoing(change, node.outputs[position]))
+            results[position] = transform.make(
+                editor, results[position], transform.undoing(change, node.outputs[position])
+            )
         editor.replace_node(last, results)
         return made + results
 
@@ -132,7 +134,9 @@ class _Crossings:
             return self._result(site.node, site.index - 2, perm) if nodes.op(site.node) == "Loop" else None
         if isinstance(site, Returned):
             owner = self._owner.get(site.graph)
-            return owner and self._result(owner, site.index - (nodes.op(owner) == "Loop"), perm, from_inside=True)
+            return owner and self._result(
+                owner, site.index - (nodes.op(owner) == "Loop"), perm, from_inside=True
+            )
         value, graph = site.place
         if value.graph is not graph:
             return self._capture(site.place, perm)
@@ -156,7 +160,9 @@ class _Crossings:
                 editor.set_input(reader, index, inside)
             return [outside, inside]
 
-        return Unit(inner, home, {Captured(inner): (Place(value, home), perm), Written(inner): (inner, perm)}, flip)
+        return Unit(
+            inner, home, {Captured(inner): (Place(value, home), perm), Written(inner): (inner, perm)}, flip
+        )
 
     def _result(self, node: ir.Node, slot: int, perm: Perm, from_inside: bool = False) -> Unit[Perm] | None:
         graph, is_loop = node.graph, nodes.op(node) == "Loop"
@@ -177,7 +183,9 @@ class _Crossings:
                 state = Place(body.inputs[2 + slot], body)
                 ports[Written(state)] = state, inner
                 ports[Read(node, 2 + slot)] = Place(nodes.required(node, 2 + slot), graph), outer
-        if not result.name or any(values.rank(place.value) != len(change) for place, change in ports.values()):
+        if not result.name or any(
+            values.rank(place.value) != len(change) for place, change in ports.values()
+        ):
             return None
 
         def flip(editor: Editor) -> list[ir.Value]:
@@ -196,4 +204,6 @@ class _Crossings:
 
     def _arrives_transposed(self, editor: Editor, value: ir.Value, graph: ir.Graph, perm: Perm) -> ir.Value:
         known = permutations.permuted(values.dims(value) or (), perm)
-        return editor.reinterpret(value, known, lambda v: self._make(editor.after(v, graph), v, permutations.inverse(perm)))
+        return editor.reinterpret(
+            value, known, lambda v: self._make(editor.after(v, graph), v, permutations.inverse(perm))
+        )

@@ -121,7 +121,9 @@ def clip_bounds(node: ir.Node) -> tuple[float, float] | None:
     if nodes.op(node) == "Relu":
         return 0.0, math.inf
     low, high = (
-        nodes.attribute(node, name, default) if (bound := nodes.operand(node, index)) is None else values.scalar(bound)
+        nodes.attribute(node, name, default)
+        if (bound := nodes.operand(node, index)) is None
+        else values.scalar(bound)
         for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
     )
     return None if low is None or high is None or math.isnan(low) or math.isnan(high) else (low, high)
@@ -138,7 +140,10 @@ def resize_scales(node: ir.Node) -> list[float] | None:
     before, after = values.dims(node.inputs[0]), values.dims(node.outputs[0])
     if before is None:
         return None
-    if sizes_at is not None and values.static_shape(nodes.operand(node, sizes_at) or None) not in (None, (0,)):
+    if sizes_at is not None and values.static_shape(nodes.operand(node, sizes_at) or None) not in (
+        None,
+        (0,),
+    ):
         if after is None or nodes.attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
             return None
         ratios = [

@@ -24,6 +24,9 @@ class Window:
         slack = self.stride - 1 if ceil else 0
         return (length + (self.pad_before + self.pad_after - self.size + slack)) // self.stride + 1
 
+    def starts_outside(self, position: int, length: int) -> bool:
+        return position * self.stride >= length + self.pad_before
+
     def rows_read(self, written: range) -> range:
         start = written.start * self.stride - self.pad_before
         return range(start, start + (len(written) - 1) * self.stride + self.size)

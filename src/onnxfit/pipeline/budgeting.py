@@ -25,12 +25,16 @@ def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
             return job, result, None
         shortfall, estimate = result.split.shortfall, memory.session_estimate(result.model.graph)
         hopeless = shortfall is not None and lowest is None and shortfall.lowest > 4 * budget.limit
-        measured = _measure(job, result, estimate) if budget.use_loops and job.verify and not hopeless else None
+        measured = (
+            _measure(job, result, estimate) if budget.use_loops and job.verify and not hopeless else None
+        )
         if measured is None:
             if shortfall is not None:
                 raise shortfall.error(budget, shortfall.lowest)
             if budget.use_loops:
-                result.notes.append("The result's memory was estimated, not measured; 'inspect --measure-memory' measures it.")
+                result.notes.append(
+                    "The result's memory was estimated, not measured; 'inspect --measure-memory' measures it."
+                )
             return job, result, None
         if measured <= budget.limit:
             return job, result, measured
@@ -51,7 +55,10 @@ def _measure(job: Job, result: Attempt, estimate: int) -> int | None:
     inputs = nodes.fed_inputs(result.model.graph)
     try:
         drawn = draws.draws(result.model)
-        feeds = next((f for f in drawn if all(f[values.name(v)].shape == values.nominal_shape(v) for v in inputs)), None)
+        feeds = next(
+            (f for f in drawn if all(f[values.name(v)].shape == values.nominal_shape(v) for v in inputs)),
+            None,
+        )
         with runnable(result.model) as model:
             return None if feeds is None else process.measure(model, feeds)
     except (draws.UndrawableError, UnmetError):

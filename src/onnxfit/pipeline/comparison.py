@@ -12,7 +12,12 @@ from onnxfit.runtime.session import Feeds
 
 
 def compare(
-    first: ModelSource, second: ModelSource, signature: Signature, data: Feeds | None, rtol: float | None, atol: float | None
+    first: ModelSource,
+    second: ModelSource,
+    signature: Signature,
+    data: Feeds | None,
+    rtol: float | None,
+    atol: float | None,
 ) -> Verification:
     """Inputs are made for the model whose interface was adapted, or else for the one with more fixed lengths."""
     a, b = preparation.prepare(first, Signature()), preparation.prepare(second, Signature())
@@ -21,7 +26,10 @@ def compare(
     names = [sorted(map(values.name, nodes.fed_inputs(model.graph))) for model in (a, b)]
     if names[0] != names[1]:
         return Verification(verification.DIFFERS, f"the inputs are {names[1]}, not {names[0]}")
-    fixed = [sum(isinstance(d, int) for v in nodes.fed_inputs(m.graph) for d in values.dims(v) or ()) for m in (a, b)]
+    fixed = [
+        sum(isinstance(d, int) for v in nodes.fed_inputs(m.graph) for d in values.dims(v) or ())
+        for m in (a, b)
+    ]
     adapted = len(adapters.recorded(b)) > len(adapters.recorded(a))
     front_source, front = (second, b) if adapted or fixed[1] > fixed[0] else (first, a)
     if signature.shapes:

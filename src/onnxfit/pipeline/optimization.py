@@ -39,7 +39,9 @@ def run(job: Job) -> tuple[Attempt, OptimizeReport]:
 class _Checker:
     def __init__(self, job: Job) -> None:
         self._reference: Reference | None = None
-        self._unchecked = None if job.verify else Verification(SKIPPED, "the result is unverified, as was asked")
+        self._unchecked = (
+            None if job.verify else Verification(SKIPPED, "the result is unverified, as was asked")
+        )
 
     def verdict(self, job: Job, result: Attempt) -> Verification:
         """Raises PassError for the pass whose edit first makes the outputs differ."""
@@ -55,7 +57,11 @@ class _Checker:
         found = self._check(result)
         if found.status != DIFFERS:
             return found
-        lossy = [o.name for o in job.optimizers if o.exactness is Exactness.LOSSY and o.name in result.driver.history]
+        lossy = [
+            o.name
+            for o in job.optimizers
+            if o.exactness is Exactness.LOSSY and o.name in result.driver.history
+        ]
         if lossy and found.outputs:  # a difference was asked for, so only the other passes have to be right
             exact = replace(job, optimizers=[o for o in job.optimizers if o.name not in lossy])
             self.verdict(exact, attempt(exact))
@@ -81,7 +87,9 @@ def _reference(job: Job, result: Attempt) -> Reference:
         return verification.reference(model, original, front, job.data)
 
 
-def _report(job: Job, result: Attempt, verdict: Verification, rolled_back: list[RolledBack], measured: int | None) -> OptimizeReport:
+def _report(
+    job: Job, result: Attempt, verdict: Verification, rolled_back: list[RolledBack], measured: int | None
+) -> OptimizeReport:
     model, driver = result.model, result.driver
     applied = Counter(driver.history)
     exactness = {optimizer.name: optimizer.exactness for optimizer in job.optimizers}
@@ -90,7 +98,11 @@ def _report(job: Job, result: Attempt, verdict: Verification, rolled_back: list[
             name,
             exactness.get(name, Exactness.EXACT).value,
             applied[name],
-            [Finding(nodes.label(n), n.op_type, why) for n, why in driver.declined[name].items() if n.graph is not None],
+            [
+                Finding(nodes.label(n), n.op_type, why)
+                for n, why in driver.declined[name].items()
+                if n.graph is not None
+            ],
         )
         for name in dict.fromkeys((*exactness, *applied))
     ]

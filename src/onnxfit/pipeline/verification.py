@@ -32,7 +32,11 @@ VERIFIED, DIFFERS, UNVERIFIED, SKIPPED = "verified", "differs", "unverified", "s
 
 _RUNS = 2
 _HOW = "Pass real inputs with --data FILE.npz."
-_DISCRETE = families.COMPARISON | families.ARG_REDUCE | {"TopK", "NonMaxSuppression", "Hardmax", "Round", "Floor", "Ceil", "Sign"}
+_DISCRETE = (
+    families.COMPARISON
+    | families.ARG_REDUCE
+    | {"TopK", "NonMaxSuppression", "Hardmax", "Round", "Floor", "Ceil", "Sign"}
+)
 _QUANTIZING = families.QUANTIZE | {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
 
 
@@ -79,7 +83,10 @@ class Reference:
 @contextmanager
 def as_given(source: ModelSource, loaded: ir.Model) -> Iterator[Runnable]:
     """The user's own bytes where the runtime can read them, so that loading and saving are checked too."""
-    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() not in (*load.TEXT_SUFFIXES, ".ort"):
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() not in (
+        *load.TEXT_SUFFIXES,
+        ".ort",
+    ):
         yield Path(source)
     elif isinstance(source, onnx.ModelProto) and save.weight_bytes(loaded) < limits.MAX_PROTOBUF_BYTES // 2:
         yield source.SerializeToString()
@@ -144,7 +151,10 @@ def _trials(
                 expected = session.run(own)
                 repeats = random is None or _identical(expected, session.run(own))
             except RunError as error:
-                problem = problem or f"the original fails on {'drawn inputs' if drawn else 'the given data'} ({error})"
+                problem = (
+                    problem
+                    or f"the original fails on {'drawn inputs' if drawn else 'the given data'} ({error})"
+                )
                 continue
             if not repeats and random is not None:
                 raise UnverifiableError(
@@ -181,7 +191,10 @@ def _tolerances(model: ir.Model) -> dict[str, Tolerance]:
     quantized: set[ir.Value] = set()
     discrete: set[ir.Value] = set()
     for node in model.graph:
-        members, read = [node, *(n for body in nodes.bodies(node) for n in nodes.walk(body))], nodes.reads(node)
+        members, read = (
+            [node, *(n for body in nodes.bodies(node) for n in nodes.walk(body))],
+            nodes.reads(node),
+        )
         kinds = {values.dtype(value) for member in members for value in member.outputs}
         ops = {nodes.op(member) for member in members}
         if kinds & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16} or not half.isdisjoint(read):

@@ -16,7 +16,16 @@ from onnxfit.ops import families
 from onnxfit.qdq import quantization, weights
 from onnxfit.qdq.quantization import Grid
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Context, Decision, Declined, Exactness, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.optimizer import (
+    Context,
+    Decision,
+    Declined,
+    Exactness,
+    NodeOptimizer,
+    Rule,
+    Selection,
+    Stage,
+)
 
 
 class FoldQ(NodeOptimizer):
@@ -49,7 +58,11 @@ def _constant_q(q: ir.Node, _: Context) -> Decision:
 
 
 def _geometry(node: ir.Node) -> tuple[tuple[int, ...], int, int]:
-    return values.static_shape(node.inputs[0]) or (), quantization.axis(node) or 0, quantization.block_size(node)
+    return (
+        values.static_shape(node.inputs[0]) or (),
+        quantization.axis(node) or 0,
+        quantization.block_size(node),
+    )
 
 
 @dataclass(frozen=True)
@@ -89,7 +102,9 @@ class ConstantFoldingDq(NodeOptimizer):
             steps = (x.astype(wide) - offset).astype(np.float32)
             return np.asarray(steps * quantization.spread(scale.astype(np.float32), shape, along, block))
 
-        return Selection.replacing(dq, lambda e: e.derived(nodes.present(dq), compute, dtype=values.dtype(result)))
+        return Selection.replacing(
+            dq, lambda e: e.derived(nodes.present(dq), compute, dtype=values.dtype(result))
+        )
 
 
 class QuantizeWeights(NodeOptimizer):
@@ -108,7 +123,10 @@ def output_channel_axis(node: ir.Node) -> int:
     """Of the weight."""
     if nodes.op(node) == "MatMul":
         return (values.rank(node.inputs[1]) or 1) - 1
-    return int(nodes.op(node) == "ConvTranspose" or (nodes.op(node) == "Gemm" and not nodes.attribute(node, "transB")))
+    return int(
+        nodes.op(node) == "ConvTranspose"
+        or (nodes.op(node) == "Gemm" and not nodes.attribute(node, "transB"))
+    )
 
 
 def _float_weights(node: ir.Node, _: Context) -> Decision:
@@ -132,7 +150,11 @@ def _float_weights(node: ir.Node, _: Context) -> Decision:
         weight_scale: Array | None = np.array(step, np.float32)
     else:
         dq = quantization.dq_of(weight)
-        usable = dq and weights.is_rearrangeable(weight) and weights.channel_axis(weight) in (None, output_channel_axis(node))
+        usable = (
+            dq
+            and weights.is_rearrangeable(weight)
+            and weights.channel_axis(weight) in (None, output_channel_axis(node))
+        )
         weight_scale = values.array(dq.inputs[1]) if dq and usable else None
     if weight_scale is None:
         return Declined(node, "its weight is quantized neither per tensor nor per output channel")
@@ -150,7 +172,9 @@ def _float_weights(node: ir.Node, _: Context) -> Decision:
         editor.before(node)
         if new_grid is not None and real_weight is not None:
             stored = np.clip(np.rint(real_weight / new_grid.scale) + new_grid.zero, -128, 127)
-            editor.set_input(node, 1, quantization.dequantize(editor, editor.constant(stored, np.int8), new_grid))
+            editor.set_input(
+                node, 1, quantization.dequantize(editor, editor.constant(stored, np.int8), new_grid)
+            )
         if steps is not None:
             operands = editor.constant(steps, np.int32), editor.constant(bias_scale)
             zero = editor.constant(np.zeros(bias_scale.shape, np.int32))

@@ -110,7 +110,9 @@ def _convert(editor: Editor, members: list[ir.Node]) -> None:
 def _constant(dq: ir.Node, _: Context) -> Selection | Declined:
     if reason := _obstacle(dq):
         return Declined(dq, reason)
-    return Selection.replacing(dq, lambda editor: _unsigned_copy(editor, dq, _shifted(editor, nodes.required(dq))))
+    return Selection.replacing(
+        dq, lambda editor: _unsigned_copy(editor, dq, _shifted(editor, nodes.required(dq)))
+    )
 
 
 def _unsigned(on: Grid) -> Grid:
@@ -133,7 +135,8 @@ def _bridge(node: ir.Node) -> Selection | None:
     if all(map(quantization.is_q, node.outputs[0].consumers())):
         return None
     return Selection.replacing(
-        node, lambda editor: quantization.snapped(editor, editor.copy(node, node.inputs).outputs[0], _unsigned(on))
+        node,
+        lambda editor: quantization.snapped(editor, editor.copy(node, node.inputs).outputs[0], _unsigned(on)),
     )
 
 

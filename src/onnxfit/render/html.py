@@ -19,7 +19,9 @@ def page(report: OptimizeReport | InspectReport, title: str) -> str:
         lstrip_blocks=True,
         finalize=lambda item: text.printable(item) if type(item) is str else item,
     )
-    environment.filters.update(bytes=format_bytes, amount=format_count, by_cause=text.by_cause, shape=text.shape)
+    environment.filters.update(
+        bytes=format_bytes, amount=format_count, by_cause=text.by_cause, shape=text.shape
+    )
     environment.filters.update(sentence=text.sentence)
     shared = {
         "report": report,
@@ -29,7 +31,11 @@ def page(report: OptimizeReport | InspectReport, title: str) -> str:
     }
     if isinstance(report, InspectReport):
         chart = charts.memory_chart({"model": report.memory}, None, [])
-        return environment.get_template("inspect.html").render(shared, chart=chart, figures=text.figures(report.summary))
+        return environment.get_template("inspect.html").render(
+            shared, chart=chart, figures=text.figures(report.summary)
+        )
     curves = {"before": report.memory_before, "after": report.memory_after}
     chart = charts.memory_chart(curves, report.memory_budget, report.regions)
-    return environment.get_template("optimize.html").render(shared, chart=chart, rows=text.before_and_after(report))
+    return environment.get_template("optimize.html").render(
+        shared, chart=chart, rows=text.before_and_after(report)
+    )

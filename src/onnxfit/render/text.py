@@ -18,7 +18,11 @@ def printable(text: object) -> str:
 
 
 def shape(tensor: Tensor) -> str:
-    return "any" if tensor.shape is None else f"[{', '.join('?' if d is None else str(d) for d in tensor.shape)}]"
+    return (
+        "any"
+        if tensor.shape is None
+        else f"[{', '.join('?' if d is None else str(d) for d in tensor.shape)}]"
+    )
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
@@ -47,7 +51,13 @@ def before_and_after(report: OptimizeReport) -> list[tuple[str, str, str]]:
     if report.regions or report.memory_budget is not None:
         old, new = report.memory_before, report.memory_after
         rows.append(("Live peak", format_bytes(old.live_peak), format_bytes(new.live_peak)))
-        rows.append(("Session memory (estimate)", format_bytes(old.session_estimate), format_bytes(new.session_estimate)))
+        rows.append(
+            (
+                "Session memory (estimate)",
+                format_bytes(old.session_estimate),
+                format_bytes(new.session_estimate),
+            )
+        )
         if new.measured is not None:
             rows.append(("Session memory (measured)", "", format_bytes(new.measured)))
     if report.verification.worst_error is not None:

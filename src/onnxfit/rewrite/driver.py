@@ -41,7 +41,10 @@ class EditLimitError(Exception):
 
 class Driver:
     def __init__(
-        self, context: Context, progress: Callable[[str], None] = lambda _: None, edit_limit: int | None = None
+        self,
+        context: Context,
+        progress: Callable[[str], None] = lambda _: None,
+        edit_limit: int | None = None,
     ) -> None:
         self.context = context
         self.editor = Editor(context.model)
@@ -58,7 +61,10 @@ class Driver:
         settled_at = {step: -1 for steps in stages for step in steps}
         try:
             for _ in range(_MAX_ROUNDS * len(stages)):
-                due = next((steps for steps in stages if any(settled_at[s] != len(self.history) for s in steps)), None)
+                due = next(
+                    (steps for steps in stages if any(settled_at[s] != len(self.history) for s in steps)),
+                    None,
+                )
                 if due is None:
                     return
                 for step in due:

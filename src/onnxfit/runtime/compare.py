@@ -47,7 +47,9 @@ def difference(want: Any, got: Any, tolerance: Tolerance) -> Difference:
     if not isinstance(want, np.ndarray) or not isinstance(got, np.ndarray):
         return Difference(0.0, True) if want is got else Difference(math.inf, False, "it is of another kind")
     if (want.shape, want.dtype) != (got.shape, got.dtype):
-        return Difference(math.inf, False, f"it is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}")
+        return Difference(
+            math.inf, False, f"it is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
+        )
     if np.array_equal(want, got):
         return Difference(0.0, True)
     if want.dtype.kind not in "biuf":
@@ -74,4 +76,6 @@ def _numeric(want: Array, got: Array, tolerance: Tolerance) -> Difference:
         agrees = worst <= _FLOOR + (_FLOAT16 if tolerance.half_precision else _FLOAT32) * largest
     else:
         agrees = False
-    return Difference(error, bool(agrees), f"it differs by up to {worst:.3g}, a relative error of {error:.2g}")
+    return Difference(
+        error, bool(agrees), f"it differs by up to {worst:.3g}, a relative error of {error:.2g}"
+    )

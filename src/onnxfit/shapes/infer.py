@@ -77,7 +77,9 @@ def _record(value: ir.Value, kind: ir.TypeProtocol | None, shape: Partial) -> No
         values.record(value, None)
         return
     name = values.name(value)
-    values.record(value, tuple([symbolic.unknown_dim(name, a) if d is None else d for a, d in enumerate(shape)]))
+    values.record(
+        value, tuple([symbolic.unknown_dim(name, a) if d is None else d for a, d in enumerate(shape)])
+    )
 
 
 def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
@@ -109,7 +111,9 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
 
 
 def _common(a: Partial, b: Partial) -> Partial:
-    return None if a is None or b is None or len(a) != len(b) else [x if x == y else None for x, y in zip(a, b)]
+    return (
+        None if a is None or b is None or len(a) != len(b) else [x if x == y else None for x, y in zip(a, b)]
+    )
 
 
 def _branches(node: ir.Node, loop_depth: int) -> list[Fact]:
@@ -150,7 +154,9 @@ def trip_count(loop: ir.Node) -> Dim | None:
     limit, start, condition = values.contents(loop.inputs[0]), loop.inputs[1], body.outputs[0]
     while (copy := nodes.source(condition, "Identity")) is not None:
         condition = nodes.required(copy)
-    holds = (start is None or values.scalar(start)) and (condition is body.inputs[1] or values.scalar(condition))
+    holds = (start is None or values.scalar(start)) and (
+        condition is body.inputs[1] or values.scalar(condition)
+    )
     return limit.item() if holds and limit is not None and symbolic.never_negative(limit.item()) else None
 
 

@@ -32,7 +32,9 @@ class BandWriter:
         span = Span(wanted.start - held.start, wanted.stop - held.start)
         return build.slice_(self.editor, band, {self.region.rows[like].axis: span})
 
-    def write(self, layer: Layer, cut: Mapping[int, ir.Value], rows: tuple[range, range] | None = None) -> list[ir.Value]:
+    def write(
+        self, layer: Layer, cut: Mapping[int, ir.Value], rows: tuple[range, range] | None = None
+    ) -> list[ir.Value]:
         """The unit's outputs. `rows` are those given and those wanted; without it the op keeps its own padding."""
         editor, unit, group = self.editor, layer.unit, layer.unit.group
         inputs: list[ir.Value | None] = []
@@ -92,11 +94,16 @@ class BandWriter:
         resolved, changed = windows.windows(node) or [], {}
         if op == "ConvTranspose":
             first = given.start * stride - reach.window.pad_before
-            before, after = wanted.start - first, first + (len(given) - 1) * stride + reach.window.size - wanted.stop
+            before, after = (
+                wanted.start - first,
+                first + (len(given) - 1) * stride + reach.window.size - wanted.stop,
+            )
             extras = list(nodes.attribute(node, "output_padding") or [0] * len(resolved))
             extras[axis - 2], after = max(-after, 0), max(after, 0)
             changed["output_padding"] = extras
         elif op in families.POOL:
             after = min(after, reach.window.pad_after)  # the rest is what ceil_mode lets a window overhang
         resolved[axis - 2] = replace(reach.window, pad_before=before, pad_after=after)
-        return editor.copy(node, inputs, pads=windows.pads_attribute(resolved), auto_pad=None, **changed).outputs, None
+        return editor.copy(
+            node, inputs, pads=windows.pads_attribute(resolved), auto_pad=None, **changed
+        ).outputs, None

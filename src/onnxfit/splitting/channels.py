@@ -21,17 +21,25 @@ def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
     members, manager = list(editor.model.graph), selectors.tolerant()
     done, lengths = [], []
     for position, node in enumerate(members):
-        if nodes.op(node) not in ("Conv", "ConvTranspose") or not all(map(weights.is_rearrangeable, nodes.present(node)[1:])):
+        if nodes.op(node) not in ("Conv", "ConvTranspose") or not all(
+            map(weights.is_rearrangeable, nodes.present(node)[1:])
+        ):
             continue
         groups, shape = nodes.attribute(node, "group", 1), values.static_shape(node.inputs[1]) or ()
         lengths.append(groups if groups > 1 else shape[_weight_axis(node, ratio.axis)])
         parts = borders(lengths[-1], ratio.shares)
         dq = quantization.dq_of(node.inputs[0]) if manager.group(node) else None
-        transposed_groups = groups > 1 and nodes.op(node) == "ConvTranspose" and weights.channel_axis(nodes.required(node, 1)) == 1
+        transposed_groups = (
+            groups > 1
+            and nodes.op(node) == "ConvTranspose"
+            and weights.channel_axis(nodes.required(node, 1)) == 1
+        )
         if all(parts) and (dq is None or quantization.is_per_tensor(dq)) and not transposed_groups:
             last = _write(editor, node, dq, parts, ratio)
             span = position / len(members), (position + 1) / len(members)
-            done.append(SplitRegion(nodes.label(node), nodes.label(last), 1, "ratio", ratio.axis, len(parts), 0, span))
+            done.append(
+                SplitRegion(nodes.label(node), nodes.label(last), 1, "ratio", ratio.axis, len(parts), 0, span)
+            )
     if not lengths:
         raise UnmetError("the model has no convolution with constant weights to split")
     if not done:
@@ -47,7 +55,9 @@ def _followers(node: ir.Node) -> list[ir.Node]:
     """The activations and the Q after the convolution, which each part can do for itself."""
     chain: list[ir.Node] = []
     while (reader := values.sole_reader((chain or [node])[-1].outputs[0])) is not None:
-        per_element = nodes.op(reader) in families.UNARY or (quantization.is_q(reader) and quantization.is_per_tensor(reader))
+        per_element = nodes.op(reader) in families.UNARY or (
+            quantization.is_q(reader) and quantization.is_per_tensor(reader)
+        )
         if not per_element or not all(map(values.is_constant, nodes.present(reader)[1:])):
             break
         chain.append(reader)
@@ -67,7 +77,9 @@ def _write(editor: Editor, node: ir.Node, dq: ir.Node | None, parts: list[range]
     for index, part in enumerate(parts):
         editor.before(node).tagging(part_tags(index, ratio.devices))
         if groups > 1:
-            read, written, stored = (range(part.start * n, part.stop * n) for n in (inputs, outputs, per_group[0]))
+            read, written, stored = (
+                range(part.start * n, part.stop * n) for n in (inputs, outputs, per_group[0])
+            )
             own_weight = weights.sliced(editor, weight, 0, stored)
         else:
             read = written = part
@@ -75,8 +87,16 @@ def _write(editor: Editor, node: ir.Node, dq: ir.Node | None, parts: list[range]
         own_input = build.slice_(editor, x, {1: Span(read.start, read.stop)}) if groups > 1 or sums else x
         if dq is not None:
             own_input = editor.copy(dq, [own_input, *dq.inputs[1:]]).outputs[0]
-        own_bias = None if bias is None or (sums and index) else bias if sums else weights.sliced(editor, bias, 0, written)
-        result = editor.copy(node, [own_input, own_weight, own_bias], group=len(part) if groups > 1 else 1).outputs[0]
+        own_bias = (
+            None
+            if bias is None or (sums and index)
+            else bias
+            if sums
+            else weights.sliced(editor, bias, 0, written)
+        )
+        result = editor.copy(
+            node, [own_input, own_weight, own_bias], group=len(part) if groups > 1 else 1
+        ).outputs[0]
         for follower in followers:
             result = editor.copy(follower, [result, *follower.inputs[1:]]).outputs[0]
         results.append(result)

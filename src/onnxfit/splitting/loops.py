@@ -58,7 +58,9 @@ class _Body:
 
     def pick(self, source: ir.Value, like: ir.Value, positions: ir.Value, count: int) -> ir.Value:
         """Positions past either end of the `count` rows take the nearest row."""
-        indices = self.editor.op("Cast", build.clip(self.editor, positions, 0, count - 1), to=int(ir.DataType.INT64))
+        indices = self.editor.op(
+            "Cast", build.clip(self.editor, positions, 0, count - 1), to=int(ir.DataType.INT64)
+        )
         return self.editor.op("Gather", source, indices, axis=self.region.rows[like].axis)
 
     def close(self, bands: Sequence[ir.Value], skipped: Sequence[int]) -> list[ir.Value]:
@@ -72,10 +74,18 @@ class _Body:
             rows, shape = self.region.rows[value], list(values.dims(value) or ())
             shape[rows.axis] = total = steps * self.plan.band * self.region.per_stride[value]
             if any(dim != 1 for dim in shape[: rows.axis]):
-                stack = build.transpose(editor, stack, [*range(1, rows.axis + 1), 0, *range(rows.axis + 1, len(shape) + 1)])
+                stack = build.transpose(
+                    editor, stack, [*range(1, rows.axis + 1), 0, *range(rows.axis + 1, len(shape) + 1)]
+                )
             # The batch is left for the runtime to work out: see `declare.after_bands` on why that saves memory.
-            whole = editor.op("Reshape", stack, editor.integers([-1, *(d for d in shape[1:] if isinstance(d, int))]))
-            joined.append(build.slice_(editor, whole, {rows.axis: Span(skip, skip + rows.count)} if total > rows.count else {}))
+            whole = editor.op(
+                "Reshape", stack, editor.integers([-1, *(d for d in shape[1:] if isinstance(d, int))])
+            )
+            joined.append(
+                build.slice_(
+                    editor, whole, {rows.axis: Span(skip, skip + rows.count)} if total > rows.count else {}
+                )
+            )
         return joined
 
 
@@ -92,7 +102,9 @@ def write_sliding(editor: Editor, region: Region, plan: Sliding, anchor: ir.Node
         positions = body.positions(start, region.per_stride[value], range(height(value)))
         held[value] = body.pick(value, value, positions, region.rows[value].count)
     for layer in region.layers:
-        held.update(zip(layer.unit.writes, body.writer.write(layer, {i: held[v] for i, v in layer.cut.items()})))
+        held.update(
+            zip(layer.unit.writes, body.writer.write(layer, {i: held[v] for i, v in layer.cut.items()}))
+        )
     offset, bands = editor.op("Sub", body.top, start), []
     for value in region.outputs:
         per_stride = region.per_stride[value]
@@ -139,14 +151,19 @@ class _Stream:
             return body.pick(value, value, body.positions(body.top, per_stride, rows), count)
         if border is Border.UNREAD and rows.start >= fresh.start:
             return body.writer.crop(value, self.fresh[value], fresh, rows)
-        extended, held = self._with_history(value, zero), range(fresh.start - self._plan.history[value] - 1, fresh.stop)
+        extended, held = (
+            self._with_history(value, zero),
+            range(fresh.start - self._plan.history[value] - 1, fresh.stop),
+        )
         if border is Border.UNREAD:
             return body.writer.crop(value, extended, held, rows)
         absolute = body.positions(body.top, per_stride, rows)
         outside = editor.op("Sub", build.clip(editor, absolute, 0, count - 1), absolute)
         if border is Border.ZERO:  # a row outside the image is sent to row 0
             outside = editor.op("Mul", editor.op("Abs", outside), body.number(-len(held)))
-        positions = editor.op("Add", outside, body.number(range(rows.start - held.start, rows.stop - held.start)))
+        positions = editor.op(
+            "Add", outside, body.number(range(rows.start - held.start, rows.stop - held.start))
+        )
         return body.pick(extended, value, positions, len(held))
 
     def _with_history(self, value: ir.Value, zero: float) -> ir.Value:
@@ -171,7 +188,12 @@ class _Stream:
         repeats = editor.integers(dim for dim in shape if isinstance(dim, int))
         if not isinstance(shape[0], int):
             batched = next(v for v in self._region.inputs if values.static_shape(v) is None)
-            repeats = editor.op("Concat", editor.op("Gather", editor.op("Shape", batched), editor.integers([0])), repeats, axis=0)
+            repeats = editor.op(
+                "Concat",
+                editor.op("Gather", editor.op("Shape", batched), editor.integers([0])),
+                repeats,
+                axis=0,
+            )
         return editor.op("Tile", editor.constant_like(like, np.full([1] * len(shape), zero)), repeats)
 
 
@@ -188,7 +210,13 @@ def can_stream(region: Region) -> bool:
     """Zeros have to be one stored number, and a dynamic batch has to be one length throughout."""
     for layer in (layer for layer in region.layers if layer.reach.border is Border.ZERO):
         node, group = layer.unit.node, layer.unit.group
-        if (group and quantization.grid(group.dq_at(0)) is None) or (nodes.op(node) == "QLinearConv" and values.scalar(node.inputs[2]) is None):
+        if (group and quantization.grid(group.dq_at(0)) is None) or (
+            nodes.op(node) == "QLinearConv" and values.scalar(node.inputs[2]) is None
+        ):
             return False
-    batches = {(values.dims(value) or (0,))[0] for value in region.per_stride if values.static_shape(value) is None}
-    return not batches or (len(batches) == 1 and any(values.static_shape(value) is None for value in region.inputs))
+    batches = {
+        (values.dims(value) or (0,))[0] for value in region.per_stride if values.static_shape(value) is None
+    }
+    return not batches or (
+        len(batches) == 1 and any(values.static_shape(value) is None for value in region.inputs)
+    )

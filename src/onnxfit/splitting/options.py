@@ -49,12 +49,18 @@ class Work:
     def __init__(self, units: list[Unit], buffers: Buffers) -> None:
         self.buffers = buffers
         self.multiply_adds = {unit: cost.multiply_adds(unit.node) for unit in units}
-        self.weight_bytes = {unit: sum(values.nominal_bytes(v) for v in unit.reads if values.is_constant(v)) for unit in units}
-        self.runs_alone = {unit: any(buffers.owner(value) is value for value in unit.writes) for unit in units}
+        self.weight_bytes = {
+            unit: sum(values.nominal_bytes(v) for v in unit.reads if values.is_constant(v)) for unit in units
+        }
+        self.runs_alone = {
+            unit: any(buffers.owner(value) is value for value in unit.writes) for unit in units
+        }
         self.scratch = {unit: buffers.scratch(unit) for unit in units}
         self.time = {}
         for unit in units:
-            moved = sum(values.nominal_bytes(v) for v in (*unit.reads, *unit.writes) if not values.is_constant(v))
+            moved = sum(
+                values.nominal_bytes(v) for v in (*unit.reads, *unit.writes) if not values.is_constant(v)
+            )
             self.time[unit] = self.multiply_adds[unit] + _PER_BYTE * moved * self.runs_alone[unit]
         self.total_multiply_adds = max(1, sum(self.multiply_adds.values()))
         self.total_time = max(1.0, sum(self.time.values()) + _PER_NODE * sum(self.runs_alone.values()))
@@ -94,7 +100,9 @@ class _Costs:
         self.is_input, self.is_output = (self.mask(set(group)) for group in (region.inputs, region.outputs))
         self._last[[home[value] for value in region.outputs]] = len(units) - 1
         self.output_bytes = float(self.row_bytes @ (self.count * self.is_output))
-        nodes = sum(work.runs_alone[unit] for unit in units) + _NODES_PER_PICK * (len(region.inputs) + len(region.outputs))
+        nodes = sum(work.runs_alone[unit] for unit in units) + _NODES_PER_PICK * (
+            len(region.inputs) + len(region.outputs)
+        )
         self.per_step = _PER_NODE * nodes + _PER_BYTE * sum(work.weight_bytes[unit] for unit in units)
 
     def mask(self, chosen: set[ir.Value]) -> Array:
@@ -106,14 +114,21 @@ class _Costs:
         return float((changes.cumsum()[:-1] + rows[self._written] * self._row_scratch).max())
 
     def option(
-        self, plan: Sliding | Streaming | Unrolled, steps: int, rows: Array, held: float = 0, overhead: float = 0
+        self,
+        plan: Sliding | Streaming | Unrolled,
+        steps: int,
+        rows: Array,
+        held: float = 0,
+        overhead: float = 0,
     ) -> Option:
         """`rows` of each tensor are computed in each step. Joining the bands takes a second copy of the outputs."""
         surplus = np.maximum(rows * steps - self.count, 0)
         copied = 2 * steps * float(self.row_bytes @ (rows * self.is_input)) + 6 * self.output_bytes
         time = float(self.row_time @ surplus) + steps * (self.per_step + overhead) + _PER_BYTE * copied
         working = self.live_peak(rows) + held
-        peak = self.output_bytes + (max(working, self.output_bytes) if isinstance(plan, Unrolled) else working + self.output_bytes)
+        peak = self.output_bytes + (
+            max(working, self.output_bytes) if isinstance(plan, Unrolled) else working + self.output_bytes
+        )
         return Option(plan, math.ceil(peak), time, float(self.row_multiply_adds @ surplus))
 
 
@@ -137,16 +152,26 @@ def _band_heights(strides: int) -> list[int]:
 def _looped(region: Region, work: Work) -> Iterator[Option]:
     costs, first = _Costs(region, work), region.streaming(1) if loops.can_stream(region) else None
     if first is not None:
-        carried, history = costs.mask(set(first.history)), np.array([first.history.get(v, 0) for v in costs.tensors])
+        carried, history = (
+            costs.mask(set(first.history)),
+            np.array([first.history.get(v, 0) for v in costs.tensors]),
+        )
     for band in _band_heights(region.strides):
         if (sliding := region.sliding(band)) is not None:
             yield costs.option(sliding, sliding.steps, costs.count - sliding.removed * costs.per_stride)
         if first is not None and first.history and (streaming := region.streaming(band)) is not None:
             rows = band * costs.per_stride
-            state, extended = costs.row_bytes * carried * (1 + history), costs.row_bytes * carried * (1 + history + rows)
-            copied = 2 * _COPIES_PER_CARRY * float((costs.row_bytes * carried) @ rows) + 4 * float(state.sum())
+            state, extended = (
+                costs.row_bytes * carried * (1 + history),
+                costs.row_bytes * carried * (1 + history + rows),
+            )
+            copied = 2 * _COPIES_PER_CARRY * float((costs.row_bytes * carried) @ rows) + 4 * float(
+                state.sum()
+            )
             overhead = _PER_BYTE * copied + 2 * _NODES_PER_PICK * _PER_NODE * float(carried.sum())
-            yield costs.option(streaming, streaming.steps, rows, 3 * float(state.sum()) + 2 * float(extended.max()), overhead)
+            yield costs.option(
+                streaming, streaming.steps, rows, 3 * float(state.sum()) + 2 * float(extended.max()), overhead
+            )
 
 
 def _unrolled(region: Region, work: Work) -> Iterator[Option]:
@@ -155,7 +180,14 @@ def _unrolled(region: Region, work: Work) -> Iterator[Option]:
     fewest_rows = min(region.rows[value].count for value in region.outputs)
     for bands in sorted({-(-fewest_rows // height) for height in _band_heights(fewest_rows)} - {1}):
         if bands * len(region.layers) <= _MOST_UNROLLED_NODES:
-            tallest = np.minimum(np.ceil(costs.count / fewest_rows * -(-fewest_rows // bands)) + margins, costs.count)
+            tallest = np.minimum(
+                np.ceil(costs.count / fewest_rows * -(-fewest_rows // bands)) + margins, costs.count
+            )
             average = np.minimum((costs.count + (bands - 1) * margins) / bands, costs.count)
             priced = costs.option(Unrolled(bands), bands, average)
-            yield Option(priced.plan, costs.option(priced.plan, bands, tallest).peak, priced.extra_time, priced.extra_multiply_adds)
+            yield Option(
+                priced.plan,
+                costs.option(priced.plan, bands, tallest).peak,
+                priced.extra_time,
+                priced.extra_multiply_adds,
+            )

@@ -112,7 +112,11 @@ class Planner:
     def within(self, limit: int) -> Plan | None:
         """The cheapest plan whose peak is at most `limit`."""
         while (plan := self._cheapest(limit)) is not None:
-            unfit = [c for c in plan.choices if isinstance(p := c.option.plan, Unrolled) and not c.region.parts(shares(p))]
+            unfit = [
+                c
+                for c in plan.choices
+                if isinstance(p := c.option.plan, Unrolled) and not c.region.parts(shares(p))
+            ]
             if not unfit:
                 return plan
             for choice in unfit:  # rare, and too slow to find out for every option
@@ -154,7 +158,11 @@ class Planner:
             if choice.peak == plan.peak:
                 held = [v for v, (first, last) in self.run.spans.items() if first < choice.start <= last]
                 return max((*held, *choice.region.outputs), key=values.nominal_bytes)
-        return next(iter(self.run.alive_at(self.run.live.index(plan.peak))), None) if plan.peak in self.run.live else None
+        return (
+            next(iter(self.run.alive_at(self.run.live.index(plan.peak))), None)
+            if plan.peak in self.run.live
+            else None
+        )
 
 
 def shares(plan: Unrolled) -> list[Fraction]:

@@ -51,14 +51,21 @@ def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
     def apply(start: int, region: Region) -> SplitRegion:
         span = start / len(order), (start + len(region.layers)) / len(order)
         done = placing.replace_region(
-            editor, region, lambda _: unrolled.write(editor, region, ratio.shares, ratio.devices), "ratio", len(ratio.shares), span
+            editor,
+            region,
+            lambda _: unrolled.write(editor, region, ratio.shares, ratio.devices),
+            "ratio",
+            len(ratio.shares),
+            span,
         )
         return replace(done, axis=ratio.axis)
 
     return [apply(start, region) for start, region in reversed(chosen)][::-1]
 
 
-def _regions(row_map: RowMap, layers: list[Layer | None], shares: Sequence[Fraction]) -> Iterator[tuple[int, Region]]:
+def _regions(
+    row_map: RowMap, layers: list[Layer | None], shares: Sequence[Fraction]
+) -> Iterator[tuple[int, Region]]:
     """Each is as long as its overlap allows."""
     start = 0
     while start < len(layers):
@@ -91,14 +98,26 @@ def _nothing_to_split(graph: ir.Graph, ratio: Ratio) -> Exception:
     convolutions = [node for node in graph if nodes.op(node) in SEEDS and nodes.op(node) in _CONVOLUTIONS]
     if not convolutions:
         return UnmetError("the model has no convolution to split")
-    shapes = [(known, _axis(ratio.axis, node) or 0) for node in convolutions if (known := values.dims(node.outputs[0]))]
-    lengths = [known[axis] for known, axis in shapes if all(isinstance(d, int) for d in (known[axis], *known[1:]))]
+    shapes = [
+        (known, _axis(ratio.axis, node) or 0)
+        for node in convolutions
+        if (known := values.dims(node.outputs[0]))
+    ]
+    lengths = [
+        known[axis] for known, axis in shapes if all(isinstance(d, int) for d in (known[axis], *known[1:]))
+    ]
     if not lengths:
-        return UsageError(f"the convolutions have dynamic shapes, so {ratio.axis} cannot be cut; pin them with --input-shape")
+        return UsageError(
+            f"the convolutions have dynamic shapes, so {ratio.axis} cannot be cut; pin them with --input-shape"
+        )
     return too_many_parts(ratio, max(length for length in lengths if isinstance(length, int)))
 
 
 def too_many_parts(ratio: Ratio, longest: int) -> UsageError:
     kind = {"n": "images in the batch", "h": "rows", "w": "columns"}.get(ratio.axis, "channels or groups")
-    problem = f"there are more parts ({len(ratio.shares)}) than" if len(ratio.shares) > longest else "a share is too small for the"
+    problem = (
+        f"there are more parts ({len(ratio.shares)}) than"
+        if len(ratio.shares) > longest
+        else "a share is too small for the"
+    )
     return UsageError(f"{problem} {kind}: no convolution has more than {longest}, so a part would be empty")

@@ -36,7 +36,9 @@ def stage(editor: Editor, row_map: RowMap) -> list[Staged]:
         if rows is None or rows.axis not in axes or len(axes) < 2 or values.dtype(x) is not ir.DataType.FLOAT:
             continue
         if not quantization.dq_of(x):  # a second op would take it out of its group
-            per_row = build.reduce(editor.before(node), _PER_ROW[nodes.op(node)], x, [a for a in axes if a != rows.axis])
+            per_row = build.reduce(
+                editor.before(node), _PER_ROW[nodes.op(node)], x, [a for a in axes if a != rows.axis]
+            )
             editor.set_input(node, 0, per_row)
             staged.append(Staged(editor.added[-1], node))
     return staged

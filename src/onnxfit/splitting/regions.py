@@ -56,7 +56,9 @@ class Region:
     def __init__(self, row_map: RowMap, layers: Sequence[Layer]) -> None:
         self.layers, self.rows = layers, row_map.rows
         written = dict.fromkeys(value for layer in layers for value in layer.unit.writes)
-        self.inputs = list(dict.fromkeys(v for layer in layers for v in layer.cut.values() if v not in written))
+        self.inputs = list(
+            dict.fromkeys(v for layer in layers for v in layer.cut.values() if v not in written)
+        )
         inside = {layer.unit for layer in layers}
         self.outputs = [
             value
@@ -66,13 +68,17 @@ class Region:
             or any(unit not in inside and value in unit.reads for unit in row_map.graph.consumers[layer.unit])
         ]
         densities = [self.rows[value].density for value in (*self.inputs, *written)]
-        stride = Fraction(math.lcm(*(d.denominator for d in densities)), math.gcd(*(d.numerator for d in densities)))
+        stride = Fraction(
+            math.lcm(*(d.denominator for d in densities)), math.gcd(*(d.numerator for d in densities))
+        )
         self.per_stride = {
             value: density.numerator * stride.numerator // (density.denominator * stride.denominator)
             for value, density in zip((*self.inputs, *written), densities)
         }
         self.is_valid = bool(self.outputs) and not any(
-            value in written and value not in layer.cut.values() for layer in layers for value in layer.unit.reads
+            value in written and value not in layer.cut.values()
+            for layer in layers
+            for value in layer.unit.reads
         )
 
     @property
@@ -108,13 +114,18 @@ class Region:
         cuts = {value: borders(self.rows[value].count, shares) for value in self.outputs}
         if not all(all(ranges) for ranges in cuts.values()):
             return None
-        found = [self.needs({value: cuts[value][index] for value in cuts}, clip=True) for index in range(len(shares))]
+        found = [
+            self.needs({value: cuts[value][index] for value in cuts}, clip=True)
+            for index in range(len(shares))
+        ]
         return None if None in found else [part for part in found if part is not None]
 
     @cached_property
     def margins(self) -> dict[ir.Value, tuple[int, int]]:
         """The rows above and below a band, of any height, that each tensor has to have."""
-        needed = self.needs({value: range(self.per_stride[value]) for value in self.outputs}, clip=False) or {}
+        needed = (
+            self.needs({value: range(self.per_stride[value]) for value in self.outputs}, clip=False) or {}
+        )
         return {value: (-rows.start, rows.stop - self.per_stride[value]) for value, rows in needed.items()}
 
     @cached_property
@@ -128,7 +139,11 @@ class Region:
             window = layer.reach.window
             for value in layer.cut.values():
                 shortest[value] = max(shortest[value], window.pad_before + 1, window.pad_after + 1)
-        return halo, free, min((self.rows[value].count - rows) // per[value] for value, rows in shortest.items())
+        return (
+            halo,
+            free,
+            min((self.rows[value].count - rows) // per[value] for value, rows in shortest.items()),
+        )
 
     def sliding(self, band: int) -> Sliding | None:
         halo, free, most = self._slack
@@ -146,7 +161,9 @@ class Region:
             lag.update(dict.fromkeys(layer.unit.writes, own))
             for value in layer.cut.values():
                 behind = -lag[value] - reach.rows_read(range(-own, 1 - own)).start
-                if reach.border is Border.ZERO or (value not in self.inputs and (behind > 0 or reach.border is Border.EDGE)):
+                if reach.border is Border.ZERO or (
+                    value not in self.inputs and (behind > 0 or reach.border is Border.EDGE)
+                ):
                     history[value] = max(history.get(value, 0), behind)
         return lag, history
 

@@ -49,7 +49,11 @@ class RowMap:
             for value in unit.reads:
                 self._readers.setdefault(value, []).append(unit)
         for family, unit in enumerate(self.graph.units):
-            if unit not in self.layers and nodes.op(unit.node) in SEEDS and (axis := choose_axis(unit.node)) is not None:
+            if (
+                unit not in self.layers
+                and nodes.op(unit.node) in SEEDS
+                and (axis := choose_axis(unit.node)) is not None
+            ):
                 self._spread(unit, axis, family)
 
     def _spread(self, seed: Unit, axis: int, family: int) -> None:
@@ -66,16 +70,22 @@ class RowMap:
         for unit in self._readers.get(value, ()):
             for axis in range(values.rank(unit.node.outputs[0]) or 0) if unit not in self.layers else ():
                 local = locality.locality(unit.node, axis)
-                if local and any(_source(unit, i) is value and own == rows.axis for i, own in local.inputs.items()):
+                if local and any(
+                    _source(unit, i) is value and own == rows.axis for i, own in local.inputs.items()
+                ):
                     yield unit, axis, rows.density * local.reach.scale
 
     def _admit(self, unit: Unit, axis: int, density: Fraction, family: int) -> list[ir.Value]:
         """Returns the tensors that are new. A unit that disagrees with what is known stays whole."""
-        if any(values.rank(value) is None for value in unit.writes) or not (local := locality.locality(unit.node, axis)):
+        if any(values.rank(value) is None for value in unit.writes) or not (
+            local := locality.locality(unit.node, axis)
+        ):
             return []
         cut = {index: _source(unit, index) for index in local.inputs}
         members = [(q, axis) for q in unit.group.qs] if unit.group else []
-        members += [(dq, own) for i, own in local.inputs.items() if unit.group and (dq := unit.group.dq_at(i))]
+        members += [
+            (dq, own) for i, own in local.inputs.items() if unit.group and (dq := unit.group.dq_at(i))
+        ]
         if any(locality.locality(member, own) is None for member, own in members):
             return []
         wanted = [(value, axis, density) for value in unit.writes]
@@ -85,7 +95,12 @@ class RowMap:
             known = values.dims(value) or ()
             count = known[own]
             dynamic = [a for a, dim in enumerate(known) if not isinstance(dim, int)]
-            if not isinstance(count, int) or 0 in known or dynamic not in ([], [0]) or values.dtype(value) is None:
+            if (
+                not isinstance(count, int)
+                or 0 in known
+                or dynamic not in ([], [0])
+                or values.dtype(value) is None
+            ):
                 return []
             rows = Rows(own, count, rate, family)
             if found.setdefault(value, self.rows.get(value, rows)) != rows:

@@ -36,7 +36,10 @@ class _Writer:
         self.editor, self.node, self.x = editor, node, nodes.required(node)
 
     def __call__(self, op: str, *operands: ir.Value | float | Array | None) -> ir.Value:
-        inputs = (o if o is None or isinstance(o, ir.Value) else self.editor.constant_like(self.x, o) for o in operands)
+        inputs = (
+            o if o is None or isinstance(o, ir.Value) else self.editor.constant_like(self.x, o)
+            for o in operands
+        )
         return self.editor.op(op, *inputs)
 
     def get(self, name: str, default: float) -> float:
@@ -119,8 +122,12 @@ _EXPONENTIAL = "Min Div Exp Sub Mul Relu Add"
 
 RECIPES = {
     "ReduceL1": Recipe("Abs ReduceSum", lambda w: w.reduce("ReduceSum", w("Abs", w.x)), _has_axes),
-    "ReduceSumSquare": Recipe("Mul ReduceSum", lambda w: w.reduce("ReduceSum", w("Mul", w.x, w.x)), _has_axes),
-    "ReduceL2": Recipe("Mul ReduceSum Sqrt", lambda w: w("Sqrt", w.reduce("ReduceSum", w("Mul", w.x, w.x))), _has_axes),
+    "ReduceSumSquare": Recipe(
+        "Mul ReduceSum", lambda w: w.reduce("ReduceSum", w("Mul", w.x, w.x)), _has_axes
+    ),
+    "ReduceL2": Recipe(
+        "Mul ReduceSum Sqrt", lambda w: w("Sqrt", w.reduce("ReduceSum", w("Mul", w.x, w.x))), _has_axes
+    ),
     "ReduceLogSum": Recipe("ReduceSum Log", lambda w: w("Log", w.reduce("ReduceSum", w.x)), _has_axes),
     "GlobalAveragePool": Recipe("ReduceMean", lambda w: w.reduce("ReduceMean", w.x), _has_axes),
     "GlobalMaxPool": Recipe("ReduceMax", lambda w: w.reduce("ReduceMax", w.x), _has_axes),
@@ -137,7 +144,8 @@ RECIPES = {
         lambda node: nodes.attribute(node, "alpha", 1) > 0,
     ),
     "Selu": Recipe(
-        _EXPONENTIAL, lambda w: w("Mul", w.exponential_unit(w.get("alpha", 1.6732632), 1), w.get("gamma", 1.050701))
+        _EXPONENTIAL,
+        lambda w: w("Mul", w.exponential_unit(w.get("alpha", 1.6732632), 1), w.get("gamma", 1.050701)),
     ),
     "LeakyRelu": Recipe("Relu Sub Mul Add", lambda w: w.leaky(w.get("alpha", 0.01))),
     "PRelu": Recipe("Relu Sub Mul Add", lambda w: w.leaky(w.node.inputs[1])),
@@ -150,9 +158,11 @@ RECIPES = {
     "LayerNormalization": Recipe(
         "ReduceMean Sub Mul Add Sqrt Div",
         _layer_norm,
-        lambda node: len(nodes.results(node)) == 1
-        and values.dtype(node.inputs[0]) is ir.DataType.FLOAT
-        and values.rank(node.inputs[0]) is not None,
+        lambda node: (
+            len(nodes.results(node)) == 1
+            and values.dtype(node.inputs[0]) is ir.DataType.FLOAT
+            and values.rank(node.inputs[0]) is not None
+        ),
     ),
     **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), Recipe("Reshape", _as_reshape, _is_static)),
 }
@@ -199,6 +209,8 @@ def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
         spread = editor.derived([weights.stored(weight)], spread_out, (*shape[:2], *kernel))
         if dq is not None:
             spread = editor.copy(dq, [spread, *dq.inputs[1:]]).outputs[0]
-        return editor.copy(node, [node.inputs[0], spread, *node.inputs[2:]], dilations=None, kernel_shape=kernel).outputs[0]
+        return editor.copy(
+            node, [node.inputs[0], spread, *node.inputs[2:]], dilations=None, kernel_shape=kernel
+        ).outputs[0]
 
     return Selection.replacing(node, write)

@@ -24,7 +24,10 @@ class Filter:
     single_consumer: bool = False
 
     def passes(self, node: ir.Node) -> bool:
-        if self.input_types is not None and type_name(values.dtype(nodes.operand(node, 0))) not in self.input_types:
+        if (
+            self.input_types is not None
+            and type_name(values.dtype(nodes.operand(node, 0))) not in self.input_types
+        ):
             return False
         return not self.single_consumer or all(values.use_count(value) == 1 for value in nodes.results(node))
 
@@ -71,7 +74,12 @@ class Target:
 
     @property
     def takes_everything(self) -> bool:
-        return self.takes_unlisted_ops and not self.ops and not self.without_ops and self.every_op == Conditions()
+        return (
+            self.takes_unlisted_ops
+            and not self.ops
+            and not self.without_ops
+            and self.every_op == Conditions()
+        )
 
     @cached_property
     def manager(self) -> selectors.SelectorManager:
@@ -90,7 +98,9 @@ class Target:
         return (conditions := self.conditions(op)) is not None and conditions.takes_tensor(tensor)
 
     def allows(self, op: str, attribute: str, value: object) -> bool:
-        return (conditions := self.conditions(op)) is not None and value in conditions.attributes.get(attribute, (value,))
+        return (conditions := self.conditions(op)) is not None and value in conditions.attributes.get(
+            attribute, (value,)
+        )
 
     def refuses_rank(self, rank: int) -> bool:
         conditions = self.conditions("Transpose")
@@ -115,7 +125,10 @@ class Target:
             found = [refusal for refusal in found if refusal.cause != "element type"]
         for member in (member for body in nodes.bodies(node) for member in body):
             if reason := self.refusal(member):
-                return [*found, Refusal("subgraph", f"its body holds {member.op_type} '{nodes.label(member)}': {reason}")]
+                return [
+                    *found,
+                    Refusal("subgraph", f"its body holds {member.op_type} '{nodes.label(member)}': {reason}"),
+                ]
         return found
 
 

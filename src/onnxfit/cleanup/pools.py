@@ -1,0 +1,57 @@
+"""Pools whose output shape runtimes and shape inference disagree on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.ops import families, windows
+from onnxfit.ops.parameters import Span
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
+
+
+class SettleCeilMode(NodeOptimizer):
+    """Respells a ceil_mode pool whose last window starts in the padding, so that its inferred shape is right.
+
+    Runtimes drop that window, and before opset 22 shape inference counts it. The wrong shape would
+    stop the model from loading as soon as another pass made a later shape constant.
+    """
+
+    name = "ceil-mode"
+
+    def rules(self) -> Mapping[str, Rule]:
+        return dict.fromkeys(families.POOL, _dropped_window)
+
+
+def _dropped_window(node: ir.Node, _: Context) -> Decision:
+    resolved, known = windows.windows(node), values.dims(node.inputs[0])
+    if not nodes.attribute(node, "ceil_mode") or nodes.opset(node) >= 22 or resolved is None or known is None:
+        return None
+    unread: dict[int, Span] = {}
+    trimmed = list(resolved)
+    for index, (window, length) in enumerate(zip(resolved, known[2:])):
+        count = window.output_length(length, ceil=True)
+        if (
+            isinstance(length, int)
+            and isinstance(count, int)
+            and count > 1
+            and window.starts_outside(count - 1, length)
+        ):
+            end = window.rows_read(range(count - 1)).stop
+            trimmed[index] = replace(window, pad_after=max(0, end - length))
+            unread.update({2 + index: Span(0, end)} if end < length else {})
+    if trimmed == resolved and not unread:
+        return None
+    if unread and len(nodes.results(node)) > 1:
+        return Declined(node, "its indices would change if the unread rows were cut off")
+
+    def write(editor: Editor) -> list[ir.Value]:
+        x = build.slice_(editor, nodes.required(node), unread)
+        return list(editor.copy(node, [x], pads=windows.pads_attribute(trimmed), auto_pad=None).outputs)
+
+    return Selection.replacing(node, write)

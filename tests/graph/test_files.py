@@ -1,0 +1,160 @@
+import errno
+import os
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from support.models import assert_same_outputs, draw, fit, ops, parse, run
+
+import onnxfit
+from onnxfit import limits
+from onnxfit.graph import save, tensors
+
+LAYER = "g (float[2,32] x) => (float[2,48] y) { t = Transpose ($w)  p = MatMul (x, t)  y = Relu (p) }"
+
+
+def layer():
+    return parse(LAYER, w=(48, 32))
+
+
+def external(path, location="weights.bin"):
+    path.parent.mkdir(exist_ok=True)
+    onnx.save(layer(), path, save_as_external_data=True, location=location)
+    return path
+
+
+def listing(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_external_weights_stay_lazy_and_follow_the_model_to_another_folder(tmp_path):
+    result = onnxfit.optimize(external(tmp_path / "a" / "in.onnx"))
+    assert all(map(tensors.is_on_disk, save.weights(result.ir_model).values()))
+    result.save(tmp_path / "out.onnx")
+    (tmp_path / "a" / "weights.bin").unlink()
+    np.testing.assert_array_equal(run(tmp_path / "out.onnx", draw(layer())), run(layer(), draw(layer())))
+    assert_same_outputs(layer(), result.model)
+
+
+def test_the_output_may_be_the_input(tmp_path):
+    path = external(tmp_path / "m.onnx", "m.onnx.data")
+    for _ in range(2):
+        onnxfit.optimize(path).save(path)
+    assert sorted(listing(tmp_path)) == ["m.onnx", "m.onnx.data"]
+    assert_same_outputs(layer(), onnx.load(path))
+
+
+def test_the_inputs_data_file_is_never_overwritten_for_another_model(tmp_path):
+    source = external(tmp_path / "original.onnx", "m.onnx.data")
+    before, result = listing(tmp_path), onnxfit.optimize(source)
+    result.save(tmp_path / "m.onnx")
+    assert listing(tmp_path).items() > before.items()
+    with pytest.raises(onnxfit.UsageError, match="input model's weights"):
+        result.save(tmp_path / "m.onnx.data")
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+@pytest.mark.parametrize(("call", "nth"), [("fsync", 1), ("replace", 1), ("replace", 2), ("replace", 3)])
+def test_a_failure_while_saving_leaves_everything_as_it_was(tmp_path, monkeypatch, failure, call, nth):
+    path = external(tmp_path / "m.onnx", "m.onnx.data")
+    before, result, real, calls = (
+        listing(tmp_path),
+        onnxfit.optimize(path, verify=False),
+        getattr(os, call),
+        [],
+    )
+
+    def failing(*arguments):
+        calls.append(arguments)
+        if len(calls) == nth:
+            raise failure
+        return real(*arguments)
+
+    monkeypatch.setattr(os, call, failing)
+    with pytest.raises((KeyboardInterrupt, onnxfit.UsageError)):
+        result.save(path)
+    assert listing(tmp_path) == before
+
+
+def test_external_data_outside_the_folder_is_refused(tmp_path):
+    path = external(tmp_path / "a" / "m.onnx")
+    (tmp_path / "a" / "weights.bin").rename(tmp_path / "weights.bin")
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "../weights.bin"
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(onnxfit.ModelError, match="outside the model's folder"):
+        onnxfit.load(path)
+
+
+def test_text_is_read_and_written(tmp_path):
+    (tmp_path / "in.ONNXTXT").write_text(
+        "\ufeff" + onnx.printer.to_text(parse("g (float[2] x) => (float[2] y) { y = Add (x, $w) }", w=0.5))
+    )
+    onnxfit.optimize(tmp_path / "in.ONNXTXT").save(tmp_path / "out.onnxtxt")
+    assert ops(onnx.parser.parse_model((tmp_path / "out.onnxtxt").read_text())) == ["Add"]
+
+
+def test_arguments_are_never_changed_and_give_the_same_bytes():
+    proto, loaded = layer(), ir.from_proto(layer())
+    results = [onnxfit.optimize(source).model for source in (proto, loaded, proto)]
+    assert (proto, ir.to_proto(loaded)) == (layer(), ir.to_proto(ir.from_proto(layer())))
+    assert results[0] == results[1] == results[2]
+
+
+def test_metadata_and_symbolic_dims_stay():
+    model = parse("g (float[batch,3] x) => (float[rows,3] y) { a = Identity (x)  y = Relu (a) }")
+    model.doc_string, model.producer_name = "what it does", "an exporter"
+    model.metadata_props.add(key="labels", value="cat,dog")
+    result = fit(model).model
+    assert (result.doc_string, result.producer_name, result.metadata_props) == (
+        model.doc_string,
+        model.producer_name,
+        model.metadata_props,
+    )
+    assert (result.graph.input, result.graph.output, result.opset_import) == (
+        model.graph.input,
+        model.graph.output,
+        model.opset_import,
+    )
+
+
+def test_a_sparse_weight_stays_sparse():
+    model = parse("g (float[400] x) => (float[400] y) { a = Identity (x)  y = Add (a, w) }")
+    parts = onnx.numpy_helper.from_array(np.float32([5]), "w"), onnx.numpy_helper.from_array(np.int64([7]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [400]))
+    result = onnxfit.optimize(model)
+    assert (result.model.graph.sparse_initializer, result.report.verification.status) == (
+        model.graph.sparse_initializer,
+        "verified",
+    )
+
+
+def test_weights_listed_as_inputs():
+    model = parse("g (float[2,32] x, float[32,4] w) => (float[2,4] y) { y = MatMul (x, $w) }", w=(32, 4))
+    result = onnxfit.optimize(model)
+    assert [value.name for value in result.model.graph.input] == ["x"]
+    assert "--keep-initializer-inputs" in result.report.notes[0]
+    assert len(fit(model, keep_initializer_inputs=True).model.graph.input) == 2
+
+
+def test_a_deep_chain_needs_no_recursion():
+    nodes = [
+        onnx.helper.make_node("Transpose" if i % 2 else "Sin", [f"t{i}"], [f"t{i + 1}"]) for i in range(3000)
+    ]
+    model = parse("g (float[2,3] t0) => (float[2,3] t3000) { t3000 = Sin (t0) }")
+    del model.graph.node[:]
+    model.graph.node.extend(reversed(nodes))
+    assert ops(onnxfit.optimize(model, verify=False)) == ["Sin"] * 1500
+
+
+def test_limits_are_refused(monkeypatch):
+    body = "n = Neg (x)"
+    for depth in range(limits.MAX_NESTING + 1):
+        inner = body.partition(" ")[0]
+        body = f"r{depth} = If (c) <then_branch = t () => (float[1] {inner}) {{ {body} }}, else_branch = e () => (float[1] o) {{ o = Abs (x) }}>"
+    with pytest.raises(onnxfit.ModelError, match="nests subgraphs"):
+        onnxfit.load(parse(f"g (bool c, float[1] x) => (float[1] r{depth}) {{ {body} }}"))
+    monkeypatch.setattr(limits, "MAX_NODES", 2)
+    with pytest.raises(onnxfit.ModelError, match="limit of 2 nodes"):
+        onnxfit.load(layer())

@@ -63,9 +63,7 @@ def build(int8: bool = False) -> onnx.ModelProto:
         x = c.op("Add", x, c.conv(inner, WIDTH, WIDTH, 1))
     c.op("Sigmoid", c.conv(x, WIDTH, 1, 3, stride=2))
     c.graph.node[-1].output[0] = "heatmap"
-    c.graph.input.append(
-        helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["batch", SIDE, SIDE, 3])
-    )
+    c.graph.input.append(helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["batch", SIDE, SIDE, 3]))
     c.graph.output.append(
         helper.make_tensor_value_info("heatmap", onnx.TensorProto.FLOAT, ["batch", SIDE // 2, SIDE // 2, 1])
     )

@@ -17,9 +17,7 @@ def test_the_cut_equals_an_independent_max_flow(seed):
         oracle.add_edge(tail, head, capacity=capacity)
     cost, on_sink_side = network.cut()
     assert cost == nx.maximum_flow_value(oracle, SOURCE, SINK)
-    assert cost == sum(
-        c for a, b, c in oracle.edges(data="capacity") if on_sink_side[b] and not on_sink_side[a]
-    )
+    assert cost == sum(c for a, b, c in oracle.edges(data="capacity") if on_sink_side[b] and not on_sink_side[a])
 
 
 def test_a_tensor_with_many_readers_pays_once():

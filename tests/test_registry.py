@@ -25,9 +25,7 @@ class DropSecondAbs(onnxfit.NodeOptimizer):
         if inner is None or inner.op_type != "Abs":
             return None
         return (
-            onnxfit.Selection.bypassing(node, node.inputs[0])
-            if self.really
-            else onnxfit.Declined(node, "told not to")
+            onnxfit.Selection.bypassing(node, node.inputs[0]) if self.really else onnxfit.Declined(node, "told not to")
         )
 
 

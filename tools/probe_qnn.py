@@ -35,9 +35,7 @@ TYPES = (
 _UNARY = """Abs Acos Asin Atan Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish Hardmax Identity IsInf
 IsNaN LeakyRelu Log LogSoftmax LpNormalization Mish Neg Not Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softmax
 Softplus Softsign Sqrt Tan Tanh ThresholdedRelu Flatten GlobalAveragePool GlobalMaxPool Transpose ArgMax ArgMin"""
-_BINARY = (
-    """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Xor"""
-)
+_BINARY = """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Xor"""
 _REDUCE = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 
 # x[dims] is an input, w[dims] a weight, b[dims] a bias, k[dims] a boolean input and n[dims] an index input.
@@ -136,9 +134,7 @@ def build(case: str, kind: str) -> onnx.ModelProto | None:
         role, numbers = match[1] or match[3], [int(number) for number in (match[2] or match[4]).split(",")]
         if role in "ifs":
             return constant(
-                np.array(
-                    numbers[0] if role == "s" else numbers, {"i": "int64", "f": "float32"}.get(role, real)
-                )
+                np.array(numbers[0] if role == "s" else numbers, {"i": "int64", "f": "float32"}.get(role, real))
             )
         narrow_weight = np.dtype("int8" if stored.kind == "i" else "uint8")
         dtype = {"k": np.dtype(bool), "n": np.dtype("int64")}.get(role, stored)
@@ -147,13 +143,9 @@ def build(case: str, kind: str) -> onnx.ModelProto | None:
             name = constant(np.ones(numbers, dtype))
         else:
             name = f"x{len(graph.input)}"
-            graph.input.append(
-                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), numbers)
-            )
+            graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), numbers))
         wrapped = quantized and role in "xwb"
-        return (
-            convert("DequantizeLinear", name, dtype, 2.0 ** (-16 if role == "b" else -8)) if wrapped else name
-        )
+        return convert("DequantizeLinear", name, dtype, 2.0 ** (-16 if role == "b" else -8)) if wrapped else name
 
     outputs = ["y", "z"] if case.startswith(("Split", "TopK")) else ["y"]
     graph.node.append(onnx.parser.parse_node(f"[probe] {', '.join(outputs)} = {_OPERAND.sub(operand, case)}"))
@@ -192,9 +184,7 @@ def main(ops: list[str]) -> int:
         answers = list(probe(case))
         wrong = [kind for kind, taken, predicted in answers if taken != predicted]
         agreed, total = agreed + len(answers) - len(wrong), total + len(answers)
-        takes, refuses = (
-            " ".join(kind for kind, taken, _ in answers if taken == wanted) for wanted in (True, False)
-        )
+        takes, refuses = (" ".join(kind for kind, taken, _ in answers if taken == wanted) for wanted in (True, False))
         print(f"{case}\n    takes: {takes}\n    refuses: {refuses}", flush=True)
         if wrong:
             print(f"    THE PROFILE IS WRONG FOR: {' '.join(wrong)}")

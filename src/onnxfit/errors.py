@@ -28,6 +28,4 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     if nearest := difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5):
         return UsageError(f"unknown {kind} '{name}'; did you mean '{choices[nearest[0]]}'?")
     listed = ", ".join(list(choices.values())[:12]) + (", ..." if len(choices) > 12 else "")
-    return UsageError(
-        f"unknown {kind} '{name}'; " + (f"choose from {listed}" if listed else "there are none")
-    )
+    return UsageError(f"unknown {kind} '{name}'; " + (f"choose from {listed}" if listed else "there are none"))

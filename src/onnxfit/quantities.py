@@ -16,7 +16,7 @@ def parse_bytes(text: str) -> int:
     if not (match := _SIZE.fullmatch(spelled)) or float(match[1]) <= 0:
         raise UsageError(f"'{text}' is not a size; write it like 64MiB, 1.5GB or 65536")
     base = 1000 if spelled.endswith("b") and not match[3] else 1024
-    return round(float(match[1]) * base ** (" kmgt".index(match[2] or " ")))
+    return round(float(match[1]) * math.pow(base, " kmgt".index(match[2] or " ")))
 
 
 def format_bytes(count: int) -> str:

@@ -121,21 +121,13 @@ def _spelling(name: str) -> str:
 
 def _like(default: Any, value: Any, key: str) -> Any:
     if isinstance(default, tuple):
-        items = (
-            value.split(",")
-            if isinstance(value, str)
-            else value
-            if isinstance(value, list | tuple)
-            else [value]
-        )
+        items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
         return tuple(item.strip() if isinstance(item, str) else item for item in items)
     if not isinstance(value, str) or not isinstance(default, int | float):
         return value
     try:
         return (
-            {"true": True, "false": False}[value.strip().lower()]
-            if isinstance(default, bool)
-            else type(default)(value)
+            {"true": True, "false": False}[value.strip().lower()] if isinstance(default, bool) else type(default)(value)
         )
     except (KeyError, ValueError):
         raise UsageError(f"option {key} has to be of type {type(default).__name__}, not '{value}'") from None

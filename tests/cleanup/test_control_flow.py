@@ -10,9 +10,7 @@ BRANCHES = """y = If ({}) <then_branch = t () => (float[3] p) {{ p = Relu (x) }}
 
 @pytest.mark.parametrize(("condition", "left"), [(True, "Relu"), (False, "Neg")])
 def test_a_constant_if_is_inlined(condition, left):
-    assert ops(
-        fit(f"g (float[3] x) => (float[3] y) {{ {BRANCHES.format('$c')} }}", weights={"c": condition})
-    ) == [left]
+    assert ops(fit(f"g (float[3] x) => (float[3] y) {{ {BRANCHES.format('$c')} }}", weights={"c": condition})) == [left]
 
 
 def test_an_if_on_an_input_stays():

@@ -132,9 +132,7 @@ FIRES = {
         ),
         ("r = Relu (x)  n = Neg (x)  s = Relu (n)  m = Mul (s, $c)  y = Sub (r, m)", "PRelu"),
     ],
-    "fuse-layer-norm": [
-        (NORMALIZED.format("$last") + "  k = Mul (n, $row)  y = Add (k, $row)", "LayerNormalization")
-    ],
+    "fuse-layer-norm": [(NORMALIZED.format("$last") + "  k = Mul (n, $row)  y = Add (k, $row)", "LayerNormalization")],
 }
 
 DECLINES = {
@@ -158,9 +156,7 @@ DECLINES = {
         ('p = Pad <mode = "reflect"> (x, $pads)  y = Conv (p, $w)', "fill"),
         ("p = Pad (x, $pads)  y = AveragePool <kernel_shape = [4,4], pads = [1,1,1,1]> (p)", "own padding"),
     ],
-    "fuse-gemm": [
-        ("f = Flatten <axis = 3> (x)  p = MatMul (f, $m)  a = Add (p, $b)  y = Mul (a, p)", "other readers")
-    ],
+    "fuse-gemm": [("f = Flatten <axis = 3> (x)  p = MatMul (f, $m)  a = Add (p, $b)  y = Mul (a, p)", "other readers")],
     "flatten-linear": [("p = MatMul (x, $m)  a = Add (p, $b)  y = Reshape (a, $flat)", "")],
     "fuse-activations": [(ERF.format("$rough"), "")],
     "fuse-layer-norm": [(NORMALIZED.format("$i1") + "  y = Relu (n)", "only over the last axes")],
@@ -170,9 +166,7 @@ DECLINES = {
 def fitted(body, shape, **options):
     weights = WEIGHTS | {"row": (shape[-1],), "m": (shape[-1], 4)}
     model = parse(f"g (float{list(shape)} x) => (y) {{ {body} }}", options.pop("opset", 21), **weights)
-    model.graph.output[0].type.CopyFrom(
-        onnx.helper.make_tensor_type_proto(1, run(model, draw(model))[0].shape)
-    )
+    model.graph.output[0].type.CopyFrom(onnx.helper.make_tensor_type_proto(1, run(model, draw(model))[0].shape))
     return model, fit(model, **options)
 
 
@@ -210,9 +204,7 @@ def test_nothing_is_fused_into_an_op_that_the_opset_or_the_target_lacks(options)
     assert "lacks Gelu" in declined(result, "fuse-activations")
 
 
-@pytest.mark.parametrize(
-    ("length", "expected"), [(6, ["Slice", "MaxPool", "Reshape"]), (7, ["MaxPool", "Reshape"])]
-)
+@pytest.mark.parametrize(("length", "expected"), [(6, ["Slice", "MaxPool", "Reshape"]), (7, ["MaxPool", "Reshape"])])
 def test_a_ceil_mode_window_in_the_padding_does_not_break_a_folded_shape(length, expected):
     text = f"""g (float[2,1,{length}] x) => (float[2,a,b] y) {{
         p = MaxPool <kernel_shape = [1], strides = [3], ceil_mode = 1> (x)

@@ -139,9 +139,7 @@ def test_weights_listed_as_inputs():
 
 
 def test_a_deep_chain_needs_no_recursion():
-    nodes = [
-        onnx.helper.make_node("Transpose" if i % 2 else "Sin", [f"t{i}"], [f"t{i + 1}"]) for i in range(3000)
-    ]
+    nodes = [onnx.helper.make_node("Transpose" if i % 2 else "Sin", [f"t{i}"], [f"t{i + 1}"]) for i in range(3000)]
     model = parse("g (float[2,3] t0) => (float[2,3] t3000) { t3000 = Sin (t0) }")
     del model.graph.node[:]
     model.graph.node.extend(reversed(nodes))

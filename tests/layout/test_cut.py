@@ -13,9 +13,7 @@ LAST, FIRST = "Transpose <perm = [0,2,3,1]>", "Transpose <perm = [0,3,1,2]>"
 def typed(body, shape, opset=21, **weights):
     """A model from x to y, with the output's shape as the runtime finds it."""
     model = parse(f"g (float{list(shape)} x) => (y) {{ {body} }}", opset, **weights)
-    model.graph.output[0].type.CopyFrom(
-        onnx.helper.make_tensor_type_proto(1, run(model, draw(model))[0].shape)
-    )
+    model.graph.output[0].type.CopyFrom(onnx.helper.make_tensor_type_proto(1, run(model, draw(model))[0].shape))
     return model
 
 
@@ -95,9 +93,7 @@ def test_channels_first_ops_take_their_channels_last_form_if_they_have_one(body,
 @SHAPES
 def test_softmax_before_opset_13_is_fixed(shape):
     assert (
-        ops(fit(typed(f"t = {LAST} (x)  u = Softmax <axis = 2> (t)  y = {FIRST} (u)", shape, 11))).count(
-            "Transpose"
-        )
+        ops(fit(typed(f"t = {LAST} (x)  u = Softmax <axis = 2> (t)  y = {FIRST} (u)", shape, 11))).count("Transpose")
         == 2
     )
 
@@ -125,20 +121,16 @@ def test_the_cut_sees_through_merged_axes_to_the_narrowest_tensor(dims):
 
 
 def test_a_gemm_on_flattened_pixels_becomes_a_conv():
-    body = f"t = {LAST} (x)  r = Reshape (t, $flat)  g = Gemm <transB = 1> (r, $m, $c)  u = Reshape (g, $image)  y = {FIRST} (u)"
-    result = fit(
-        typed(body, (1, 4, 5, 6), flat=[30, 4], image=[1, 5, 6, 4], **WEIGHTS), skip="absorb-transposes"
-    )
-    assert ops(result, without=["Reshape"]) == ["Conv"]
+    body = f"t = {LAST} (x)  r = Reshape (t, $flat)  a = Relu (r)  g = Gemm <transB = 1> (a, $m, $c)  e = Elu (g)  u = Reshape (e, $image)  y = {FIRST} (u)"
+    result = fit(typed(body, (1, 4, 5, 6), flat=[30, 4], image=[1, 5, 6, 4], **WEIGHTS))
+    assert ops(result, without=["Reshape"]) == ["Relu", "Conv", "Elu"]
 
 
 @SHAPES
 @pytest.mark.parametrize("layer", ["MatMul (f, $w)", "Gemm <transB = 1> (f, $t)"])
 def test_the_next_layers_weights_absorb_a_transpose(layer, shape):
     size = int(np.prod(shape[1:]))
-    result = fit(
-        typed(f"p = {LAST} (x)  r = Relu (p)  f = Flatten (r)  y = {layer}", shape, w=(size, 3), t=(3, size))
-    )
+    result = fit(typed(f"p = {LAST} (x)  r = Relu (p)  f = Flatten (r)  y = {layer}", shape, w=(size, 3), t=(3, size)))
     assert "Transpose" not in ops(result)
 
 
@@ -234,9 +226,7 @@ def test_a_transpose_in_a_group_stays_in_one():
 
 
 def test_the_report_says_what_pins_each_transpose():
-    result = fit(
-        typed(f"t = {FIRST} (x)  r = Relu (t)  [first] y = Conv (r, $w)", (1, 5, 6, 4), w=(8, 4, 3, 3))
-    )
+    result = fit(typed(f"t = {FIRST} (x)  r = Relu (t)  [first] y = Conv (r, $w)", (1, 5, 6, 4), w=(8, 4, 3, 3)))
     (left,) = result.report.transposes
     assert (left.bytes, left.pinned_above, left.pinned_below) == (480, "input x", "Conv first")
 
@@ -274,9 +264,7 @@ def test_the_cut_equals_the_brute_force_optimum(seed):
             *outputs,
             *((source, chosen[index]) for index, pair in enumerate(sources, count) for source in pair),
         ]
-        return sum(
-            120 * rows[tensor] for tensor in {tensor for tensor, side in uses if side != chosen[tensor]}
-        )
+        return sum(120 * rows[tensor] for tensor in {tensor for tensor, side in uses if side != chosen[tensor]})
 
     result = fit(text, only="no-ops,transpose-cut")
     assert result.report.after.transposed_bytes == min(map(cost, itertools.product((0, 1), repeat=flexible)))

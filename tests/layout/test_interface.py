@@ -69,9 +69,7 @@ def test_one_and_three_spatial_axes(spatial):
     )
     x = np.random.default_rng(0).standard_normal((2, 3, *spatial)).astype(np.float32)
     result = onnxfit.optimize(model, input_layout="nhwc")
-    np.testing.assert_allclose(
-        run(result.model, {"x": np.moveaxis(x, 1, -1).copy()}), run(model, {"x": x}), atol=1e-6
-    )
+    np.testing.assert_allclose(run(result.model, {"x": np.moveaxis(x, 1, -1).copy()}), run(model, {"x": x}), atol=1e-6)
 
 
 @pytest.mark.parametrize("bgr", [False, True])

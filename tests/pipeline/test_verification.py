@@ -81,9 +81,7 @@ def test_token_ids_are_drawn_inside_their_table():
 )
 def test_tolerances_suit_the_type(kind, factor, options, status):
     name = "float" if kind is np.float32 else "float16"
-    a, b = (
-        parse(f"g ({name}[50] x) => ({name}[50] y) {{ y = Mul (x, $k) }}", k=kind(k)) for k in (1, factor)
-    )
+    a, b = (parse(f"g ({name}[50] x) => ({name}[50] y) {{ y = Mul (x, $k) }}", k=kind(k)) for k in (1, factor))
     assert onnxfit.verify(a, b, **options).report.status == status
 
 

@@ -125,16 +125,12 @@ def test_int8_inputs_and_outputs_keep_their_type():
         model(f"a = DequantizeLinear (x, $s, $i)  {CONV}  y = QuantizeLinear (p, $s, $i)", kind="int8"),
         target="cpu",
     )
-    assert zero_point_types(result, "QuantizeLinear") == [onnx.TensorProto.UINT8] * 2 + [
-        onnx.TensorProto.INT8
-    ]
+    assert zero_point_types(result, "QuantizeLinear") == [onnx.TensorProto.UINT8] * 2 + [onnx.TensorProto.INT8]
 
 
 @pytest.mark.parametrize("kind", [onnx.TensorProto.INT4, onnx.TensorProto.UINT4])
 def test_a_blocked_four_bit_matmul_fuses_and_folds(kind):
-    stored = (
-        np.random.default_rng(0).integers(0, 8, (48, 5)).astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
-    )
+    stored = np.random.default_rng(0).integers(0, 8, (48, 5)).astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
     body = "k = DequantizeLinear <axis = 0, block_size = 16> ($packed, $scales)  y = MatMul (x, k)"
     original = model(
         body,

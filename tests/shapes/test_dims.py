@@ -28,9 +28,7 @@ def test_what_may_differ_is_not_equal():
 @pytest.mark.parametrize("seed", range(30))
 def test_every_known_length_is_the_runtimes(seed):
     model, feeds = random_model(10_000 + seed)
-    inferred = {
-        value.name: values.dims(value) for node in onnxfit.load(model).graph for value in node.outputs
-    }
+    inferred = {value.name: values.dims(value) for node in onnxfit.load(model).graph for value in node.outputs}
     del model.graph.output[:]
     for name in inferred:
         model.graph.output.add(name=name)

@@ -43,8 +43,7 @@ def test_the_graph_does_not_grow_with_the_band_count():
 def test_an_accepted_budget_is_kept_when_measured():
     result = onnxfit.optimize(network(), memory_budget="12 MiB")
     measured = [
-        onnxfit.inspect(model, measure_memory=True).report.memory.measured
-        for model in (result.model, network())
+        onnxfit.inspect(model, measure_memory=True).report.memory.measured for model in (result.model, network())
     ]
     assert measured[0] <= 1.1 * 12 * MIB < measured[1]
 
@@ -54,9 +53,7 @@ def test_a_model_that_fits_is_not_changed():
 
 
 def test_a_budget_out_of_reach_names_the_lowest_and_its_tensor():
-    with pytest.raises(
-        onnxfit.UnmetError, match=r"lowest that can be reached .* set by the tensor 'y'"
-    ) as caught:
+    with pytest.raises(onnxfit.UnmetError, match=r"lowest that can be reached .* set by the tensor 'y'") as caught:
         onnxfit.optimize(network(), memory_budget="10KiB", verify=False)
     lowest = int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
     assert onnxfit.optimize(network(), memory_budget=lowest, verify=False).report.regions
@@ -81,18 +78,11 @@ def test_a_target_without_loops_gets_bands_in_order_and_in_groups():
         "narrow": quantized.WEIGHTS["w"].repeat(16, 1) // 8,
     }
     result = fit(quantized.model(body, (1, 4, 61, 32), **taps), target="qnn", memory_budget=48 << 10)
-    bands = [
-        int(p.value)
-        for n in all_nodes(result.model.graph)
-        for p in n.metadata_props
-        if p.key == "onnxfit.band"
-    ]
+    bands = [int(p.value) for n in all_nodes(result.model.graph) for p in n.metadata_props if p.key == "onnxfit.band"]
     assert "Loop" not in ops(result)
     assert (bands, len(set(bands)) > 1) == (sorted(bands), True)
     assert (result.report.memory_after.live_peak <= 48 << 10, result.report.placement.refused) == (True, [])
-    grouped = [
-        g for g in SelectorManager().groups(onnxfit.load(result.model).graph) if g.target.op_type == "Conv"
-    ]
+    grouped = [g for g in SelectorManager().groups(onnxfit.load(result.model).graph) if g.target.op_type == "Conv"]
     assert len(grouped) == ops(result).count("Conv")
 
 

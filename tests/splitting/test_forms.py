@@ -23,9 +23,7 @@ def split_by_hand(model, form, pick):
     editor, row_map = Editor(loaded), planner.row_map(loaded.graph)
     order = row_map.ordered()
     layers = [row_map.layers.get(unit) for unit in order]
-    stretches = [
-        layers[a:b] for a in range(len(layers)) for b in range(a + 1, len(layers) + 1) if all(layers[a:b])
-    ]
+    stretches = [layers[a:b] for a in range(len(layers)) for b in range(a + 1, len(layers) + 1) if all(layers[a:b])]
     for stretch in sorted(stretches, key=len, reverse=True):
         if len({row_map.rows[layer.unit.writes[0]].family for layer in stretch}) > 1:
             continue
@@ -45,9 +43,7 @@ def writer(editor, region, form, pick):
     if form == "unrolled":
         return region.parts(shares) and (lambda _: unrolled.write(editor, region, shares))
     if form == "sliding":
-        return (plan := region.sliding(band)) and (
-            lambda anchor: loops.write_sliding(editor, region, plan, anchor)
-        )
+        return (plan := region.sliding(band)) and (lambda anchor: loops.write_sliding(editor, region, plan, anchor))
     plan = loops.can_stream(region) and region.streaming(band)
     return plan and (lambda anchor: loops.write_streaming(editor, region, plan, anchor))
 
@@ -60,12 +56,8 @@ def test_every_form_equals_the_unsplit_graph(batch):
     tried = Counter()
     for seed in range(12 * batch, 12 * batch + 12):
         pick = random.Random(seed)
-        rows = pick.choice(
-            [(pick.randint(17, 48), 6), (24, 24), (pick.randint(30, 70),), (pick.randint(12, 24), 4, 4)]
-        )
-        model, feeds = random_model(
-            seed, [*LOCAL, there_and_back, reduce], 8, quantize=seed % 4 == 0, rows=rows
-        )
+        rows = pick.choice([(pick.randint(17, 48), 6), (24, 24), (pick.randint(30, 70),), (pick.randint(12, 24), 4, 4)])
+        model, feeds = random_model(seed, [*LOCAL, there_and_back, reduce], 8, quantize=seed % 4 == 0, rows=rows)
         for form in FORMS:
             if (result := split_by_hand(model, form, pick)) is not None:
                 print(seed, form)

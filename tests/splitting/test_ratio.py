@@ -53,9 +53,7 @@ CHAIN = "c = Conv <pads = [1,1,1,1]> (x, $v, $bias)  r = Relu (c)  d = Conv <gro
 
 
 def chain(shape=(3, 4, 20, 24)):
-    return quantized.model(
-        CHAIN, shape, v=(6, shape[1], 3, 3), bias=(6,), depthwise=(6, 1, 3, 3), t=(6, 4, 2, 2)
-    )
+    return quantized.model(CHAIN, shape, v=(6, shape[1], 3, 3), bias=(6,), depthwise=(6, 1, 3, 3), t=(6, 4, 2, 2))
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 20, 24), (6, 6, 6, 6)], ids=["distinct", "equal"])
@@ -74,9 +72,9 @@ def test_every_axis(axis, shape):
 
 
 def test_parts_flow_from_a_concat_into_a_matching_split():
-    assert ops(split(chain(), ratio=[1, 2], axis="cout")) == ["Conv", "Relu"] * 2 + ["Conv"] * 2 + [
-        "Concat"
-    ] + ["ConvTranspose"] * 2 + ["Concat"]
+    assert ops(split(chain(), ratio=[1, 2], axis="cout")) == ["Conv", "Relu"] * 2 + ["Conv"] * 2 + ["Concat"] + [
+        "ConvTranspose"
+    ] * 2 + ["Concat"]
 
 
 @pytest.mark.parametrize("axis", ["h", "cin", "cout"])

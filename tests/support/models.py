@@ -20,11 +20,7 @@ def parse(text, opset=21, **weights):
     rng = np.random.default_rng(0)
     for name in dict.fromkeys(re.findall(r"\$(\w+)", text)):
         weight = weights[name]
-        array = (
-            rng.standard_normal(weight).astype(np.float32)
-            if isinstance(weight, tuple)
-            else np.asarray(weight)
-        )
+        array = rng.standard_normal(weight).astype(np.float32) if isinstance(weight, tuple) else np.asarray(weight)
         array = array.astype(np.float32) if isinstance(weight, float) else array
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return model
@@ -47,9 +43,7 @@ def ops(result, *, without=()):
 
 
 def declined(result, name):
-    return " | ".join(
-        f.reason for record in result.report.passes if record.name == name for f in record.declined
-    )
+    return " | ".join(f.reason for record in result.report.passes if record.name == name for f in record.declined)
 
 
 def session(model, stock=False):
@@ -71,10 +65,7 @@ def draw(model, seed=0, lengths=None):
     for value in (value for value in model.graph.input if value.name not in stored):
         kind = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         dims = value.type.tensor_type.shape.dim
-        shape = [
-            lengths.setdefault(d.dim_param, 2 + seed + len(lengths)) if d.dim_param else d.dim_value
-            for d in dims
-        ]
+        shape = [lengths.setdefault(d.dim_param, 2 + seed + len(lengths)) if d.dim_param else d.dim_value for d in dims]
         if kind.kind == "b":
             feeds[value.name] = np.full(shape, seed % 2 == 0)
         elif kind.kind in "iu":

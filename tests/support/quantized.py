@@ -35,9 +35,7 @@ WEIGHTS = {
         "up": np.float32([1, 1, 2, 2]),
     },
 }
-CONV = (
-    "k = DequantizeLinear <axis = 0> ($w, $ws)  c = DequantizeLinear <axis = 0> ($b, $bs)  p = Conv (a, k, c)"
-)
+CONV = "k = DequantizeLinear <axis = 0> ($w, $ws)  c = DequantizeLinear <axis = 0> ($b, $bs)  p = Conv (a, k, c)"
 MATRIX = "k = DequantizeLinear <axis = 1> ($m, $ws)"
 
 

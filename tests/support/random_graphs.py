@@ -69,9 +69,7 @@ class Builder:
                 return y
         except Exception:  # a step that does not fit its input, in whichever way
             pass
-        self.arrays = {
-            k: v for k, v in self.arrays.items() if not any(k in n.output for n in self.nodes[kept:])
-        }
+        self.arrays = {k: v for k, v in self.arrays.items() if not any(k in n.output for n in self.nodes[kept:])}
         del self.nodes[kept:]
         return x
 
@@ -79,9 +77,7 @@ class Builder:
         def key(dims):
             return [d for axis, d in enumerate(dims) if axis != free_axis], len(dims)
 
-        return self.random.choice(
-            [name for name, array in self.arrays.items() if key(array.shape) == key(shape)]
-        )
+        return self.random.choice([name for name, array in self.arrays.items() if key(array.shape) == key(shape)])
 
     def axis(self, shape):
         return self.random.randrange(-len(shape) if self.opset >= 11 else 0, len(shape))
@@ -94,9 +90,7 @@ def transpose(b, x, shape):
 
 
 def unary(b, x, shape):
-    return b.op(
-        b.random.choice(["Relu", "Sigmoid", "Tanh", "Neg", "Abs", "Identity", "LeakyRelu", "Softsign"]), x
-    )
+    return b.op(b.random.choice(["Relu", "Sigmoid", "Tanh", "Neg", "Abs", "Identity", "LeakyRelu", "Softsign"]), x)
 
 
 def binary(b, x, shape):
@@ -142,9 +136,7 @@ def conv_transpose(b, x, shape):
     attributes = window_attributes(b, shape, pool=False)
     if "pads" in attributes:
         attributes["output_padding"] = [b.random.randrange(stride) for stride in attributes["strides"]]
-    return b.op(
-        "ConvTranspose", x, b.weight(shape[1], 4, *attributes["kernel_shape"]), b.weight(4), **attributes
-    )
+    return b.op("ConvTranspose", x, b.weight(shape[1], 4, *attributes["kernel_shape"]), b.weight(4), **attributes)
 
 
 def pool(b, x, shape):
@@ -246,9 +238,7 @@ def reshape(b, x, shape):
 
 
 def squeeze(b, x, shape):
-    return b.listed(
-        b.random.choice(["Squeeze", "Unsqueeze"]), x, "axes", [b.random.randrange(1, len(shape))], 13
-    )
+    return b.listed(b.random.choice(["Squeeze", "Unsqueeze"]), x, "axes", [b.random.randrange(1, len(shape))], 13)
 
 
 def snap(b, x, kind, scale, zero):
@@ -266,9 +256,7 @@ def quantized(b, x, shape):
         moved = b.random.choice([transpose, reshape, slice_])(b, dq.input[0], shape)
         return b.op("DequantizeLinear", moved, *dq.input[1:])
     if choice == "move":
-        return snap(
-            b, b.random.choice([transpose, reshape, slice_, unary, pool])(b, x, shape), kind, 2**-4, zero
-        )
+        return snap(b, b.random.choice([transpose, reshape, slice_, unary, pool])(b, x, shape), kind, 2**-4, zero)
     size, spatial = b.random.choice([1, 3]), len(shape) - 2
     scales = 2.0 ** -b.rng.integers(6, 9, 4 if b.opset >= 13 else ())
     axis = {"axis": 0} if scales.ndim else {}
@@ -296,20 +284,14 @@ def subgraph(b, build, inputs):
 def there_and_back(b, x, shape):
     perm = b.random.choice([[0, *range(2, len(shape)), 1], [0, len(shape) - 1, *range(1, len(shape) - 1)]])
     inner = [shape[axis] for axis in perm]
-    y = b.random.choice([unary, affine, same_conv, softmax, batch_norm])(
-        b, b.op("Transpose", x, perm=perm), inner
-    )
+    y = b.random.choice([unary, affine, same_conv, softmax, batch_norm])(b, b.op("Transpose", x, perm=perm), inner)
     return b.op("Transpose", y, perm=np.argsort(perm).tolist())
 
 
 def branch(b, x, shape):
     first, second = (subgraph(b, lambda: [there_and_back(b, b.like(shape), shape)], []) for _ in range(2))
-    varying = b.op(
-        "Greater", b.op("ReduceMax", x, keepdims=0), b.constant(b.random.choice([-1e3, 1e3]), np.float32)
-    )
-    return b.op(
-        "If", b.random.choice([varying, b.constant(True, bool)]), then_branch=first, else_branch=second
-    )
+    varying = b.op("Greater", b.op("ReduceMax", x, keepdims=0), b.constant(b.random.choice([-1e3, 1e3]), np.float32))
+    return b.op("If", b.random.choice([varying, b.constant(True, bool)]), then_branch=first, else_branch=second)
 
 
 def loop(b, x, shape):
@@ -324,9 +306,7 @@ def loop(b, x, shape):
         following = b.op("Tanh", b.op("Add", there_and_back(b, state, shape), b.like(shape)))
         return [b.op("Identity", proceed), following, there_and_back(b, following, shape)]
 
-    final, stacked = b.op(
-        "Loop", b.constant(2), b.constant(True, bool), x, outputs=2, body=subgraph(b, body, inputs)
-    )
+    final, stacked = b.op("Loop", b.constant(2), b.constant(True, bool), x, outputs=2, body=subgraph(b, body, inputs))
     return b.random.choice([final, b.op("Add", final, b.op("Gather", stacked, b.constant(1)))])
 
 

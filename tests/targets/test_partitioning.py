@@ -35,12 +35,8 @@ def test_a_refused_op_in_between_makes_two_partitions():
 
 def test_trivial_partitions_stop_ops_and_dynamic_shapes(tmp_path):
     assert placed("e = Erf (x)  y = Reshape (e, $s)", s=[3, 2]).partitions == []
-    (tmp_path / "t.toml").write_text(
-        'format_version = 1\nextends = "nnapi"\n[partitioning]\nstop_ops = ["Neg"]'
-    )
-    assert placed("a = Relu (x)  n = Neg (a)  y = Relu (n)", tmp_path / "t.toml").refused_by_cause == {
-        "stop op": 2
-    }
+    (tmp_path / "t.toml").write_text('format_version = 1\nextends = "nnapi"\n[partitioning]\nstop_ops = ["Neg"]')
+    assert placed("a = Relu (x)  n = Neg (a)  y = Relu (n)", tmp_path / "t.toml").refused_by_cause == {"stop op": 2}
     dynamic = placed("y = Relu (x)", dims="N,3")
     assert (dynamic.verdict, dynamic.verdict_if_static, dynamic.refused[0].fix) == (
         "NO",
@@ -61,9 +57,7 @@ def run_exported(folder, feeds):
     manifest, held = json.loads((folder / "manifest.json").read_text()), dict(feeds)
     for step in manifest["steps"]:
         onnx.checker.check_model(folder / step["file"])
-        held.update(
-            zip(step["outputs"], run(folder / step["file"], {name: held[name] for name in step["inputs"]}))
-        )
+        held.update(zip(step["outputs"], run(folder / step["file"], {name: held[name] for name in step["inputs"]})))
     return manifest, [held[name] for name in manifest["outputs"]]
 
 
@@ -71,9 +65,7 @@ def run_exported(folder, feeds):
 def test_exported_partitions_run_in_order_to_the_original_outputs(seed, tmp_path):
     model, feeds = random_model(20_000 + seed, quantize=seed % 2 == 0)
     shape = feeds["x"].shape
-    onnxfit.partition(
-        model, target=["nnapi", "qnn", "coreml", "xnnpack"][seed % 4], input_shape=shape, export=tmp_path
-    )
+    onnxfit.partition(model, target=["nnapi", "qnn", "coreml", "xnnpack"][seed % 4], input_shape=shape, export=tmp_path)
     for got, want in zip(run_exported(tmp_path, feeds)[1], run(model, feeds), strict=True):
         np.testing.assert_array_equal(got, want)
 
@@ -99,9 +91,7 @@ def test_dla_folds_wide_constant_dqs_inside_partitions_and_leaves_8_bit_weights(
 
 
 def test_a_scoped_optimizer_updates_its_partition_and_leaves_the_rest():
-    body = (
-        "a = DequantizeLinear ($k, $s)  b = DequantizeLinear ($j, $s)  p = Add (x, a)  y = vendor.Warp (p, b)"
-    )
+    body = "a = DequantizeLinear ($k, $s)  b = DequantizeLinear ($j, $s)  p = Add (x, a)  y = vendor.Warp (p, b)"
     model = onnxfit.load(
         parse(f"g (float[2] x) => (float[2] y) {{ {body} }}", k=np.int32([1, 2]), j=np.int16([3, 4]), s=0.5)
     )
@@ -112,6 +102,4 @@ def test_a_scoped_optimizer_updates_its_partition_and_leaves_the_rest():
         selection.apply(editor)
         editor.finish()
     assert [node.op_type for node in model.graph] == ["DequantizeLinear", "Add", "Warp"]
-    assert [(value.name, value.const_value.numpy().tolist()) for value in part.constants] == [
-        ("a", [0.5, 1.0])
-    ]
+    assert [(value.name, value.const_value.numpy().tolist()) for value in part.constants] == [("a", [0.5, 1.0])]

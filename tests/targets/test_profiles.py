@@ -34,8 +34,7 @@ def test_built_in_profiles_ask_only_for_passes_that_exist_and_are_not_lossy(name
     target = load_target(f" {name.upper()} ")
     assert target.name == name
     assert all(
-        onnxfit.Registry().get(request.name, request.options).exactness != "lossy"
-        for request in target.optimizers
+        onnxfit.Registry().get(request.name, request.options).exactness != "lossy" for request in target.optimizers
     )
 
 

@@ -32,11 +32,7 @@ def as_array(item):
 
 def agree(want, got, rtol):
     if isinstance(want, list):
-        return (
-            isinstance(got, list)
-            and len(want) == len(got)
-            and all(agree(a, b, rtol) for a, b in zip(want, got))
-        )
+        return isinstance(got, list) and len(want) == len(got) and all(agree(a, b, rtol) for a, b in zip(want, got))
     if not isinstance(want, np.ndarray) or not isinstance(got, np.ndarray):
         return want is got
     if want.shape != got.shape or want.dtype != got.dtype:
@@ -73,18 +69,14 @@ def wrapped_in_transposes(model, feeds):
             continue
         perm = rotation(value, array.ndim)
         before.append(
-            onnx.helper.make_node(
-                "Transpose", [f"{value.name}_outer"], [value.name], perm=np.argsort(perm).tolist()
-            )
+            onnx.helper.make_node("Transpose", [f"{value.name}_outer"], [value.name], perm=np.argsort(perm).tolist())
         )
         feeds[f"{value.name}_outer"] = np.ascontiguousarray(feeds.pop(value.name).transpose(perm))
         value.name += "_outer"
     for value in graph.output:
         if (rank := len(value.type.tensor_type.shape.dim)) > 1:
             after.append(
-                onnx.helper.make_node(
-                    "Transpose", [value.name], [f"{value.name}_outer"], perm=rotation(value, rank)
-                )
+                onnx.helper.make_node("Transpose", [value.name], [f"{value.name}_outer"], perm=rotation(value, rank))
             )
             value.name += "_outer"
     nodes = [*before, *graph.node, *after]

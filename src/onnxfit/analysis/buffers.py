@@ -60,9 +60,7 @@ class SessionBuffers(Buffers):
             return _integer_conv(node)
         if _is_blocked_conv(node):
             return self._reordering(node)
-        if op in families.SOFTMAX and parameters.softmax_axes(node) != [
-            (values.rank(node.outputs[0]) or 0) - 1
-        ]:
+        if op in families.SOFTMAX and parameters.softmax_axes(node) != [(values.rank(node.outputs[0]) or 0) - 1]:
             return 2 * self.size(node.outputs[0])  # it transposes the axis to the end and back
         return _unfolded(node, 4)
 
@@ -72,9 +70,7 @@ class SessionBuffers(Buffers):
         if (reader := values.sole_reader(y)) is not None and self.owner(reader.outputs[0]) is y:
             y = reader.outputs[0]
         plain_in = values.nominal_shape(x)[1] >= _CHANNEL_BLOCK and nodes.source(x, *_KEEPS_BLOCKS) is None
-        plain_out = y.is_graph_output() or any(
-            nodes.op(other) not in _KEEPS_BLOCKS for other in y.consumers()
-        )
+        plain_out = y.is_graph_output() or any(nodes.op(other) not in _KEEPS_BLOCKS for other in y.consumers())
         freed = self.size(x) if values.use_count(x) == 1 and x.producer() is not None else 0
         before = plain_in * (self.size(x) - (self.size(y) if freed else 0))
         return max(0, min(before, self.size(x)), plain_out * (values.nominal_bytes(y) - freed))

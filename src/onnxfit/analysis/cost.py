@@ -13,8 +13,7 @@ from onnxfit.report import Summary
 from onnxfit.shapes import infer
 
 _PRODUCTS = frozenset({"MatMul", "MatMulInteger", "QLinearMatMul", "Gemm"}) | {
-    f"com.microsoft:{op}"
-    for op in ("QGemm", "MatMulIntegerToFloat", "MatMulNBits", "FusedMatMul", "FusedGemm")
+    f"com.microsoft:{op}" for op in ("QGemm", "MatMulIntegerToFloat", "MatMulNBits", "FusedMatMul", "FusedGemm")
 }
 
 

@@ -39,9 +39,7 @@ class Liveness:
         )
 
 
-def liveness(
-    graph: ir.Graph, units: Sequence[Unit] | None = None, buffers: Buffers | None = None
-) -> Liveness:
+def liveness(graph: ir.Graph, units: Sequence[Unit] | None = None, buffers: Buffers | None = None) -> Liveness:
     """In the order of `units`, by default the file's. Weights and the graph's inputs are not counted."""
     buffers = buffers or Buffers()
     units = UnitGraph(graph, selectors.tolerant()).units if units is None else units
@@ -70,8 +68,5 @@ def _totals(spans: dict[ir.Value, tuple[int, int]], sizes: dict[ir.Value, int], 
 
 
 def _inside(node: ir.Node, buffers: Buffers) -> int:
-    held = (
-        liveness(body, None, buffers).peak + sum(map(buffers.size, body.inputs))
-        for body in nodes.bodies(node)
-    )
+    held = (liveness(body, None, buffers).peak + sum(map(buffers.size, body.inputs)) for body in nodes.bodies(node))
     return max(held, default=0)

@@ -39,15 +39,9 @@ def session_estimate(graph: ir.Graph, units: Sequence[Unit] | None = None) -> in
     run = liveness.liveness(graph if body is None else body, units, SessionBuffers())
     if not any(tags.LOOP in node.metadata_props for node in graph):
         return math.ceil(_PLAIN_FACTOR * _peak_with_kept_buffers(run)) + _SESSION_BASE
-    stored = sum(
-        values.nominal_bytes(v) for inner in nodes.graphs(graph)[1:] for v in inner.initializers.values()
-    )
-    bands = any(
-        node.metadata_props.get(tags.LOOP) == tags.BANDS for node in (graph if body is None else body)
-    )
-    return banded_session_bytes(
-        run.peak if bands else _peak_with_kept_buffers(run), stored, enclosed=body is not None
-    )
+    stored = sum(values.nominal_bytes(v) for inner in nodes.graphs(graph)[1:] for v in inner.initializers.values())
+    bands = any(node.metadata_props.get(tags.LOOP) == tags.BANDS for node in (graph if body is None else body))
+    return banded_session_bytes(run.peak if bands else _peak_with_kept_buffers(run), stored, enclosed=body is not None)
 
 
 def _peak_with_kept_buffers(run: Liveness) -> int:
@@ -74,9 +68,7 @@ def analyze(graph: ir.Graph) -> Memory:
     return Memory(
         live_peak=run.peak,
         peak_node=nodes.label(run.units[step].node),
-        alive=[
-            LiveTensor(values.name(v), values.nominal_bytes(v)) for v in run.alive_at(step)[:_TENSORS_LISTED]
-        ],
+        alive=[LiveTensor(values.name(v), values.nominal_bytes(v)) for v in run.alive_at(step)[:_TENSORS_LISTED]],
         session_estimate=session_estimate(graph, run.units),
         curve=[max(curve[start : start + width]) for start in range(0, len(curve), width)],
     )

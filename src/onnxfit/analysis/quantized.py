@@ -44,9 +44,7 @@ def malformed(graph: ir.Graph) -> list[Finding]:
         if nodes.op(node) in families.QDQ:
             reason = quantization.fault(node)
         else:
-            reason = (
-                fusion.bias_fault(group) if len(node.inputs) == 3 and (group := manager.group(node)) else None
-            )
+            reason = fusion.bias_fault(group) if len(node.inputs) == 3 and (group := manager.group(node)) else None
         if reason:
             found.append(Finding(nodes.label(node), node.op_type, reason, "quantize the model again"))
     return found

@@ -60,8 +60,4 @@ def is_uint8(input_type: str | None) -> bool:
 
 
 def data(given: Data) -> Feeds | None:
-    return (
-        None
-        if given is None
-        else draws.read_data(Path(given) if isinstance(given, str | os.PathLike) else given)
-    )
+    return None if given is None else draws.read_data(Path(given) if isinstance(given, str | os.PathLike) else given)

@@ -64,7 +64,9 @@ def optimize(
         registry or Registry(), profile, chosen, arguments.names(skip), arguments.names(enable), options
     )
     request = interface.Request(
-        *map(arguments.layouts, (input_layout, output_layout, current_layout)),
+        input_layout=arguments.layouts(input_layout),
+        output_layout=arguments.layouts(output_layout),
+        current_layout=arguments.layouts(current_layout),
         uint8=arguments.is_uint8(input_type),
         mean=arguments.numbers(mean),
         std=arguments.numbers(std),
@@ -115,9 +117,7 @@ def inspect(
 ) -> Outcome[InspectReport]:
     """Describes the model. A quantized one is also run, to compare a stock session with the graph as written."""
     signature, feeds = Signature(arguments.shapes(input_shape)), arguments.data(data)
-    return Outcome(
-        inspection.inspect(model, signature, load_target(target), feeds, run=run, measure=measure_memory)
-    )
+    return Outcome(inspection.inspect(model, signature, load_target(target), feeds, run=run, measure=measure_memory))
 
 
 def verify(
@@ -132,9 +132,7 @@ def verify(
     """Runs both models on the same inputs. `report.status` says whether their outputs agree."""
     if any(bound is not None and not 0 <= bound < math.inf for bound in (rtol, atol)):
         raise UsageError("a tolerance has to be a number, 0 or more")
-    return Outcome(
-        comparison.compare(a, b, Signature(arguments.shapes(input_shape)), arguments.data(data), rtol, atol)
-    )
+    return Outcome(comparison.compare(a, b, Signature(arguments.shapes(input_shape)), arguments.data(data), rtol, atol))
 
 
 def partition(
@@ -147,9 +145,7 @@ def partition(
 ) -> Outcome[PartitionReport]:
     """Predicts what the target takes of the model as it is, weights listed as inputs included."""
     profile = load_target(target)
-    loaded = preparation.prepare(
-        model, Signature(arguments.shapes(input_shape), keep_initializer_inputs=True)
-    )
+    loaded = preparation.prepare(model, Signature(arguments.shapes(input_shape), keep_initializer_inputs=True))
     placed, report = placement.predict(loaded, profile)
     if check:
         report = placement.checked(loaded, profile, placed, report)

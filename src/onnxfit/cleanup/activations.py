@@ -79,19 +79,13 @@ def _plus(value: ir.Value, number: float) -> ir.Value | None:
 
 def _product(node: ir.Node, context: Context) -> Decision:
     found, numbers = _factors(node)
-    if (
-        len(found) == 1
-        and _is_only(numbers, 1 / 6, found[0])
-        and (x := _relu6_of_shifted(found[0])) is not None
-    ):
+    if len(found) == 1 and _is_only(numbers, 1 / 6, found[0]) and (x := _relu6_of_shifted(found[0])) is not None:
         return _write(node, context, "HardSigmoid", x, alpha=1 / 6, beta=0.5)
     for x, gate in (found, found[::-1]) if len(found) == 2 else ():
         if _is_only(numbers, 0.5, x) and (form := _gelu_form(x, gate)):
             return _write(node, context, "Gelu", x, approximate=None if form == "erf" else "tanh")
         sigmoid = nodes.private_source(gate, "HardSigmoid")
-        fused_gate = (
-            sigmoid is not None and not numbers and sigmoid.inputs[0] is x and _is_swish_gate(sigmoid)
-        )
+        fused_gate = sigmoid is not None and not numbers and sigmoid.inputs[0] is x and _is_swish_gate(sigmoid)
         if fused_gate or (_is_only(numbers, 1 / 6, x) and _relu6_of_shifted(gate) is x):
             return _write(node, context, "HardSwish", x)
     return None
@@ -99,11 +93,7 @@ def _product(node: ir.Node, context: Context) -> Decision:
 
 def _relu6_of_shifted(value: ir.Value) -> ir.Value | None:
     clip = nodes.private_source(value, "Clip")
-    return (
-        _plus(nodes.required(clip), 3)
-        if clip is not None and parameters.clip_bounds(clip) == (0, 6)
-        else None
-    )
+    return _plus(nodes.required(clip), 3) if clip is not None and parameters.clip_bounds(clip) == (0, 6) else None
 
 
 def _is_swish_gate(sigmoid: ir.Node) -> bool:
@@ -173,6 +163,4 @@ def _negative_part(value: ir.Value, x: ir.Value) -> float | None:
         return -1.0 if negation.inputs[0] is x else None
     difference = nodes.private_source(value, "Sub")
     magnitude = difference and nodes.private_source(difference.inputs[1], "Abs")
-    return (
-        2.0 if difference and magnitude and difference.inputs[0] is x and magnitude.inputs[0] is x else None
-    )
+    return 2.0 if difference and magnitude and difference.inputs[0] is x and magnitude.inputs[0] is x else None

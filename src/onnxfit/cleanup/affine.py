@@ -88,11 +88,7 @@ def _obstacle(affine: Affine, weight: ir.Value, bias: ir.Value | None) -> str | 
             or (np.abs(affine.shift) > 1e4).any()
         ):
             return "float16 weights would lose precision or overflow"
-    return (
-        "the layer's weight is shared, and would be stored twice"
-        if rescales and weights.is_shared(weight)
-        else None
-    )
+    return "the layer's weight is shared, and would be stored twice" if rescales and weights.is_shared(weight) else None
 
 
 def _after_layer(node: ir.Node, context: Context) -> Decision:
@@ -101,11 +97,7 @@ def _after_layer(node: ir.Node, context: Context) -> Decision:
     bias_add = nodes.private_source(x, "Add")
     pair = patterns.with_constant(bias_add)
     layer = nodes.source(x, *_LAYERS) or (pair and nodes.private_source(pair[0], "MatMul"))
-    if (
-        not layer
-        or (rank := values.rank(x)) is None
-        or (shape := values.static_shape(layer.inputs[1])) is None
-    ):
+    if not layer or (rank := values.rank(x)) is None or (shape := values.static_shape(layer.inputs[1])) is None:
         return None
     op, weight = nodes.op(layer), nodes.required(layer, 1)
     if op == "MatMul" and (len(shape) != 2 or (pair is None and nodes.op(node) in ("Add", "Sub"))):
@@ -133,20 +125,14 @@ def _rescaled_layer(editor: Editor, layer: ir.Node, bias: ir.Value | None, affin
     def rescale(w: Array) -> Array:
         factors = scale.astype(np.promote_types(w.dtype, np.float32))
         if op == "ConvTranspose":  # [inputs, outputs of one group, kernel...]
-            return np.asarray(
-                w.reshape(groups, len(w) // groups, w.shape[1], -1) * factors.reshape(groups, 1, -1, 1)
-            )
+            return np.asarray(w.reshape(groups, len(w) // groups, w.shape[1], -1) * factors.reshape(groups, 1, -1, 1))
         return np.asarray(w.reshape(len(w), -1) * factors[:, None] if by_rows else w * factors)
 
     if (scale != 1).any():
         weight = editor.derived([weight], rescale)
     new_bias = None
     if bias is not None or affine.shift.any():
-        old = (
-            0.0
-            if bias is None
-            else np.asarray(values.array(bias), np.float64) * nodes.attribute(layer, "beta", 1.0)
-        )
+        old = 0.0 if bias is None else np.asarray(values.array(bias), np.float64) * nodes.attribute(layer, "beta", 1.0)
         new_bias = editor.constant_like(weight, old * scale + affine.shift)
     if op == "MatMul":
         product = editor.op("MatMul", layer.inputs[0], weight)
@@ -158,11 +144,7 @@ def _before_conv(conv: ir.Node, _: Context) -> Decision:
     if reorder := nodes.private_source(conv.inputs[0], "Gather"):
         return _reordered_channels(conv, reorder)
     node = nodes.private_source(conv.inputs[0], *_AFFINE_OPS)
-    if (
-        node is None
-        or (x := _variable(node)) is None
-        or (shape := values.static_shape(conv.inputs[1])) is None
-    ):
+    if node is None or (x := _variable(node)) is None or (shape := values.static_shape(conv.inputs[1])) is None:
         return None
     if values.dims(x) is None or values.dims(x) != values.dims(node.outputs[0]):
         return None
@@ -200,9 +182,7 @@ def _reordered_channels(conv: ir.Node, gather: ir.Node) -> Decision:
     if sorted(order) != list(range(len(order))):
         return None
     if nodes.attribute(conv, "group", 1) != 1 or not values.is_constant(weight) or weights.is_shared(weight):
-        return Declined(
-            gather, "the Conv after it is grouped, or its weight is shared or not a plain constant"
-        )
+        return Declined(gather, "the Conv after it is grouped, or its weight is shared or not a plain constant")
 
     def build(editor: Editor) -> ir.Value:
         reordered = editor.derived([weight], lambda w: w[:, np.argsort(order)])

@@ -43,11 +43,7 @@ def _reshapes(node: ir.Node, context: Context) -> Decision:
     x, after = nodes.required(inner), values.dims(node.outputs[0])
     if after is not None and values.dims(x) == after:
         return Selection.bypassing(node, x)
-    if (
-        after is not None
-        and build.reshape_operand(values.dims(x), after) is not None
-        and context.can_write("Reshape")
-    ):
+    if after is not None and build.reshape_operand(values.dims(x), after) is not None and context.can_write("Reshape"):
         return Selection.replacing(node, lambda editor: build.reshape(editor, x, after))
     if nodes.op(node) == "Reshape":
         target = shape_rules.shape_operand(node.inputs[1]) or [None]
@@ -138,14 +134,12 @@ def _holds_every(wide: ir.DataType | None, narrow: ir.DataType | None) -> bool:
     if narrow is _T.BOOL:
         return wide.is_integer() or wide in _FLOAT_WIDTHS
     if narrow in _FLOAT_WIDTHS:
-        return wide in _FLOAT_WIDTHS and all(
-            a >= b for a, b in zip(_FLOAT_WIDTHS[wide], _FLOAT_WIDTHS[narrow])
-        )
+        return wide in _FLOAT_WIDTHS and all(a >= b for a, b in zip(_FLOAT_WIDTHS[wide], _FLOAT_WIDTHS[narrow]))
     if not narrow.is_integer():
         return False
     if wide in _FLOAT_WIDTHS:
         return narrow.bitwidth <= _FLOAT_WIDTHS[wide][0]
-    return wide.is_integer() and wide.min <= narrow.min and wide.max >= narrow.max
+    return wide.is_integer() and int(wide.min) <= int(narrow.min) and int(wide.max) >= int(narrow.max)
 
 
 def _casts(node: ir.Node, _: Context) -> Decision:
@@ -154,9 +148,7 @@ def _casts(node: ir.Node, _: Context) -> Decision:
     x = nodes.required(inner)
     first, middle, last = values.dtype(x), values.dtype(inner.outputs[0]), values.dtype(node.outputs[0])
     # Out of range, a float converts to an integer differently from how an integer does.
-    if not _holds_every(middle, first) or not (
-        _holds_every(last, first) or last in _FLOAT_WIDTHS or last is _T.BOOL
-    ):
+    if not _holds_every(middle, first) or not (_holds_every(last, first) or last in _FLOAT_WIDTHS or last is _T.BOOL):
         return Declined(node, "the type in between changes some values")
     return Selection.replacing(node, lambda editor: x if first is last else editor.copy(node, [x]).outputs[0])
 
@@ -167,11 +159,7 @@ def _concats(node: ir.Node, _: Context) -> Decision:
     parts: list[ir.Value] = []
     for value in nodes.present(node):
         inner = nodes.private_source(value, "Concat")
-        if (
-            inner is not None
-            and parameters.axis_of(inner) == axis
-            and len(inner.inputs) + len(node.inputs) <= 64
-        ):
+        if inner is not None and parameters.axis_of(inner) == axis and len(inner.inputs) + len(node.inputs) <= 64:
             parts += nodes.present(inner)
         elif (values.dims(value) or ())[axis : axis + 1] != (0,):
             parts.append(value)
@@ -184,13 +172,7 @@ def _pads(node: ir.Node, _: Context) -> Decision:
     if (inner := nodes.private_source(node.inputs[0], "Pad")) is None:
         return None
     first, second, fill = parameters.pad_widths(inner), parameters.pad_widths(node), parameters.pad_fill(node)
-    if (
-        not first
-        or not second
-        or fill is None
-        or fill != parameters.pad_fill(inner)
-        or np.min(first + second) < 0
-    ):
+    if not first or not second or fill is None or fill != parameters.pad_fill(inner) or np.min(first + second) < 0:
         return Declined(node, "only constant, non-negative Pads with one fill value add up")
     widths = [(a + c, b + d) for (a, b), (c, d) in zip(first, second)]
     attributes = {name: attr for name, attr in node.attributes.items() if name != "pads"}
@@ -223,11 +205,7 @@ def _clips(node: ir.Node, context: Context) -> Decision:
     if (low, high) == inner[1:]:
         return Selection.bypassing(node, outer[0])
     # An absent bound of Clip is the largest finite number, which would change an infinity.
-    if (
-        values.dtype(x) not in (_T.FLOAT, _T.FLOAT16)
-        or math.isinf(high - low)
-        or not context.can_write("Clip")
-    ):
+    if values.dtype(x) not in (_T.FLOAT, _T.FLOAT16) or math.isinf(high - low) or not context.can_write("Clip"):
         return None
     return Selection.replacing(node, lambda editor: build.clip(editor, x, low, high))
 
@@ -246,6 +224,4 @@ def _scalings(node: ir.Node, _: Context) -> Decision:
 def _negated_condition(node: ir.Node, _: Context) -> Decision:
     if (negation := nodes.private_source(node.inputs[0], "Not")) is None:
         return None
-    return Selection.replacing(
-        node, lambda e: e.op("Where", negation.inputs[0], node.inputs[2], node.inputs[1])
-    )
+    return Selection.replacing(node, lambda e: e.op("Where", negation.inputs[0], node.inputs[2], node.inputs[1]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-
 from functools import partial
 
 import onnx_ir as ir
@@ -137,10 +136,7 @@ def _why_not_inlined(model: ir.Model, calls: list[ir.Node]) -> str | None:
         return "a runtime may have a kernel of its own for this function"
     versions = dict(model.opset_imports)
     for function in model.functions.values():
-        if any(
-            versions.setdefault(domain, version) != version
-            for domain, version in function.opset_imports.items()
-        ):
+        if any(versions.setdefault(domain, version) != version for domain, version in function.opset_imports.items()):
             return f"function '{function.name}' uses another opset than the model"
     sizes: dict[ir.OperatorIdentifier, float] = {}
 

@@ -55,9 +55,7 @@ def _equal_weights(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value]]:
     candidates = [
         value
         for value in graph.initializers.values()
-        if values.is_constant(value)
-        and values.dtype(value) is not ir.DataType.STRING
-        and not value.is_graph_output()
+        if values.is_constant(value) and values.dtype(value) is not ir.DataType.STRING and not value.is_graph_output()
     ]
     groups = [candidates]
     for key in (

@@ -40,12 +40,7 @@ def _has_constant_inputs(node: ir.Node) -> bool:
 
 
 def _fold(node: ir.Node, context: Context) -> Decision:
-    if (
-        not _has_constant_inputs(node)
-        or not node.version
-        or not node.inputs
-        or nodes.op(node) in families.QDQ
-    ):
+    if not _has_constant_inputs(node) or not node.version or not node.inputs or nodes.op(node) in families.QDQ:
         return None
     if nodes.op(node) == "Identity" or nodes.bodies(node):
         return None
@@ -103,11 +98,7 @@ def _growth(node: ir.Node, size: int) -> int:
     freed = 0
     for value in dict.fromkeys(nodes.present(node)):
         held = values.nominal_bytes(value)
-        if (
-            held <= _FREE_BYTES // 8
-            or value.is_graph_output()
-            or isinstance(value.const_value, tensors.SparseWeight)
-        ):
+        if held <= _FREE_BYTES // 8 or value.is_graph_output() or isinstance(value.const_value, tensors.SparseWeight):
             continue
         others = [reader for reader in value.consumers() if reader is not node]
         if all(map(_has_constant_inputs, others)) and not any(map(quantization.is_dq, others)):
@@ -119,9 +110,7 @@ def _too_large(node: ir.Node, size: int, context: Context) -> str | None:
     if size > limits.MAX_FOLDED_BYTES:
         return f"the result is past the limit of {format_bytes(limits.MAX_FOLDED_BYTES)}"
     growth = _growth(node, size)
-    room = min(
-        _SHARE_PER_FOLD * context.weight_bytes, _SHARE_IN_ALL * context.weight_bytes - context.folded_growth
-    )
+    room = min(_SHARE_PER_FOLD * context.weight_bytes, _SHARE_IN_ALL * context.weight_bytes - context.folded_growth)
     return f"the model would grow by {format_bytes(growth)}" if growth > max(room, 0) else None
 
 
@@ -183,9 +172,7 @@ def _shape(node: ir.Node, context: Context) -> Decision:
         if (earlier := next(same, None)) is None:
             break
         origin = earlier
-    return (
-        None if origin is x else Selection.replacing(node, lambda editor: editor.copy(node, [origin]).outputs)
-    )
+    return None if origin is x else Selection.replacing(node, lambda editor: editor.copy(node, [origin]).outputs)
 
 
 def _equal(node: ir.Node, _: Context) -> Decision:

@@ -51,18 +51,14 @@ def _moved_fill(node: ir.Node, _: Context) -> Decision:
         if element.item() not in exact or kind.numpy().kind not in "biuf":
             return None
     value = tensors.as_tensor(element.astype(kind.numpy()).reshape(1))
-    return Selection.replacing(
-        node, lambda editor: editor.op("ConstantOfShape", editor.integers(shape), value=value)
-    )
+    return Selection.replacing(node, lambda editor: editor.op("ConstantOfShape", editor.integers(shape), value=value))
 
 
 def _expanded_operand(node: ir.Node, _: Context) -> Decision:
     for index, value in enumerate(node.inputs):
         if (expand := nodes.private_source(value, "Expand")) is None or nodes.opset(node) < 8:
             continue
-        inputs = [
-            expand.inputs[0] if position == index else other for position, other in enumerate(node.inputs)
-        ]
+        inputs = [expand.inputs[0] if position == index else other for position, other in enumerate(node.inputs)]
         result = shape_rules.broadcast([values.dims(other) for other in inputs])
         if result is not None and tuple(result) == values.dims(node.outputs[0]):
             return _with_inputs(node, inputs)
@@ -81,9 +77,7 @@ def _keepdims(node: ir.Node) -> Decision:
     rank = values.rank(node.outputs[0] if keep else node.inputs[0])
     if rank is None or sorted(parameters.positive(axes, rank)) != parameters.reduced_axes(reduction):
         return None
-    return Selection.replacing(
-        node, lambda editor: editor.copy(reduction, reduction.inputs, keepdims=keep).outputs
-    )
+    return Selection.replacing(node, lambda editor: editor.copy(reduction, reduction.inputs, keepdims=keep).outputs)
 
 
 def _stretch(node: ir.Node) -> tuple[int, range] | None:
@@ -99,11 +93,7 @@ def _tiling_slices(node: ir.Node, context: Context) -> Decision:
     x = nodes.required(node)
     if tags.part(node):  # each part of a split takes its rows only when its turn comes
         return None
-    if (
-        not 1 < values.use_count(x) <= _MAX_SIBLINGS
-        or (own := _stretch(node)) is None
-        or quantization.dq_of(x)
-    ):
+    if not 1 < values.use_count(x) <= _MAX_SIBLINGS or (own := _stretch(node)) is None or quantization.dq_of(x):
         return None
     axis, parts = own[0], {}
     for reader in x.consumers():
@@ -182,9 +172,7 @@ def _scalar_bounds(node: ir.Node, _: Context) -> Decision:
         return None
 
     def write(editor: Editor) -> ir.Value:
-        bounds = (
-            build.squeeze(editor, v, [0] if values.dims(v) == (1,) else []) for v in nodes.present(node)
-        )
+        bounds = (build.squeeze(editor, v, [0] if values.dims(v) == (1,) else []) for v in nodes.present(node))
         return editor.copy(node, bounds).outputs[0]
 
     return Selection.replacing(node, write)

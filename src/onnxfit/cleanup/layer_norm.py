@@ -57,12 +57,7 @@ def _fused(node: ir.Node, context: Context, mean: ir.Node, variance: ir.Node, ep
     x, axes = nodes.required(mean), parameters.reduced_axes(mean)
     known = values.dims(x) or ()
     keeps = all(nodes.attribute(reduction, "keepdims", 1) for reduction in (mean, variance))
-    if (
-        not axes
-        or axes != parameters.reduced_axes(variance)
-        or not keeps
-        or values.dtype(x) is not ir.DataType.FLOAT
-    ):
+    if not axes or axes != parameters.reduced_axes(variance) or not keeps or values.dtype(x) is not ir.DataType.FLOAT:
         return None
     shape = [dim for dim in known[axes[0] :] if isinstance(dim, int)]
     if axes != list(range(axes[0], len(known))) or len(shape) != len(axes):
@@ -88,11 +83,7 @@ def _absorbed(node: ir.Node, _: Context) -> Decision:
         nodes.operand(norm, 2),
         np.asarray(values.array(pair[1])),
     )
-    if (
-        scale is None
-        or (bias is not None and not values.is_constant(bias))
-        or not patterns.keeps_shape(*pair)
-    ):
+    if scale is None or (bias is not None and not values.is_constant(bias)) or not patterns.keeps_shape(*pair):
         return None
     if factor.size != 1 and (factor.size != scale.size or factor.shape[-scale.ndim :] != scale.shape):
         return None

@@ -52,9 +52,7 @@ def _padded(node: ir.Node, _: Context) -> Decision:
         if any(own) and not nodes.attribute(node, "count_include_pad"):
             return Declined(pad, "the pool leaves its own padding out of the average")
         changed["count_include_pad"] = 1
-    return Selection.replacing(
-        node, lambda editor: editor.copy(node, [x, *node.inputs[1:]], **changed).outputs
-    )
+    return Selection.replacing(node, lambda editor: editor.copy(node, [x, *node.inputs[1:]], **changed).outputs)
 
 
 def _is_never_negative(value: ir.Value) -> bool:
@@ -109,13 +107,7 @@ def _between_reshapes(node: ir.Node, context: Context) -> Decision:
     if not pair or not matmul or nodes.source(x := nodes.required(matmul), *families.RESHAPING) is None:
         return None
     weight, before, end = values.static_shape(matmul.inputs[1]), values.dims(x), values.dims(node.outputs[0])
-    if (
-        not weight
-        or len(weight) != 2
-        or not before
-        or end is None
-        or values.static_shape(pair[1]) != weight[1:]
-    ):
+    if not weight or len(weight) != 2 or not before or end is None or values.static_shape(pair[1]) != weight[1:]:
         return None
     if values.dtype(x) is not ir.DataType.FLOAT or not context.can_write("Gemm", "Reshape"):
         return Declined(matmul, "it is not float32, or the target does not take Gemm")

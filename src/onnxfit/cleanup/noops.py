@@ -49,9 +49,7 @@ def _same_type(node: ir.Node) -> bool:
 def _whole_slice(node: ir.Node) -> bool:
     spans = parameters.slice_spans(node)
     forwards = (
-        all(span.step > 0 for span in spans.values())
-        if spans
-        else parameters.listed(node, "steps", 4) in ([], [1])
+        all(span.step > 0 for span in spans.values()) if spans else parameters.listed(node, "steps", 4) in ([], [1])
     )
     return forwards and _same_dims(node)
 
@@ -63,9 +61,7 @@ def _unscaled(node: ir.Node) -> bool:
 
 def _neutral(number: float, node: ir.Node) -> ir.Value | None:
     pair = patterns.with_constant(node)
-    return (
-        pair[0] if pair and patterns.keeps_shape(*pair) and patterns.is_filled_with(pair[1], number) else None
-    )
+    return pair[0] if pair and patterns.keeps_shape(*pair) and patterns.is_filled_with(pair[1], number) else None
 
 
 def _decided_where(node: ir.Node) -> ir.Value | None:
@@ -86,11 +82,7 @@ def _rejoined(node: ir.Node) -> ir.Value | None:
     if len(node.inputs) == 1:
         return node.inputs[0]
     split = nodes.source(node.inputs[0], "Split")
-    if (
-        split is None
-        or tuple(split.outputs) != tuple(node.inputs)
-        or (axis := parameters.axis_of(node)) is None
-    ):
+    if split is None or tuple(split.outputs) != tuple(node.inputs) or (axis := parameters.axis_of(node)) is None:
         return None
     return split.inputs[0] if axis == parameters.axis_of(split) else None
 
@@ -103,9 +95,7 @@ _UNCHANGED_INPUT: dict[str, Callable[[ir.Node], ir.Value | None]] = {
     **dict.fromkeys(families.RESHAPING | {"Expand", "Tile"}, _first_if(_same_dims)),
     **dict.fromkeys(("Cast", "CastLike"), _first_if(_same_type)),
     **dict.fromkeys(("Sum", "Mean", "Max", "Min"), _first_if(lambda node: len(node.inputs) == 1)),
-    **dict.fromkeys(
-        ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"), _first_if(_reduces_nothing)
-    ),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"), _first_if(_reduces_nothing)),
     **dict.fromkeys(("MaxPool", "AveragePool"), _first_if(windows.is_pointwise)),
     **dict.fromkeys(families.RESIZE, _first_if(_unscaled)),
     **dict.fromkeys(("Add", "Sub", "Or"), partial(_neutral, 0)),

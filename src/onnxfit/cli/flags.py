@@ -46,9 +46,7 @@ def add_input_shape(parser: argparse.ArgumentParser) -> None:
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--data", type=Path, metavar="FILE.npz", help="inputs to run on, in place of drawn ones"
-    )
+    parser.add_argument("--data", type=Path, metavar="FILE.npz", help="inputs to run on, in place of drawn ones")
 
 
 def add_verification(parser: argparse.ArgumentParser) -> None:
@@ -66,9 +64,7 @@ def by_name(items: Sequence[str] | None, flag: str) -> dict[str, str]:
     for item in items or ():
         name, _, value = item.rpartition("=" if "=" in item else ":")
         if result.setdefault(name.strip(), value) != value:
-            raise UsageError(
-                f"{flag} is given twice" + (f" for '{name}'" if name else "; write NAME= before each")
-            )
+            raise UsageError(f"{flag} is given twice" + (f" for '{name}'" if name else "; write NAME= before each"))
     return result
 
 

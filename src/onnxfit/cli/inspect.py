@@ -9,19 +9,13 @@ from onnxfit.cli import flags, output
 
 
 def add_to(commands: flags.Commands) -> None:
-    parser = flags.command(
-        commands, "inspect", "Show a model's inputs, ops, work, memory and quantization.", _run
-    )
+    parser = flags.command(commands, "inspect", "Show a model's inputs, ops, work, memory and quantization.", _run)
     parser.add_argument("model", metavar="MODEL", type=Path)
     flags.add_target(parser)
     flags.add_input_shape(parser)
     flags.add_data(parser)
-    parser.add_argument(
-        "--measure-memory", action="store_true", help="measure a stock session in a fresh process"
-    )
-    parser.add_argument(
-        "--no-run", action="store_true", help="do not run a quantized model on a stock session"
-    )
+    parser.add_argument("--measure-memory", action="store_true", help="measure a stock session in a fresh process")
+    parser.add_argument("--no-run", action="store_true", help="do not run a quantized model on a stock session")
     flags.add_report(parser)
 
 

@@ -13,12 +13,8 @@ def add_to(commands: flags.Commands) -> None:
     flags.add_files(parser)
     flags.add_target(parser)
     flags.add_input_shape(parser)
-    parser.add_argument(
-        "--outputs", action="append", metavar="NAME,...", help="keep only these tensors as outputs"
-    )
-    parser.add_argument(
-        "--keep-initializer-inputs", action="store_true", help="leave listed weights overridable"
-    )
+    parser.add_argument("--outputs", action="append", metavar="NAME,...", help="keep only these tensors as outputs")
+    parser.add_argument("--keep-initializer-inputs", action="store_true", help="leave listed weights overridable")
     flags.add_verification(parser)
     flags.add_report(parser)
 
@@ -35,12 +31,8 @@ def add_to(commands: flags.Commands) -> None:
     camera.add_argument("--bgr", action="store_true", help="frames arrive with the channels in reverse order")
 
     memory = parser.add_argument_group("memory")
-    memory.add_argument(
-        "--memory-budget", metavar="64MiB|BYTES|min", help="split convolutions until the run fits"
-    )
-    memory.add_argument(
-        "--max-extra-work", metavar="PERCENT", help="the most that splitting may add (min: 25%%)"
-    )
+    memory.add_argument("--memory-budget", metavar="64MiB|BYTES|min", help="split convolutions until the run fits")
+    memory.add_argument("--max-extra-work", metavar="PERCENT", help="the most that splitting may add (min: 25%%)")
 
     passes = parser.add_argument_group("passes (see 'onnxfit passes')")
     passes.add_argument("--only", action="append", metavar="P,...", help="run only these")

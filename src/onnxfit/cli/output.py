@@ -68,12 +68,9 @@ def check_destinations(model: Path, output: Path | None, page: Path | None) -> N
     for path in filter(None, (output, page)):
         files.check_writable(path)
     if page is not None and (
-        page.suffix.lower() not in (".html", ".htm")
-        or page.resolve() in map(Path.resolve, (model, output or model))
+        page.suffix.lower() not in (".html", ".htm") or page.resolve() in map(Path.resolve, (model, output or model))
     ):
-        raise UsageError(
-            f"--report writes a web page, so it needs a file of its own that ends in .html, not {page}"
-        )
+        raise UsageError(f"--report writes a web page, so it needs a file of its own that ends in .html, not {page}")
 
 
 def write_page(path: Path | None, report: OptimizeReport | InspectReport, title: str) -> None:
@@ -90,9 +87,7 @@ def deliver(arguments: argparse.Namespace, result: Result) -> int:
     show(arguments, result.report)
     if arguments.json:  # the table is not there to say so
         warnings = [f"left out '{entry.name}': {entry.reason}" for entry in result.report.rolled_back]
-        warnings += (
-            [result.report.verification.message] if result.report.verification.status == "unverified" else []
-        )
+        warnings += [result.report.verification.message] if result.report.verification.status == "unverified" else []
         for warning in warnings:
             print(f"onnxfit: warning: {printable(warning)}", file=sys.stderr)
     return 0

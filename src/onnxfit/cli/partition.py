@@ -9,18 +9,12 @@ from onnxfit.cli import flags, output
 
 
 def add_to(commands: flags.Commands) -> None:
-    parser = flags.command(
-        commands, "partition", "Show what an accelerator takes, and why not the rest.", _run
-    )
+    parser = flags.command(commands, "partition", "Show what an accelerator takes, and why not the rest.", _run)
     parser.add_argument("model", metavar="MODEL", type=Path)
     flags.add_target(parser)
     flags.add_input_shape(parser)
-    parser.add_argument(
-        "--export", type=Path, metavar="DIR", help="write each partition as a model, with a manifest"
-    )
-    parser.add_argument(
-        "--check", action="store_true", help="compare the prediction with the real compiler (qnn)"
-    )
+    parser.add_argument("--export", type=Path, metavar="DIR", help="write each partition as a model, with a manifest")
+    parser.add_argument("--check", action="store_true", help="compare the prediction with the real compiler (qnn)")
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -11,9 +11,7 @@ def add_to(commands: flags.Commands) -> None:
     parser = flags.command(commands, "split", "Share a model's convolutions between devices by ratio.", _run)
     flags.add_files(parser)
     parser.add_argument("--ratio", required=True, metavar="1:2:1", help="one share for each part")
-    parser.add_argument(
-        "--axis", default="h", metavar="h|w|n|cin|cout", help="what to cut along (default: h)"
-    )
+    parser.add_argument("--axis", default="h", metavar="h|w|n|cin|cout", help="what to cut along (default: h)")
     parser.add_argument("--devices", default="", metavar="cpu,gpu,npu", help="a name to tag each part with")
     flags.add_input_shape(parser)
     flags.add_verification(parser)

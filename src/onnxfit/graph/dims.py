@@ -73,9 +73,7 @@ def nominal(dim: Dim) -> int:
     """The length with stand-ins for what is not known."""
     if isinstance(dim, int):
         return dim
-    terms = (
-        factor * math.prod(int(atom.rpartition("=")[2]) for atom in atoms) for atoms, factor in dim.terms
-    )
+    terms = (factor * math.prod(int(atom.rpartition("=")[2]) for atom in atoms) for atoms, factor in dim.terms)
     return max(1, sum(terms))
 
 

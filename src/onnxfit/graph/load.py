@@ -64,7 +64,7 @@ def _read(path: Path) -> onnx.ModelProto:
         if data.startswith(magic, offset):
             raise ModelError(f"{path} is {description}")
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.load_model_from_string(data)
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise ModelError(f"{path} nests subgraphs past the limit of {limits.MAX_NESTING}") from error

@@ -147,9 +147,7 @@ def _as_text(proto: onnx.ModelProto) -> str:
     try:
         reread = onnx.parser.parse_model(text).graph
     except onnx.parser.ParseError as error:
-        raise UsageError(
-            "this model cannot be written as ONNX text; give the output the suffix .onnx"
-        ) from error
+        raise UsageError("this model cannot be written as ONNX text; give the output the suffix .onnx") from error
     to_array = onnx.numpy_helper.to_array
     pairs = zip(proto.graph.initializer, reread.initializer)
     if proto.graph.sparse_initializer or any(

@@ -46,8 +46,7 @@ class Adapter:
             old = np.flip(old, self.channel_axis)
         if self.uint8 or self.mean or self.std:
             mean, std = (
-                self.along_channels(n, old.ndim).astype(self.real_type)
-                for n in (self.mean or [0], self.std or [1])
+                self.along_channels(n, old.ndim).astype(self.real_type) for n in (self.mean or [0], self.std or [1])
             )
             old = (old.astype(self.real_type) - mean) / std
         return np.ascontiguousarray(old)
@@ -66,9 +65,8 @@ def recorded(model: ir.Model) -> list[Adapter]:
         return []
     try:
         steps = json.loads(text)["steps"]
-        return [
-            Adapter(**{k: tuple(v) if isinstance(v, list) else v for k, v in step.items()}) for step in steps
-        ]
+        frozen: list[Any] = [{k: tuple(v) if isinstance(v, list) else v for k, v in step.items()} for step in steps]
+        return [Adapter(**step) for step in frozen]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"the model's metadata entry '{METADATA_KEY}' is damaged; remove it") from error
 

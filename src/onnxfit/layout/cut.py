@@ -37,9 +37,7 @@ class CutReshapes(Optimizer):
         return _select(Reshapes(), graph, context) if context.can_write("Reshape") else iter(())
 
 
-def _select(
-    transform: Transform[Change], graph: ir.Graph, context: Context
-) -> Iterator[Selection | Declined]:
+def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
     units, manager = Units(transform, context), selectors.tolerant()
     searched: set[tuple[Place, Change]] = set()
     for node in list(nodes.walk(graph)):
@@ -59,18 +57,8 @@ def _apply(transform: Transform[Change], plan: Plan[Change], editor: Editor) -> 
     flips = sorted(plan.flips, key=lambda unit: not isinstance(unit.key, Place))
     made = [value.producer() for unit in flips for value in unit.flip(editor)]
     candidates = dict.fromkeys(node for node in (*plan.transforms, *made) if node is not None)
-    left = transform.settle(
-        editor, [node for node in candidates if transform.change_made_by(node) is not None]
-    )
+    left = transform.settle(editor, [node for node in candidates if transform.change_made_by(node) is not None])
     for node in left if plan.wraps_integers else ():
-        q = (
-            integers.witness(node.outputs[0])
-            if values.dtype(node.outputs[0]) in quantization.NARROW
-            else None
-        )
-        if (
-            q is not None
-            and (on := quantization.sound_grid(q)) is not None
-            and values.use_count(node.outputs[0])
-        ):
+        q = integers.witness(node.outputs[0]) if values.dtype(node.outputs[0]) in quantization.NARROW else None
+        if q is not None and (on := quantization.sound_grid(q)) is not None and values.use_count(node.outputs[0]):
             editor.replace_node(node, propagation.wrapped(editor.before(node), node, on, q.domain))

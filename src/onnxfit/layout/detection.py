@@ -62,9 +62,7 @@ def detect(value: ir.Value, *, is_input: bool) -> Detection:
                     seen.add(state)
                     queue.append(state)
     if not evidence:
-        return Detection(
-            UNKNOWN, [f"no path {'leads to' if is_input else 'comes from'} a convolution or pool"]
-        )
+        return Detection(UNKNOWN, [f"no path {'leads to' if is_input else 'comes from'} a convolution or pool"])
     return Detection(next(iter(evidence)) if len(evidence) == 1 else CONFLICTING, list(evidence.values()))
 
 
@@ -78,9 +76,7 @@ def _neighbours(value: ir.Value, forward: bool) -> Iterator[tuple[ir.Node, ir.Va
         yield from ((producer, operand) for operand in data)
 
 
-def _step(
-    node: ir.Node, here: ir.Value, there: ir.Value, forward: bool
-) -> tuple[ir.Value, permutations.Perm] | None:
+def _step(node: ir.Node, here: ir.Value, there: ir.Value, forward: bool) -> tuple[ir.Value, permutations.Perm] | None:
     """The tensor beyond the node, and the permutation that leads to it."""
     op, rank = nodes.op(node), values.rank(here) or 0
     if op == "Transpose" and (perm := permutations.perm_of(node)) is not None:
@@ -93,14 +89,10 @@ def _step(
     return (there, tuple(range(rank))) if keeps and values.rank(there) == rank else None
 
 
-def _moved_unit_axis(
-    here: ir.Value, there: ir.Value, forward: bool
-) -> tuple[ir.Value, permutations.Perm] | None:
+def _moved_unit_axis(here: ir.Value, there: ir.Value, forward: bool) -> tuple[ir.Value, permutations.Perm] | None:
     """With one channel, converters write the Transpose between the layouts as a Reshape, or as two."""
     before = values.dims(here) or ()
-    further = (
-        (n.outputs[0] for n in there.consumers() if nodes.op(n) in families.RESHAPING) if forward else ()
-    )
+    further = (n.outputs[0] for n in there.consumers() if nodes.op(n) in families.RESHAPING) if forward else ()
     for candidate in (there, *further):
         if (after := values.dims(candidate)) == before:
             return candidate, tuple(range(len(before)))

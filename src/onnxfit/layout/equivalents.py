@@ -41,21 +41,14 @@ def _gains_nothing(entry: Entry) -> bool:
 
 
 def _layer_cost(node: ir.Node) -> float:
-    return _LAYER_COST * min(
-        values.nominal_bytes(nodes.required(node)), values.nominal_bytes(node.outputs[0])
-    )
+    return _LAYER_COST * min(values.nominal_bytes(nodes.required(node)), values.nominal_bytes(node.outputs[0]))
 
 
 def _matmul(entry: Entry) -> Form[Perm] | None:
     """A product with a constant matrix is a 1x1 Conv once the last axis is the channel axis."""
     node, perm, rank = entry.node, entry.perm, len(entry.perm)
     weight, shape = nodes.required(node, 1), values.static_shape(node.inputs[1])
-    if (
-        shape is None
-        or len(shape) != 2
-        or values.rank(node.inputs[0]) != rank
-        or not quantization.is_weight(weight)
-    ):
+    if shape is None or len(shape) != 2 or values.rank(node.inputs[0]) != rank or not quantization.is_weight(weight):
         return None
     if perm[-1] == rank - 1:
         return forms.copied(entry)
@@ -77,9 +70,7 @@ def _is_convertible(entry: Entry, op: str) -> bool:
     return weights.is_rearrangeable(weight) and not weights.is_shared(weight) and entry.context.can_write(op)
 
 
-def _pointwise_conv(
-    editor: Editor, x: ir.Value, matrix: ir.Value, order: Perm, bias: ir.Value | None
-) -> ir.Value:
+def _pointwise_conv(editor: Editor, x: ir.Value, matrix: ir.Value, order: Perm, bias: ir.Value | None) -> ir.Value:
     shape, kernel = values.static_shape(matrix) or (), [1] * ((values.rank(x) or 0) - 2)
     axis = None if weights.channel_axis(matrix) is None else 0
     weight = weights.rearranged(editor, matrix, shape, order, [*permuted(shape, order), *kernel], axis)
@@ -96,18 +87,9 @@ def _matrix_as_conv(entry: Entry) -> Form[Perm] | None:
     )
     if nodes.source(node.inputs[0], *families.RESHAPING, *families.ELEMENTWISE) is None:
         return None  # a matrix that was never an image; Gemm's own flags take its Transpose
-    if (
-        before is None
-        or after is None
-        or values.dtype(node.inputs[1]) not in _CONV_TYPES
-        or _gains_nothing(entry)
-    ):
+    if before is None or after is None or values.dtype(node.inputs[1]) not in _CONV_TYPES or _gains_nothing(entry):
         return None
-    if (
-        not values.is_constant(node.inputs[1])
-        or not _is_convertible(entry, "Conv")
-        or nodes.attribute(node, "transA")
-    ):
+    if not values.is_constant(node.inputs[1]) or not _is_convertible(entry, "Conv") or nodes.attribute(node, "transA"):
         return None
     if nodes.attribute(node, "alpha", 1.0) != 1 or nodes.attribute(node, "beta", 1.0) != 1:
         return None
@@ -117,9 +99,7 @@ def _matrix_as_conv(entry: Entry) -> Form[Perm] | None:
     def write(editor: Editor, x: Inputs) -> ir.Value:
         image = build.reshape(editor, first(x), (1, before[1], 1, before[0]))
         order = (0, 1) if nodes.attribute(node, "transB") else (1, 0)
-        return build.reshape(
-            editor, _pointwise_conv(editor, image, nodes.required(node, 1), order, bias), after[::-1]
-        )
+        return build.reshape(editor, _pointwise_conv(editor, image, nodes.required(node, 1), order, bias), after[::-1])
 
     return forms.same_rank(entry, write, cost=2 * _layer_cost(node))
 
@@ -134,16 +114,12 @@ def _conv(entry: Entry) -> Form[Perm] | None:
         return forms.copied(entry)
     if perm[-1] != 1 or nodes.attribute(node, "group", 1) != 1 or not _is_convertible(entry, "MatMul"):
         return None
-    if weights.channel_axis(weight) not in (None, 0) or quantization.dq_of(
-        bias
-    ):  # the Add would leave the group
+    if weights.channel_axis(weight) not in (None, 0) or quantization.dq_of(bias):  # the Add would leave the group
         return None
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
         axis = None if weights.channel_axis(weight) is None else 1
-        product = editor.op(
-            "MatMul", x[0], weights.rearranged(editor, weight, shape[:2], (1, 0), shape[1::-1], axis)
-        )
+        product = editor.op("MatMul", x[0], weights.rearranged(editor, weight, shape[:2], (1, 0), shape[1::-1], axis))
         return product if bias is None else editor.op("Add", product, bias)
 
     return forms.same_rank(entry, write, cost=_layer_cost(node))
@@ -165,9 +141,7 @@ def _layer_norm(entry: Entry) -> Form[Perm] | None:
         or quantization.dq_of(node.inputs[0])
     ):
         return None
-    if not all(isinstance(n, int) for n in lengths) or not entry.context.can_write(
-        "ReduceMean", "Sqrt", "Div"
-    ):
+    if not all(isinstance(n, int) for n in lengths) or not entry.context.can_write("ReduceMean", "Sqrt", "Div"):
         return None
     moved = sorted(map(perm.index, normalized))
 
@@ -222,23 +196,14 @@ def _resize(entry: Entry) -> Form[Perm] | None:
         return editor.copy(node, [*x[:3], editor.op("Gather", x[3], editor.integers(perm))]).outputs[0]
 
     slower = was_channels_first and not channels_first
-    return forms.same_rank(
-        entry, write, cost=slower * _RESIZE_COST * values.nominal_bytes(nodes.required(node))
-    )
+    return forms.same_rank(entry, write, cost=slower * _RESIZE_COST * values.nominal_bytes(nodes.required(node)))
 
 
 def _flatten_into_weights(entry: Entry) -> Form[Perm] | None:
     """Transpose, Flatten, Gemm: the rows of the weight can take the permutation instead."""
     node, perm = entry.node, entry.perm
     before, after = values.dims(node.inputs[0]), values.dims(node.outputs[0])
-    if (
-        entry.input != 0
-        or before is None
-        or after is None
-        or len(after) != 2
-        or perm[0] != 0
-        or before[0] != after[0]
-    ):
+    if entry.input != 0 or before is None or after is None or len(after) != 2 or perm[0] != 0 or before[0] != after[0]:
         return None
     between: list[ir.Node] = []
     layer = values.sole_reader(node.outputs[0])
@@ -252,11 +217,7 @@ def _flatten_into_weights(entry: Entry) -> Form[Perm] | None:
     rows_axis = nodes.attribute(layer, "transB", 0)
     if len(shape) != 2 or len(features) != len(before) - 1 or math.prod(features) != shape[rows_axis]:
         return None
-    if (
-        not weights.is_rearrangeable(weight)
-        or weights.is_shared(weight)
-        or weights.channel_axis(weight) == rows_axis
-    ):
+    if not weights.is_rearrangeable(weight) or weights.is_shared(weight) or weights.channel_axis(weight) == rows_axis:
         return None
     if layer.inputs[0] is not (between or [node])[-1].outputs[0]:
         return None
@@ -275,9 +236,7 @@ def _flatten_into_weights(entry: Entry) -> Form[Perm] | None:
 
 _HANDLERS: dict[str, Handler] = {
     **forms.HANDLERS,
-    **dict.fromkeys(
-        ("Reshape", "Flatten"), lambda entry: _flatten_into_weights(entry) or forms.reshape(entry)
-    ),
+    **dict.fromkeys(("Reshape", "Flatten"), lambda entry: _flatten_into_weights(entry) or forms.reshape(entry)),
     **dict.fromkeys(families.RESIZE, _resize),
     "BatchNormalization": _batch_norm,
     "Conv": _conv,

@@ -58,9 +58,7 @@ def same_rank(
 ) -> Form[Perm] | None:
     """For an op whose data inputs and outputs all take the one permutation."""
     written = [index for index, value in enumerate(entry.node.outputs) if value.name]
-    if entry.input not in (None, *data) or any(
-        values.rank(entry.node.outputs[i]) != len(entry.perm) for i in written
-    ):
+    if entry.input not in (None, *data) or any(values.rank(entry.node.outputs[i]) != len(entry.perm) for i in written):
         return None
     return Form(dict.fromkeys(data, entry.perm), dict.fromkeys(written, entry.perm), write, cost)
 
@@ -84,7 +82,7 @@ def is_single(value: ir.Value | None) -> bool:
 def _quantization(entry: Entry) -> Form[Perm] | None:
     node = entry.node
     if quantization.is_per_tensor(node):
-        return copied(entry, **({"axis": None} if "axis" in node.attributes else {}))
+        return copied(entry, axis=None)
     if (
         (axis := quantization.axis(node)) is None
         or values.static_shape(node.inputs[1]) is None
@@ -114,9 +112,7 @@ def _cumulative(entry: Entry) -> Form[Perm] | None:
 
 
 def _softmax(entry: Entry) -> Form[Perm] | None:
-    if (axes := parameters.softmax_axes(entry.node)) is None or values.rank(entry.node.inputs[0]) != len(
-        entry.perm
-    ):
+    if (axes := parameters.softmax_axes(entry.node)) is None or values.rank(entry.node.inputs[0]) != len(entry.perm):
         return None
     moved = [entry.perm.index(axis) for axis in axes]
     # Before opset 13 no axis may cross the point where the input is flattened. Hardmax's ties go by order.
@@ -155,9 +151,7 @@ def _slice(entry: Entry) -> Form[Perm] | None:
         return copied(entry, axes=moved)
 
     def write(editor: Editor, x: Inputs) -> Sequence[ir.Value]:
-        return editor.copy(
-            node, [*x[:3], editor.constant_like(nodes.required(node, 1), moved), *x[4:]]
-        ).outputs
+        return editor.copy(node, [*x[:3], editor.constant_like(nodes.required(node, 1), moved), *x[4:]]).outputs
 
     return same_rank(entry, write)
 
@@ -241,9 +235,7 @@ def _squeeze(entry: Entry) -> Form[Perm] | None:
     axes, rank = parameters.listed(entry.node, "axes", 1), values.rank(entry.node.inputs[0])
     if not axes or rank is None:
         return None
-    return _dropping(
-        entry, parameters.positive(axes, rank), lambda e, x, at: build.squeeze(e, first(x), sorted(at))
-    )
+    return _dropping(entry, parameters.positive(axes, rank), lambda e, x, at: build.squeeze(e, first(x), sorted(at)))
 
 
 def _unsqueeze(entry: Entry) -> Form[Perm] | None:
@@ -253,9 +245,7 @@ def _unsqueeze(entry: Entry) -> Form[Perm] | None:
     added = parameters.positive(axes, rank)
     wide = entry.perm if entry.input is None else axis_maps.with_axes(entry.perm, added)
     moved = sorted(map(wide.index, added))
-    return Form(
-        {0: permutations.without(wide, added)}, {0: wide}, lambda e, x: build.unsqueeze(e, first(x), moved)
-    )
+    return Form({0: permutations.without(wide, added)}, {0: wide}, lambda e, x: build.unsqueeze(e, first(x), moved))
 
 
 def reshape(entry: Entry) -> Form[Perm] | None:
@@ -274,9 +264,7 @@ def reshape(entry: Entry) -> Form[Perm] | None:
     operand = values.contents(nodes.operand(node, 1))
     if operand is None or 0 in operand.tolist():  # a 0 copies the length at its own position
         return None
-    return replace(
-        form, write=lambda e, x: e.copy(node, [x[0], e.op("Gather", x[1], e.integers(order))]).outputs
-    )
+    return replace(form, write=lambda e, x: e.copy(node, [x[0], e.op("Gather", x[1], e.integers(order))]).outputs)
 
 
 def _transpose(entry: Entry) -> Form[Perm] | None:

@@ -102,9 +102,7 @@ def _images(
         if name in wanted or layout == detection.CONFLICTING or (is_input and values.rank(value) == 4):
             raise undecided[-1]
     if wanted and not found:
-        raise (
-            undecided[0] if undecided else UsageError(f"the model has no image {kind}, one of rank 3, 4 or 5")
-        )
+        raise (undecided[0] if undecided else UsageError(f"the model has no image {kind}, one of rank 3, 4 or 5"))
     return found
 
 
@@ -117,17 +115,13 @@ def _turned(value: ir.Value, layout: str, wanted: Mapping[str, str], is_output: 
     return Adapter(name, is_output, perm)
 
 
-def _with_pixels(
-    adapter: Adapter, value: ir.Value, layout: str, request: Request, earlier: list[Adapter]
-) -> Adapter:
+def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Request, earlier: list[Adapter]) -> Adapter:
     known = values.dims(value) or ()
     axis = 1 if layout == NCHW else len(known) - 1
     channels = known[axis]
     for flag, numbers in (("--mean", request.mean), ("--std", request.std)):
         if len(numbers) > 1 and len(numbers) != channels and isinstance(channels, int):
-            raise UsageError(
-                f"{flag} has {len(numbers)} values, but input '{value.name}' has {channels} channels"
-            )
+            raise UsageError(f"{flag} has {len(numbers)} values, but input '{value.name}' has {channels} channels")
         if not all(map(math.isfinite, numbers)):
             raise UsageError(f"{flag} has a value that is not finite")
     if any(abs(number) < 1e-30 for number in request.std):
@@ -150,13 +144,9 @@ def _with_pixels(
 def apply(editor: Editor, adapters: Sequence[Adapter]) -> None:
     graph = editor.model.graph
     for adapter in adapters:
-        value = next(
-            v for v in (graph.outputs if adapter.is_output else graph.inputs) if v.name == adapter.name
-        )
+        value = next(v for v in (graph.outputs if adapter.is_output else graph.inputs) if v.name == adapter.name)
         if value.is_graph_input() and value.is_graph_output():  # one name, so one layout and type for both
-            raise UsageError(
-                f"'{value.name}' is an output as well as an input, so one cannot change without the other"
-            )
+            raise UsageError(f"'{value.name}' is an output as well as an input, so one cannot change without the other")
         (_adapt_output if adapter.is_output else _adapt_input)(editor, value, adapter)
     editor.finish()
     record(editor.model, adapters)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
 from onnxfit.graph import nodes, values
 from onnxfit.layout.transforms import Transposes
 from onnxfit.layout.units import Captured, Place, Read, Returned, Site, Units, Written
@@ -36,9 +34,7 @@ def _pin(units: Units[Perm], start: Place, perm: Perm, upstream: bool) -> str:
     for place, change in queue:
         for last in [Written(place)] if upstream else _readers(place):
             unit = units.at(last, change)
-            onward = (
-                [p for site, p in unit.ports.items() if isinstance(site, Written) != upstream] if unit else []
-            )
+            onward = [p for site, p in unit.ports.items() if isinstance(site, Written) != upstream] if unit else []
             if unit is None or unit.cost > 0 or len(seen) > _LONGEST_SEARCH:
                 return _describe(last)
             queue += [port for port in onward if port[0] not in seen]
@@ -50,9 +46,7 @@ def _readers(place: Place) -> list[Site]:
     value, graph = place
     sites: list[Site] = [Read(node, index) for node, index in value.uses() if node.graph is graph]
     sites += [
-        Captured(Place(value, n.graph))
-        for n in value.consumers()
-        if n.graph is not None and n.graph is not graph
+        Captured(Place(value, n.graph)) for n in value.consumers() if n.graph is not None and n.graph is not graph
     ]
     return sites + [Returned(graph, index) for index, output in enumerate(graph.outputs) if output is value]
 

@@ -78,9 +78,7 @@ class Region(Generic[Change]):
                 else:
                     tensor.sites.append((Read(reader, index), member))
             if member.value.is_graph_output() and member.value.graph is graph:
-                tensor.sites += [
-                    (Returned(graph, i), member) for i, v in enumerate(graph.outputs) if v is member.value
-                ]
+                tensor.sites += [(Returned(graph, i), member) for i, v in enumerate(graph.outputs) if v is member.value]
         return tensor
 
     def _admit(self, unit: Unit[Change], entry: Site, side: bool) -> None:
@@ -119,10 +117,7 @@ class Region(Generic[Change]):
             return False
         if quantization.is_dq(producer):
             return any(self._manager.group(reader) for reader in value.consumers())
-        if (
-            nodes.op(producer) in ("Relu", "Clip")
-            and (before := nodes.required(producer).producer()) is not None
-        ):
+        if nodes.op(producer) in ("Relu", "Clip") and (before := nodes.required(producer).producer()) is not None:
             group = self._manager.group(before)
             if group is not None and group.activation is producer:
                 return True
@@ -156,13 +151,7 @@ class Region(Generic[Change]):
 
     def _terminals(self, tensor: Tensor[Change], vertex: dict[Hashable, int]) -> Iterator[int]:
         for site, place in tensor.sites:
-            yield (
-                vertex[self._owner[site]]
-                if site in self._owner
-                else SINK
-                if tensor.members[place][1]
-                else SOURCE
-            )
+            yield (vertex[self._owner[site]] if site in self._owner else SINK if tensor.members[place][1] else SOURCE)
 
     def _weight(self, tensor: Tensor[Change], wraps: bool) -> int | None:
         root, (change, _) = next(iter(tensor.members.items()))
@@ -171,9 +160,7 @@ class Region(Generic[Change]):
         weight = self._transform.weight(change, root.value)
         kind = values.dtype(root.value)
         if wraps and kind is not None and kind in quantization.NARROW and integers.witness(root.value):
-            weight = (
-                weight * 32 // kind.bitwidth if weight > 1 else weight
-            )  # it will run in float, inside a group
+            weight = weight * 32 // kind.bitwidth if weight > 1 else weight  # it will run in float, inside a group
         elif not tensor.transforms and not self._units.context.target.takes(self._transform.op, root.value):
             weight *= _ON_THE_CPU
         return weight * _BYTE * self._units.runs(root.graph) + 1

@@ -38,9 +38,7 @@ class Transform(Protocol[Change]):
     def weight(self, change: Change, value: ir.Value) -> int:
         """What making the change costs on one run. 0 if it is not worth a place in the cut."""
 
-    def form(
-        self, node: ir.Node, input_index: int | None, change: Change, context: Context
-    ) -> Form[Change] | None:
+    def form(self, node: ir.Node, input_index: int | None, change: Change, context: Context) -> Form[Change] | None:
         """The node's other form, given the change of one input, or of its output."""
 
     def make(self, editor: Editor, value: ir.Value, change: Change) -> ir.Value: ...
@@ -67,9 +65,7 @@ class Transposes:
         padded = None if known is None else (1,) * (len(change) - len(known)) + known
         return values.nominal_bytes(value) if permutations.moves_data(change, padded) else 0
 
-    def form(
-        self, node: ir.Node, input_index: int | None, change: Perm, context: Context
-    ) -> Form[Perm] | None:
+    def form(self, node: ir.Node, input_index: int | None, change: Perm, context: Context) -> Form[Perm] | None:
         return equivalents.other_form(Entry(node, change, input_index, context))
 
     def make(self, editor: Editor, value: ir.Value, change: Perm) -> ir.Value:
@@ -90,9 +86,7 @@ class Transposes:
             if (root, graph, perm) not in exact:
                 order = tuple(axis for axis in perm if known is None or known[axis] != 1)
                 base, done = shared.get((root, graph, order), (root, tuple(range(len(perm)))))
-                value = build.transpose(
-                    editor.after(base, graph), base, permuted(permutations.inverse(done), perm)
-                )
+                value = build.transpose(editor.after(base, graph), base, permuted(permutations.inverse(done), perm))
                 exact[root, graph, perm] = value
                 shared.setdefault((root, graph, order), (value, perm))
             results.append((node, exact[root, graph, perm]))
@@ -102,11 +96,7 @@ class Transposes:
 
     def _origin(self, node: ir.Node) -> tuple[ir.Value, Perm]:
         root, perm = nodes.required(node), self.change_made_by(node) or ()
-        while (
-            (inner := root.producer())
-            and inner.graph is node.graph
-            and (earlier := self.change_made_by(inner))
-        ):
+        while (inner := root.producer()) and inner.graph is node.graph and (earlier := self.change_made_by(inner)):
             root, perm = nodes.required(inner), permuted(earlier, perm)
         return root, perm
 
@@ -132,9 +122,7 @@ class Reshapes:
     def weight(self, change: Dims, value: ir.Value) -> int:
         return 1
 
-    def form(
-        self, node: ir.Node, input_index: int | None, change: Dims, context: Context
-    ) -> Form[Dims] | None:
+    def form(self, node: ir.Node, input_index: int | None, change: Dims, context: Context) -> Form[Dims] | None:
         op = nodes.op(node)
         if self.change_made_by(node) is not None:  # a Reshape to or from a third shape serves either side
             before, after = values.dims(node.inputs[0]) or (), values.dims(node.outputs[0]) or ()
@@ -150,9 +138,7 @@ class Reshapes:
         operands = range(len(node.inputs) if op in families.BROADCASTING else 1)
         data = [index for index in operands if values.dims(node.inputs[index]) == own]
         others = [values.dims(node.inputs[index]) for index in operands if index not in data]
-        if input_index not in (None, *data) or not all(
-            _trails(d, own) and _trails(d, change) for d in others
-        ):
+        if input_index not in (None, *data) or not all(_trails(d, own) and _trails(d, change) for d in others):
             return None
 
         def write(editor: Editor, inputs: Inputs) -> Sequence[ir.Value]:
@@ -164,9 +150,7 @@ class Reshapes:
         if weights.is_rearrangeable(value) and weights.channel_axis(value) is None:
             shape = [dim for dim in change if isinstance(dim, int)]
             return weights.rearranged(editor, value, shape, tuple(range(len(shape))), shape, None)
-        return editor.op(
-            "Reshape", value, editor.integers(build.reshape_operand(values.dims(value), change) or ())
-        )
+        return editor.op("Reshape", value, editor.integers(build.reshape_operand(values.dims(value), change) or ()))
 
     def settle(self, editor: Editor, made: Sequence[ir.Node]) -> list[ir.Node]:
         shared: dict[tuple[ir.Value, ir.Graph, Dims], ir.Value] = {}
@@ -174,9 +158,7 @@ class Reshapes:
         for node in made:
             root, after, graph = nodes.required(node), values.dims(node.outputs[0]) or (), node.graph
             assert graph is not None
-            while (
-                (inner := root.producer()) and inner.graph is graph and self.change_made_by(inner) is not None
-            ):
+            while (inner := root.producer()) and inner.graph is graph and self.change_made_by(inner) is not None:
                 if not _interchangeable(values.dims(inner.inputs[0]) or (), after):
                     break
                 root = nodes.required(inner)

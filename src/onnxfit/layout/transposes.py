@@ -35,15 +35,13 @@ class MergeTransposes(NodeOptimizer):
 
 def _pair(node: ir.Node) -> Decision:
     inner = nodes.source(node.inputs[0], "Transpose")
-    first, second = inner and permutations.perm_of(inner), permutations.perm_of(node)
+    first, second = None if inner is None else permutations.perm_of(inner), permutations.perm_of(node)
     if inner is None or first is None or second is None:
         return None
     x, perm = nodes.required(inner), permuted(first, second)
     if inner.graph is not node.graph and not permutations.is_identity(perm):
         return None  # the cut weighs how often each graph runs
-    if not permutations.moves_data(second, values.dims(inner.outputs[0])) and not values.sole_reader(
-        inner.outputs[0]
-    ):
+    if not permutations.moves_data(second, values.dims(inner.outputs[0])) and not values.sole_reader(inner.outputs[0]):
         return None
     return Selection.replacing(node, lambda editor: build.transpose(editor, x, perm))
 
@@ -66,9 +64,7 @@ def _shortened(run: list[ir.Node], end: Dims, context: Context) -> Selection | N
     x = nodes.required(run[-1])
     start, transposes = values.dims(x), [node for node in reversed(run) if nodes.op(node) == "Transpose"]
     steps = [
-        (dims, perm)
-        for n in transposes
-        if (dims := values.dims(n.inputs[0])) and (perm := permutations.perm_of(n))
+        (dims, perm) for n in transposes if (dims := values.dims(n.inputs[0])) and (perm := permutations.perm_of(n))
     ]
     if start is None or len(steps) < len(transposes) or (whole := shuffles.combine(start, steps)) is None:
         return None
@@ -96,8 +92,7 @@ def _shortened(run: list[ir.Node], end: Dims, context: Context) -> Selection | N
 
 def _is_writable(shuffle: Shuffle, start: Dims, end: Dims) -> bool:
     return all(
-        a == b or build.reshape_operand(a, b) is not None
-        for a, b in ((start, shuffle.view), (shuffle.result, end))
+        a == b or build.reshape_operand(a, b) is not None for a, b in ((start, shuffle.view), (shuffle.result, end))
     )
 
 
@@ -122,9 +117,7 @@ def _too_high(node: ir.Node, context: Context) -> Decision:
     x, perm = nodes.required(node), permutations.perm_of(node)
     if perm is None or not context.target.refuses_rank(len(perm)):
         return None
-    if (start := values.static_shape(x)) is None or (
-        whole := shuffles.combine(start, [(start, perm)])
-    ) is None:
+    if (start := values.static_shape(x)) is None or (whole := shuffles.combine(start, [(start, perm)])) is None:
         return Declined(node, "its shape is not static")
     steps = _axis_by_axis(whole) if context.target.refuses_rank(len(whole.perm)) else [whole]
     if any(context.target.refuses_rank(len(step.perm)) for step in steps):
@@ -161,11 +154,7 @@ def _is_plain_product(node: ir.Node, context: Context) -> bool:
     if any(values.rank(value) != 2 or quantization.dq_of(value) for value in node.inputs[:2]):
         return False
     writable = nodes.op(node) == "Gemm" or (context.opset >= 11 and context.can_write("Gemm"))
-    return (
-        writable
-        and values.dtype(node.outputs[0]) in families.FLOATS
-        and context.target.allows("Gemm", "transA", 1)
-    )
+    return writable and values.dtype(node.outputs[0]) in families.FLOATS and context.target.allows("Gemm", "transA", 1)
 
 
 def _swaps(node: ir.Node | None) -> bool:
@@ -187,15 +176,11 @@ def _transposed_product(node: ir.Node, context: Context) -> Decision:
         return None
     if (bias := nodes.operand(product, 2)) is not None and not values.is_constant(bias):
         return Declined(node, "the Gemm's bias is not constant, and would need a Transpose of its own")
-    flags = {
-        new: 1 - nodes.attribute(product, old, 0) for new, old in (("transA", "transB"), ("transB", "transA"))
-    }
+    flags = {new: 1 - nodes.attribute(product, old, 0) for new, old in (("transA", "transB"), ("transB", "transA"))}
 
     def write(editor: Editor) -> ir.Value:
         turned = None if bias is None else weights.transposed(editor, bias, (1, 0))
-        return editor.op(
-            "Gemm", product.inputs[1], product.inputs[0], turned, **{**product.attributes, **flags}
-        )
+        return editor.op("Gemm", product.inputs[1], product.inputs[0], turned, **{**product.attributes, **flags})
 
     return Selection.replacing(node, write)
 

@@ -134,9 +134,9 @@ class _Crossings:
             return self._result(site.node, site.index - 2, perm) if nodes.op(site.node) == "Loop" else None
         if isinstance(site, Returned):
             owner = self._owner.get(site.graph)
-            return owner and self._result(
-                owner, site.index - (nodes.op(owner) == "Loop"), perm, from_inside=True
-            )
+            if owner is None:
+                return None
+            return self._result(owner, site.index - (nodes.op(owner) == "Loop"), perm, from_inside=True)
         value, graph = site.place
         if value.graph is not graph:
             return self._capture(site.place, perm)
@@ -160,9 +160,7 @@ class _Crossings:
                 editor.set_input(reader, index, inside)
             return [outside, inside]
 
-        return Unit(
-            inner, home, {Captured(inner): (Place(value, home), perm), Written(inner): (inner, perm)}, flip
-        )
+        return Unit(inner, home, {Captured(inner): (Place(value, home), perm), Written(inner): (inner, perm)}, flip)
 
     def _result(self, node: ir.Node, slot: int, perm: Perm, from_inside: bool = False) -> Unit[Perm] | None:
         graph, is_loop = node.graph, nodes.op(node) == "Loop"
@@ -183,9 +181,7 @@ class _Crossings:
                 state = Place(body.inputs[2 + slot], body)
                 ports[Written(state)] = state, inner
                 ports[Read(node, 2 + slot)] = Place(nodes.required(node, 2 + slot), graph), outer
-        if not result.name or any(
-            values.rank(place.value) != len(change) for place, change in ports.values()
-        ):
+        if not result.name or any(values.rank(place.value) != len(change) for place, change in ports.values()):
             return None
 
         def flip(editor: Editor) -> list[ir.Value]:

@@ -68,6 +68,6 @@ def is_random(node: ir.Node) -> bool:
 
 def is_pure(node: ir.Node) -> bool:
     """Whether the same inputs are known to give the same outputs."""
-    if not node.version and nodes.op(node) not in QDQ or is_random(node):
+    if (not node.version and nodes.op(node) not in QDQ) or is_random(node):
         return False
     return all(is_pure(inner) for body in nodes.bodies(node) for inner in body)

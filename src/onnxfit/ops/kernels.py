@@ -72,7 +72,5 @@ def _slicer(node: ir.Node) -> Kernel | None:
     index = [slice(None)] * len(shape)
     for axis, span in spans.items():
         taken = span.indices(shape[axis])
-        index[axis] = (
-            slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step) if taken else slice(0)
-        )
+        index[axis] = slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step) if taken else slice(0)
     return lambda x, *_: x[tuple(index)]

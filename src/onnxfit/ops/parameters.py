@@ -121,9 +121,7 @@ def clip_bounds(node: ir.Node) -> tuple[float, float] | None:
     if nodes.op(node) == "Relu":
         return 0.0, math.inf
     low, high = (
-        nodes.attribute(node, name, default)
-        if (bound := nodes.operand(node, index)) is None
-        else values.scalar(bound)
+        nodes.attribute(node, name, default) if (bound := nodes.operand(node, index)) is None else values.scalar(bound)
         for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
     )
     return None if low is None or high is None or math.isnan(low) or math.isnan(high) else (low, high)

@@ -25,9 +25,7 @@ def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
             return job, result, None
         shortfall, estimate = result.split.shortfall, memory.session_estimate(result.model.graph)
         hopeless = shortfall is not None and lowest is None and shortfall.lowest > 4 * budget.limit
-        measured = (
-            _measure(job, result, estimate) if budget.use_loops and job.verify and not hopeless else None
-        )
+        measured = _measure(job, result, estimate) if budget.use_loops and job.verify and not hopeless else None
         if measured is None:
             if shortfall is not None:
                 raise shortfall.error(budget, shortfall.lowest)

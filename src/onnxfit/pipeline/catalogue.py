@@ -29,9 +29,7 @@ def passes() -> PassList:
 def targets() -> TargetList:
     return TargetList(
         [
-            TargetEntry(
-                t.name, t.description, t.checked, t.source, t.layout, t.loops, [r.name for r in t.optimizers]
-            )
+            TargetEntry(t.name, t.description, t.checked, t.source, t.layout, t.loops, [r.name for r in t.optimizers])
             for t in map(load_target, BUILT_IN)
         ]
     )

@@ -26,10 +26,7 @@ def compare(
     names = [sorted(map(values.name, nodes.fed_inputs(model.graph))) for model in (a, b)]
     if names[0] != names[1]:
         return Verification(verification.DIFFERS, f"the inputs are {names[1]}, not {names[0]}")
-    fixed = [
-        sum(isinstance(d, int) for v in nodes.fed_inputs(m.graph) for d in values.dims(v) or ())
-        for m in (a, b)
-    ]
+    fixed = [sum(isinstance(d, int) for v in nodes.fed_inputs(m.graph) for d in values.dims(v) or ()) for m in (a, b)]
     adapted = len(adapters.recorded(b)) > len(adapters.recorded(a))
     front_source, front = (second, b) if adapted or fixed[1] > fixed[0] else (first, a)
     if signature.shapes:

@@ -78,9 +78,7 @@ def _stock_warning(stock: Verification, graph: ir.Graph) -> str | None:
         return f"A stock ONNX Runtime session was not compared with the graph as written: {stock.message}"
     if stock.status == verification.VERIFIED:
         return None
-    signed = any(
-        quantization.is_dq(n) and quantization.integer_type(n) is ir.DataType.INT8 for n in nodes.walk(graph)
-    )
+    signed = any(quantization.is_dq(n) and quantization.integer_type(n) is ir.DataType.INT8 for n in nodes.walk(graph))
     cure = (
         " Run optimize with --target cpu; if that does not cure it, the int8 kernels are saturating, "
         "so add --enable uint8-weights."

@@ -39,9 +39,7 @@ def run(job: Job) -> tuple[Attempt, OptimizeReport]:
 class _Checker:
     def __init__(self, job: Job) -> None:
         self._reference: Reference | None = None
-        self._unchecked = (
-            None if job.verify else Verification(SKIPPED, "the result is unverified, as was asked")
-        )
+        self._unchecked = None if job.verify else Verification(SKIPPED, "the result is unverified, as was asked")
 
     def verdict(self, job: Job, result: Attempt) -> Verification:
         """Raises PassError for the pass whose edit first makes the outputs differ."""
@@ -57,11 +55,7 @@ class _Checker:
         found = self._check(result)
         if found.status != DIFFERS:
             return found
-        lossy = [
-            o.name
-            for o in job.optimizers
-            if o.exactness is Exactness.LOSSY and o.name in result.driver.history
-        ]
+        lossy = [o.name for o in job.optimizers if o.exactness is Exactness.LOSSY and o.name in result.driver.history]
         if lossy and found.outputs:  # a difference was asked for, so only the other passes have to be right
             exact = replace(job, optimizers=[o for o in job.optimizers if o.name not in lossy])
             self.verdict(exact, attempt(exact))

@@ -26,9 +26,7 @@ _OTHERWISE = "replace it in the source model, or leave it to the CPU"
 def predict(model: ir.Model, target: Target) -> tuple[Placement, PartitionReport]:
     """With a target that takes everything, a model from `split --devices` is divided by its tags."""
     by_device = target.takes_everything and partitioning.has_devices(model.graph)
-    placed = (
-        partitioning.place_by_device(model.graph) if by_device else partitioning.place(model.graph, target)
-    )
+    placed = partitioning.place_by_device(model.graph) if by_device else partitioning.place(model.graph, target)
     context = preparation.context_for(model, target)
     partitions = [
         Partition(
@@ -100,9 +98,7 @@ def _placed_units(placed: Placement) -> list[PlacedUnit]:
 def checked(model: ir.Model, target: Target, placed: Placement, report: PartitionReport) -> PartitionReport:
     """Asks the target's compiler. Q and DQ nodes are not compared, since it copies and merges them freely."""
     if target.compiler != qnn.COMPILER:
-        raise UsageError(
-            f"--check needs a compiler that runs without a device, and {target.name} has none; qnn has"
-        )
+        raise UsageError(f"--check needs a compiler that runs without a device, and {target.name} has none; qnn has")
     names = Names(nodes.graphs(model.graph))
     labels = {node: nodes.label(node) for node in model.graph}
     for node in model.graph:
@@ -119,12 +115,8 @@ def checked(model: ir.Model, target: Target, placed: Placement, report: Partitio
             continue
         compared += 1
         if taken and unit in placed.refused:
-            differences.append(
-                Finding(labels[node], node.op_type, f"taken, though {placed.refused[unit].reason}")
-            )
+            differences.append(Finding(labels[node], node.op_type, f"taken, though {placed.refused[unit].reason}"))
         elif not taken and unit not in placed.refused:
-            differences.append(
-                Finding(labels[node], node.op_type, "left on the CPU, though the profile allows it")
-            )
+            differences.append(Finding(labels[node], node.op_type, "left on the CPU, though the profile allows it"))
     agreement = 1 - len(differences) / compared if compared else None
     return replace(report, check=CompilerCheck(assignment.partitions, compared, agreement, differences))

@@ -36,9 +36,7 @@ def prepare(source: ModelSource, signature: Signature, notes: list[str] | None =
     notes = [] if notes is None else notes
     model = load.load(source)
     if not normalize.understands(opset := normalize.default_opset(model)) and opset:
-        notes.append(
-            f"Opset {opset} is outside the range that onnxfit knows, so its ops were left as they are."
-        )
+        notes.append(f"Opset {opset} is outside the range that onnxfit knows, so its ops were left as they are.")
     if not signature.keep_initializer_inputs and (count := _freeze_listed_weights(model)):
         notes.append(
             f"The model lists all {count} of its weights as inputs, as old exporters do. They were taken as "
@@ -79,11 +77,7 @@ def _pin(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> None:
     for name, shape in shapes.items():
         if name != UNNAMED and name not in inputs:
             raise unknown_name("input", name, inputs)
-        value = (
-            inputs[name]
-            if name != UNNAMED
-            else _only_dynamic([v for n, v in inputs.items() if n not in shapes])
-        )
+        value = inputs[name] if name != UNNAMED else _only_dynamic([v for n, v in inputs.items() if n not in shapes])
         spelled = ",".join(map(str, shape))
         if value.shape is not None and len(value.shape) != len(shape):
             raise UsageError(
@@ -91,9 +85,7 @@ def _pin(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> None:
             )
         for axis, (declared, wanted) in enumerate(zip(value.shape or (), shape)):
             if isinstance(declared, int) and declared >= 0 and declared != wanted:
-                raise UsageError(
-                    f"input '{value.name}' has the fixed length {declared} on axis {axis}, not {wanted}"
-                )
+                raise UsageError(f"input '{value.name}' has the fixed length {declared} on axis {axis}, not {wanted}")
         value.shape = ir.Shape(shape)
 
 
@@ -101,9 +93,7 @@ def _only_dynamic(inputs: list[ir.Value]) -> ir.Value:
     dynamic = [v for v in inputs if v.shape is None or any(not isinstance(d, int) or d < 0 for d in v.shape)]
     if len(candidates := dynamic or inputs) != 1:
         names = ", ".join(map(values.name, candidates)) or "none"
-        raise UsageError(
-            f"say which input the shape is for, as in --input-shape NAME=1,3,224,224 (inputs: {names})"
-        )
+        raise UsageError(f"say which input the shape is for, as in --input-shape NAME=1,3,224,224 (inputs: {names})")
     return candidates[0]
 
 

@@ -24,8 +24,8 @@ def choose(
     kinds = {kind.name: kind for kind in registry.classes()}
     try:
         requests = {registry.resolve(request.name): request for request in target.optimizers}
-        for name, request in requests.items():
-            registry.get(name, request.options)
+        for name in requests:
+            registry.get(name, requests[name].options)
     except UsageError as error:
         raise UsageError(f"target {target.name}: optimizers: {error}") from error
     named = set(map(registry.resolve, (*(only or ()), *enable)))

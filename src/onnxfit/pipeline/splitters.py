@@ -43,9 +43,7 @@ def parse_ratio(shares: Sequence[float], axis: str, devices: Sequence[str]) -> R
     if not 2 <= len(shares) <= limits.MAX_SPLIT_PARTS:
         raise UsageError(f"a ratio needs from 2 to {limits.MAX_SPLIT_PARTS} shares, as in 1:2:1")
     if not all(0 < share < math.inf for share in shares):
-        raise UsageError(
-            f"every share of the ratio has to be positive, and {min(shares):g} is zero or negative"
-        )
+        raise UsageError(f"every share of the ratio has to be positive, and {min(shares):g} is zero or negative")
     if (name := axis.strip().lower()) not in _AXES:
         raise unknown_name("axis", axis, _AXES)
     if devices and len(devices) != len(shares):
@@ -61,9 +59,7 @@ class Split:
     shortfall: Shortfall | None = None
 
 
-def split(
-    driver: Driver, request: Budget | Ratio, optimizers: Sequence[Optimizer], notes: list[str]
-) -> Split:
+def split(driver: Driver, request: Budget | Ratio, optimizers: Sequence[Optimizer], notes: list[str]) -> Split:
     """The optimizers then run again: they cancel a Concat against a matching split, and keep parts apart."""
     done, graph = Split(), driver.context.model.graph
     driver.refresh()
@@ -72,9 +68,7 @@ def split(
         if any(values.static_shape(value) is None for value in nodes.fed_inputs(graph)):
             notes.append("The batch is dynamic; memory was planned for a batch of 1.")
         if request.is_met_by(graph):
-            notes.append(
-                f"The model already fits {quantities.format_bytes(request.limit or 0)}, so nothing was split."
-            )
+            notes.append(f"The model already fits {quantities.format_bytes(request.limit or 0)}, so nothing was split.")
             return done
         if request.use_loops:  # a stock session would run the bands of an int8 region in float
             driver.run([Uint8Activations()])

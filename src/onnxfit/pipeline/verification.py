@@ -151,10 +151,7 @@ def _trials(
                 expected = session.run(own)
                 repeats = random is None or _identical(expected, session.run(own))
             except RunError as error:
-                problem = (
-                    problem
-                    or f"the original fails on {'drawn inputs' if drawn else 'the given data'} ({error})"
-                )
+                problem = problem or f"the original fails on {'drawn inputs' if drawn else 'the given data'} ({error})"
                 continue
             if not repeats and random is not None:
                 raise UnverifiableError(

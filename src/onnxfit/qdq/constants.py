@@ -102,9 +102,7 @@ class ConstantFoldingDq(NodeOptimizer):
             steps = (x.astype(wide) - offset).astype(np.float32)
             return np.asarray(steps * quantization.spread(scale.astype(np.float32), shape, along, block))
 
-        return Selection.replacing(
-            dq, lambda e: e.derived(nodes.present(dq), compute, dtype=values.dtype(result))
-        )
+        return Selection.replacing(dq, lambda e: e.derived(nodes.present(dq), compute, dtype=values.dtype(result)))
 
 
 class QuantizeWeights(NodeOptimizer):
@@ -123,10 +121,7 @@ def output_channel_axis(node: ir.Node) -> int:
     """Of the weight."""
     if nodes.op(node) == "MatMul":
         return (values.rank(node.inputs[1]) or 1) - 1
-    return int(
-        nodes.op(node) == "ConvTranspose"
-        or (nodes.op(node) == "Gemm" and not nodes.attribute(node, "transB"))
-    )
+    return int(nodes.op(node) == "ConvTranspose" or (nodes.op(node) == "Gemm" and not nodes.attribute(node, "transB")))
 
 
 def _float_weights(node: ir.Node, _: Context) -> Decision:
@@ -172,9 +167,7 @@ def _float_weights(node: ir.Node, _: Context) -> Decision:
         editor.before(node)
         if new_grid is not None and real_weight is not None:
             stored = np.clip(np.rint(real_weight / new_grid.scale) + new_grid.zero, -128, 127)
-            editor.set_input(
-                node, 1, quantization.dequantize(editor, editor.constant(stored, np.int8), new_grid)
-            )
+            editor.set_input(node, 1, quantization.dequantize(editor, editor.constant(stored, np.int8), new_grid))
         if steps is not None:
             operands = editor.constant(steps, np.int32), editor.constant(bias_scale)
             zero = editor.constant(np.zeros(bias_scale.shape, np.int32))

@@ -40,13 +40,9 @@ def _drop(node: ir.Node, context: Context, manager: selectors.SelectorManager) -
         return None
     op, on = nodes.op(node), quantization.sound_grid(group.dqs[0])
     if on is None or any(quantization.grid(other) != on for other in (*group.dqs, *group.qs)):
-        return Declined(
-            node, quantization.fault(group.dqs[0]) or "its DQ and Q do not have the same parameters"
-        )
+        return Declined(node, quantization.fault(group.dqs[0]) or "its DQ and Q do not have the same parameters")
     wide_enough = (
-        quantization.EIGHT_BIT
-        if op in _EIGHT_BIT_SINCE
-        else quantization.EIGHT_BIT | quantization.SIXTEEN_BIT
+        quantization.EIGHT_BIT if op in _EIGHT_BIT_SINCE else quantization.EIGHT_BIT | quantization.SIXTEEN_BIT
     )
     if on.integer_type not in wide_enough or context.opset < _EIGHT_BIT_SINCE.get(op, 0):
         return Declined(node, f"it has no {on.integer_type.name.lower()} form at this opset")

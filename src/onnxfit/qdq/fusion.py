@@ -91,9 +91,7 @@ def obstacle(group: Group) -> str | None:
     for member in (*group.dqs, *group.qs):
         if reason := quantization.fault(member):
             return reason
-        if values.dtype(
-            member.inputs[1]
-        ) is not ir.DataType.FLOAT or not quantization.has_constant_parameters(member):
+        if values.dtype(member.inputs[1]) is not ir.DataType.FLOAT or not quantization.has_constant_parameters(member):
             return "integer kernels need constant float32 scales"
         if member is not bias and quantization.integer_type(member) not in quantization.EIGHT_BIT:
             return "integer kernels are 8-bit only"
@@ -111,11 +109,7 @@ def obstacle(group: Group) -> str | None:
         return "the integer kernel has no dilation"
     if node.op_type == "AveragePool" and nodes.attribute(node, "ceil_mode"):
         return "the integer kernel counts overhanging windows differently"
-    if (
-        node.op_type == "Softmax"
-        and (on := quantization.grid(group.qs[0]))
-        and abs(1 / on.scale - 256) > 1.001
-    ):
+    if node.op_type == "Softmax" and (on := quantization.grid(group.qs[0])) and abs(1 / on.scale - 256) > 1.001:
         return "the integer kernel needs an output scale of 1/256"
     if bias is not None and nodes.attribute(node, "alpha", 1.0) != 1:
         return "a quantized bias needs alpha = 1"
@@ -125,12 +119,7 @@ def obstacle(group: Group) -> str | None:
 def bias_fault(group: Group) -> str | None:
     """Integer kernels add the bias's integers to the accumulator, whatever its DQ says."""
     x, weight, bias = (group.dq_at(index) for index in range(3))
-    if (
-        x is None
-        or weight is None
-        or bias is None
-        or group.target.op_type not in ("Conv", "ConvTranspose", "Gemm")
-    ):
+    if x is None or weight is None or bias is None or group.target.op_type not in ("Conv", "ConvTranspose", "Gemm"):
         return None
     x_scale, w_scale, b_scale = (values.array(dq.inputs[1]) for dq in (x, weight, bias))
     if x_scale is None or w_scale is None or b_scale is None or x_scale.size != 1:
@@ -174,9 +163,7 @@ def _write(editor: Editor, group: Group, fused: str) -> ir.Value:
     if node.op_type == "Softmax" and (schema := normalize.schema("Softmax", editor.opset)):
         attributes["opset"] = schema.since_version
         attributes.setdefault("axis", -1 if editor.opset >= 13 else 1)
-    return _described(
-        editor.node(fused, inputs, attributes).outputs[0], like=(group.qs or [node])[0].outputs[0]
-    )
+    return _described(editor.node(fused, inputs, attributes).outputs[0], like=(group.qs or [node])[0].outputs[0])
 
 
 def _described(value: ir.Value, like: ir.Value) -> ir.Value:
@@ -190,22 +177,11 @@ def _described(value: ir.Value, like: ir.Value) -> ir.Value:
 def _four_bit_matmul(node: ir.Node) -> Decision:
     a, b = nodes.required(node, 0), nodes.required(node, 1)
     dq = quantization.dq_of(b)
-    if (
-        dq is None
-        or (kind := quantization.integer_type(dq)) not in quantization.FOUR_BIT
-        or quantization.dq_of(a)
-    ):
+    if dq is None or (kind := quantization.integer_type(dq)) not in quantization.FOUR_BIT or quantization.dq_of(a):
         return None
     shape, block = values.static_shape(b) or (), quantization.block_size(dq)
-    if (
-        not quantization.is_weight(b)
-        or len(shape) != 2
-        or quantization.axis(dq) != 0
-        or quantization.fault(dq)
-    ):
-        return Declined(
-            node, quantization.fault(dq) or "its weight is not a constant matrix blocked on axis 0"
-        )
+    if not quantization.is_weight(b) or len(shape) != 2 or quantization.axis(dq) != 0 or quantization.fault(dq):
+        return Declined(node, quantization.fault(dq) or "its weight is not a constant matrix blocked on axis 0")
     if block < 16 or block & (block - 1) or block > 256:
         return Declined(node, "its block size is not a power of 2 from 16 to 256")
     if values.dtype(dq.inputs[1]) not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or weights.is_shared(b):

@@ -77,9 +77,7 @@ class Selector:
     takes_activation: bool = True
 
 
-def find(
-    node: ir.Node, selector: Selector, switches: Switches, view: Container[ir.Node] | None
-) -> Group | Refusal:
+def find(node: ir.Node, selector: Selector, switches: Switches, view: Container[ir.Node] | None) -> Group | Refusal:
     def visible(other: ir.Node | None) -> bool:
         return other is not None and other.graph is node.graph and (view is None or other in view)
 

@@ -57,9 +57,7 @@ def _activation_then_q(q: ir.Node, _: Context) -> Decision:
         return None
     if not quantization.makes_redundant(q, activation):
         return Declined(activation, quantization.fault(q) or "it clips more than the Q does")
-    return Selection.replacing(
-        q, lambda editor: editor.copy(q, [activation.inputs[0], *q.inputs[1:]]).outputs
-    )
+    return Selection.replacing(q, lambda editor: editor.copy(q, [activation.inputs[0], *q.inputs[1:]]).outputs)
 
 
 class RemoveQDqPairs(NodeOptimizer):
@@ -100,12 +98,7 @@ def _double_pair(second_q: ir.Node, _: Context) -> Decision:
     if first_q is None or second_q.outputs[0].is_graph_output() or not all(map(quantization.is_dq, readers)):
         return None
     a, b = quantization.sound_grid(first_q), quantization.sound_grid(second_q)
-    if (
-        a is None
-        or b is None
-        or a != quantization.grid(first_dq)
-        or any(quantization.grid(r) != b for r in readers)
-    ):
+    if a is None or b is None or a != quantization.grid(first_dq) or any(quantization.grid(r) != b for r in readers):
         return Declined(second_q, "each pair needs the same sound parameters on its Q and its DQ")
     if a.integer_type != b.integer_type or a.integer_type in quantization.FOUR_BIT:
         return Declined(second_q, "the pairs need one 8- or 16-bit type")
@@ -118,9 +111,7 @@ def _double_pair(second_q: ir.Node, _: Context) -> Decision:
     merged = Grid(scale, round(lowest - low / scale), a.integer_type, a.scale_type)
 
     def apply(editor: Editor) -> None:
-        integers = quantization.quantize(
-            editor.before(second_q), nodes.required(first_q), merged, first_q.domain
-        )
+        integers = quantization.quantize(editor.before(second_q), nodes.required(first_q), merged, first_q.domain)
         for dq in readers:
             editor.replace_node(dq, quantization.dequantize(editor.before(dq), integers, merged, dq.domain))
 

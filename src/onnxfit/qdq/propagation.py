@@ -31,16 +31,12 @@ def _backward(q: ir.Node, _: Context) -> Decision:
     if mover is None or len(nodes.results(mover)) > 1 or quantization.dq_of(mover.inputs[0]):
         return None
     if tags.part(mover):
-        return Declined(
-            mover, "it takes one part of a split, and a Q before it would quantize the whole for each part"
-        )
+        return Declined(mover, "it takes one part of a split, and a Q before it would quantize the whole for each part")
     if (on := quantization.sound_grid(q)) is None or on.integer_type in quantization.FOUR_BIT:
         return Declined(mover, "the Q after it is not per-tensor with sound 8- or 16-bit parameters")
 
     def apply(editor: Editor) -> None:
-        editor.set_input(
-            mover, 0, quantization.snapped(editor.before(mover), nodes.required(mover), on, q.domain)
-        )
+        editor.set_input(mover, 0, quantization.snapped(editor.before(mover), nodes.required(mover), on, q.domain))
 
     return Selection((mover,), apply)
 
@@ -53,9 +49,7 @@ def _forward(mover: ir.Node, _: Context) -> Decision:
         return Declined(mover, "the DQ before it is not per-tensor with sound 8- or 16-bit parameters")
     return Selection.replacing(
         mover,
-        lambda editor: quantization.snapped(
-            editor, editor.copy(mover, mover.inputs).outputs[0], on, dq.domain
-        ),
+        lambda editor: quantization.snapped(editor, editor.copy(mover, mover.inputs).outputs[0], on, dq.domain),
     )
 
 

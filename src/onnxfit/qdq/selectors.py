@@ -22,9 +22,7 @@ def _same_parameters(group: Group) -> Refusal | None:
 
 
 def _constant_scalars(group: Group) -> Refusal | None:
-    return (
-        None if quantization.grid(group.dqs[0]) else Refusal("its DQ's parameters are not constant scalars")
-    )
+    return None if quantization.grid(group.dqs[0]) else Refusal("its DQ's parameters are not constant scalars")
 
 
 def _one_type(members: Iterable[ir.Node]) -> Refusal | None:
@@ -83,9 +81,7 @@ BUILT_IN = (
     Selector("MatMul", _ops("MatMul"), _signed_weight),
     Selector("Gemm", _ops("Gemm"), _weighted, q_optional=True),
     Selector("Einsum", _ops("Einsum Reciprocal"), _keeps_type, q_optional=True),
-    Selector(
-        "Norm", _ops("InstanceNormalization LayerNormalization"), lambda g: _keeps_type(g) or _int32_bias(g)
-    ),
+    Selector("Norm", _ops("InstanceNormalization LayerNormalization"), lambda g: _keeps_type(g) or _int32_bias(g)),
     Selector("RMSNorm", _ops("RMSNormalization"), _keeps_type),
     Selector("BatchNorm", _ops("BatchNormalization"), _signed_weight, (0, 1, 2), optional_inputs=(3, 4)),
     Selector(

@@ -40,23 +40,20 @@ class UnitGraph:
         groups = {node: group for node in graph if (group := manager.group(node)) is not None}
         # A Q whose parameters are computed may come long after its op; such a group is left apart.
         groups = {
-            n: g
-            for n, g in groups.items()
-            if all(v.producer() is None for q in g.qs for v in nodes.present(q)[1:])
+            n: g for n, g in groups.items() if all(v.producer() is None for q in g.qs for v in nodes.present(q)[1:])
         }
         inside = {member for group in groups.values() for member in (group.activation, *group.qs)}
         groups = {node: group for node, group in groups.items() if node not in inside}
         for dq in {dq for group in groups.values() for dq in group.dqs}:
             value = dq.outputs[0]
-            if sum(
-                use.node in groups and dq in groups[use.node].dqs for use in value.uses()
-            ) == values.use_count(value):
+            if sum(use.node in groups and dq in groups[use.node].dqs for use in value.uses()) == values.use_count(
+                value
+            ):
                 inside.add(dq)
         self.units = [_unit(node, groups.get(node)) for node in graph if node not in inside]
         self.writer = {value: unit for unit in self.units for value in unit.writes}
         self.producers = {
-            unit: list(dict.fromkeys(self.writer[v] for v in unit.reads if v in self.writer))
-            for unit in self.units
+            unit: list(dict.fromkeys(self.writer[v] for v in unit.reads if v in self.writer)) for unit in self.units
         }
         self.consumers: dict[Unit, list[Unit]] = {unit: [] for unit in self.units}
         for unit in self.units:

@@ -110,9 +110,7 @@ def _convert(editor: Editor, members: list[ir.Node]) -> None:
 def _constant(dq: ir.Node, _: Context) -> Selection | Declined:
     if reason := _obstacle(dq):
         return Declined(dq, reason)
-    return Selection.replacing(
-        dq, lambda editor: _unsigned_copy(editor, dq, _shifted(editor, nodes.required(dq)))
-    )
+    return Selection.replacing(dq, lambda editor: _unsigned_copy(editor, dq, _shifted(editor, nodes.required(dq))))
 
 
 def _unsigned(on: Grid) -> Grid:

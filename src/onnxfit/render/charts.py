@@ -24,9 +24,7 @@ class MemoryChart:
     height: int = HEIGHT
 
 
-def memory_chart(
-    curves: Mapping[str, Memory], budget: int | None, regions: Sequence[SplitRegion]
-) -> MemoryChart:
+def memory_chart(curves: Mapping[str, Memory], budget: int | None, regions: Sequence[SplitRegion]) -> MemoryChart:
     """A budget far above every curve is left out, since it would flatten them."""
     peak = max(1, *(memory.live_peak for memory in curves.values()))
     budget = budget if budget is not None and budget <= 4 * peak else None
@@ -36,9 +34,7 @@ def memory_chart(
         return round(HEIGHT * (1 - size / top), 1)
 
     def outline(curve: Sequence[int]) -> str:
-        steps = "".join(
-            f"V{y(size)}H{WIDTH * (index + 1) / len(curve):.1f}" for index, size in enumerate(curve)
-        )
+        steps = "".join(f"V{y(size)}H{WIDTH * (index + 1) / len(curve):.1f}" for index, size in enumerate(curve))
         return f"M0 {HEIGHT}{steps}V{HEIGHT}"
 
     spacing = 1 << max(0, int(top).bit_length() - 3)
@@ -81,10 +77,7 @@ def partition_map(units: Sequence[PlacedUnit]) -> PartitionMap:
         tops.append(height)
         height += pitch * (max(filled[depth] for depth in range(line * columns, (line + 1) * columns)) + 1)
     size = round(pitch * 0.68, 1)
-    corners = [
-        (float(depth % columns * pitch), float(tops[depth // columns] + lane * pitch))
-        for depth, lane in slots
-    ]
+    corners = [(float(depth % columns * pitch), float(tops[depth // columns] + lane * pitch)) for depth, lane in slots]
     edges = [
         f"M{corners[a][0] + size:g} {corners[a][1] + size / 2:g}L{corners[b][0]:g} {corners[b][1] + size / 2:g}"
         for b, unit in enumerate(units)

@@ -19,9 +19,7 @@ def page(report: OptimizeReport | InspectReport, title: str) -> str:
         lstrip_blocks=True,
         finalize=lambda item: text.printable(item) if type(item) is str else item,
     )
-    environment.filters.update(
-        bytes=format_bytes, amount=format_count, by_cause=text.by_cause, shape=text.shape
-    )
+    environment.filters.update(bytes=format_bytes, amount=format_count, by_cause=text.by_cause, shape=text.shape)
     environment.filters.update(sentence=text.sentence)
     shared = {
         "report": report,
@@ -36,6 +34,4 @@ def page(report: OptimizeReport | InspectReport, title: str) -> str:
         )
     curves = {"before": report.memory_before, "after": report.memory_after}
     chart = charts.memory_chart(curves, report.memory_budget, report.regions)
-    return environment.get_template("optimize.html").render(
-        shared, chart=chart, rows=text.before_and_after(report)
-    )
+    return environment.get_template("optimize.html").render(shared, chart=chart, rows=text.before_and_after(report))

@@ -27,17 +27,13 @@ class _Screen:
     def line(self, content: str = "", style: str = "") -> None:
         self._console.print(Text(self._clean(content), style), soft_wrap=True)
 
-    def table(
-        self, header: Sequence[str], rows: Iterable[Sequence[object]], limit: int | None = _ROWS_SHOWN
-    ) -> None:
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]], limit: int | None = _ROWS_SHOWN) -> None:
         """A heading that starts with `>` is aligned right."""
         if not (listed := list(rows)):
             return
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for heading in header:
-            table.add_column(
-                heading.lstrip(">"), justify="right" if heading[:1] == ">" else "left", overflow="fold"
-            )
+            table.add_column(heading.lstrip(">"), justify="right" if heading[:1] == ">" else "left", overflow="fold")
         for row in listed[:limit]:
             table.add_row(*(Text(self._clean(cell)) for cell in row))
         self._console.print(table)
@@ -58,8 +54,7 @@ class _Screen:
 
     def transposes(self, remaining: Sequence[facts.RemainingTranspose]) -> None:
         rows = (
-            (t.node, "~" * (not t.static) + format_bytes(t.bytes), t.pinned_above, t.pinned_below)
-            for t in remaining
+            (t.node, "~" * (not t.static) + format_bytes(t.bytes), t.pinned_above, t.pinned_below) for t in remaining
         )
         self.table(("Transpose", ">Bytes", "Pinned above by", "Pinned below by"), rows, limit=5)
 
@@ -122,15 +117,11 @@ def _inspected(report: facts.InspectReport, screen: _Screen) -> None:
     if usage.measured is not None:
         figures["Session memory (measured)"] = format_bytes(usage.measured)
     if (quantized := report.quantization) is not None:
-        figures["QDQ groups"] = (
-            f"{quantized.groups}, with {quantized.multiply_add_share:.0%} of the multiply-adds"
-        )
+        figures["QDQ groups"] = f"{quantized.groups}, with {quantized.multiply_add_share:.0%} of the multiply-adds"
     screen.table((f"Opset {report.opset}", ""), figures.items(), limit=None)
     screen.line("Ops: " + ", ".join(f"{op} {count}" for op, count in report.ops.items()))
     screen.line()
-    screen.table(
-        ("Alive at the peak", ">Bytes"), ((t.name, format_bytes(t.bytes)) for t in usage.alive), limit=5
-    )
+    screen.table(("Alive at the peak", ">Bytes"), ((t.name, format_bytes(t.bytes)) for t in usage.alive), limit=5)
     screen.transposes(report.transposes)
     if quantized is not None:
         screen.findings("Not quantized", quantized.ungrouped)
@@ -165,12 +156,8 @@ def _partitioned(report: facts.PartitionReport, screen: _Screen) -> None:
     if (check := report.check) is not None:
         screen.line()
         screen.findings("The compiler differs", check.differences)
-        agreed = (
-            f"{check.ops_compared - len(check.differences)} of {check.ops_compared} ops placed as predicted"
-        )
-        screen.line(
-            text.sentence(check.error or f"the compiler's partitions: {check.partitions}, with {agreed}")
-        )
+        agreed = f"{check.ops_compared - len(check.differences)} of {check.ops_compared} ops placed as predicted"
+        screen.line(text.sentence(check.error or f"the compiler's partitions: {check.partitions}, with {agreed}"))
     if report.exported:
         screen.line(f"Wrote {', '.join(report.exported)}")
 

@@ -18,11 +18,7 @@ def printable(text: object) -> str:
 
 
 def shape(tensor: Tensor) -> str:
-    return (
-        "any"
-        if tensor.shape is None
-        else f"[{', '.join('?' if d is None else str(d) for d in tensor.shape)}]"
-    )
+    return "any" if tensor.shape is None else f"[{', '.join('?' if d is None else str(d) for d in tensor.shape)}]"
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:

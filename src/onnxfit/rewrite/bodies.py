@@ -36,17 +36,13 @@ def new_loop_body(editor: Editor, name: str) -> ir.Graph:
         ("proceed", ir.DataType.BOOL),
         ("idle", ir.DataType.FLOAT),
     ):
-        body.inputs.append(
-            ir.Value(name=editor.names.fresh(stem), type=ir.TensorType(kind), shape=ir.Shape([]))
-        )
+        body.inputs.append(ir.Value(name=editor.names.fresh(stem), type=ir.TensorType(kind), shape=ir.Shape([])))
         values.record(body.inputs[-1], ())
     body.outputs.extend([editor.at_end(body).op("Identity", value) for value in body.inputs[1:]])
     return body
 
 
-def new_loop(
-    editor: Editor, body: ir.Graph, steps: int, carried: Sequence[ir.Value], tag: str
-) -> list[ir.Value]:
+def new_loop(editor: Editor, body: ir.Graph, steps: int, carried: Sequence[ir.Value], tag: str) -> list[ir.Value]:
     """For a body from `new_loop_body`. Returns the scan outputs."""
     inputs = [
         editor.constant(steps, np.int64),

@@ -70,16 +70,12 @@ def _with_list(
 def slice_(editor: Editor, x: ir.Value, spans: Mapping[int, Span]) -> ir.Value:
     if not spans:
         return x
-    starts, ends, steps = (
-        [getattr(span, field) for span in spans.values()] for field in ("start", "end", "step")
-    )
+    starts, ends, steps = ([getattr(span, field) for span in spans.values()] for field in ("start", "end", "step"))
     if editor.opset < 10:
         assert set(steps) == {1}
         return editor.op("Slice", x, starts=starts, ends=ends, axes=list(spans))
     stride = None if set(steps) == {1} else editor.integers(steps)
-    return editor.op(
-        "Slice", x, editor.integers(starts), editor.integers(ends), editor.integers(spans), stride
-    )
+    return editor.op("Slice", x, editor.integers(starts), editor.integers(ends), editor.integers(spans), stride)
 
 
 def pad(
@@ -118,9 +114,7 @@ def resize(editor: Editor, like: ir.Node, x: ir.Value, scales: Sequence[float]) 
     return editor.copy(like, [x, region, factors], axes=None).outputs[0]
 
 
-def layer_norm(
-    editor: Editor, inputs: Sequence[ir.Value | None], axes: Sequence[int], epsilon: float
-) -> ir.Value:
+def layer_norm(editor: Editor, inputs: Sequence[ir.Value | None], axes: Sequence[int], epsilon: float) -> ir.Value:
     """LayerNormalization of (x, scale, bias) over any axes, from plain ops."""
     x, scale, bias = (*inputs, None)[:3]
     assert x is not None

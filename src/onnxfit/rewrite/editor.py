@@ -103,9 +103,7 @@ class Editor:
         """The same op on other inputs. An attribute that is changed to None is left out."""
         attributes = {**node.attributes.data, **changed}
         copy = self.node(nodes.op(node), inputs, attributes, max(1, len(nodes.results(node))))
-        if node.name and not node.name.startswith(
-            node.op_type + "_"
-        ):  # so that users can still find their layer
+        if node.name and not node.name.startswith(node.op_type + "_"):  # so that users can still find their layer
             copy.name = self.names.fresh(node.name)
         return copy
 
@@ -183,9 +181,7 @@ class Editor:
             if old.name:
                 self.replace(old, value)
 
-    def reinterpret(
-        self, value: ir.Value, known: Dims | None, restore: Callable[[ir.Value], ir.Value]
-    ) -> ir.Value:
+    def reinterpret(self, value: ir.Value, known: Dims | None, restore: Callable[[ir.Value], ir.Value]) -> ir.Value:
         """For a subgraph's input or its node's output that now arrives in another form, with these dims.
 
         Its readers get `restore(value)`, which also takes over its name.
@@ -228,9 +224,7 @@ class Editor:
     def _detach(self, node: ir.Node) -> None:
         self.stale.discard(node)
         for member in (node, *(inner for body in nodes.bodies(node) for inner in nodes.walk(body))):
-            self._maybe_unread += [
-                v for v in nodes.present(member) if member is node or v.graph is not member.graph
-            ]
+            self._maybe_unread += [v for v in nodes.present(member) if member is node or v.graph is not member.graph]
             member.resize_inputs(0)
 
     def _replace_output(self, old: ir.Value, new: ir.Value) -> None:

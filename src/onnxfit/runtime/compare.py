@@ -47,9 +47,7 @@ def difference(want: Any, got: Any, tolerance: Tolerance) -> Difference:
     if not isinstance(want, np.ndarray) or not isinstance(got, np.ndarray):
         return Difference(0.0, True) if want is got else Difference(math.inf, False, "it is of another kind")
     if (want.shape, want.dtype) != (got.shape, got.dtype):
-        return Difference(
-            math.inf, False, f"it is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
-        )
+        return Difference(math.inf, False, f"it is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}")
     if np.array_equal(want, got):
         return Difference(0.0, True)
     if want.dtype.kind not in "biuf":
@@ -69,13 +67,11 @@ def _numeric(want: Array, got: Array, tolerance: Tolerance) -> Difference:
         agrees = bool((gap <= (tolerance.atol or 0) + (tolerance.rtol or 0) * np.abs(expected)).all())
     elif tolerance.discrete:
         share = _QUANTIZED_DISCRETE_SHARE if tolerance.quantized else _DISCRETE_SHARE
-        agrees = np.count_nonzero(want != got) <= share * want.size
+        agrees = int(np.count_nonzero(want != got)) <= share * want.size
     elif tolerance.quantized:
         agrees = error <= _QUANTIZED_L2 or worst <= 1.001 * tolerance.step
     elif want.dtype.kind == "f":
         agrees = worst <= _FLOOR + (_FLOAT16 if tolerance.half_precision else _FLOAT32) * largest
     else:
         agrees = False
-    return Difference(
-        error, bool(agrees), f"it differs by up to {worst:.3g}, a relative error of {error:.2g}"
-    )
+    return Difference(error, bool(agrees), f"it differs by up to {worst:.3g}, a relative error of {error:.2g}")

@@ -21,9 +21,7 @@ _RUNS = 3
 def available_memory() -> int | None:
     """What the machine, or the container, can still give. None where that is not known."""
     if not Path("/proc/meminfo").exists():
-        return (
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else None
-        )
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else None
     free, ceiling = _field(Path("/proc/meminfo"), "MemAvailable"), Path("/sys/fs/cgroup/memory.max")
     if ceiling.exists() and (text := ceiling.read_text().strip()).isdigit():
         return min(free, int(text) - _field(_STATUS, "VmRSS"))
@@ -46,17 +44,13 @@ def measure(model: Runnable, feeds: Feeds) -> int:
         }  # freed blocks leave the process at once
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
-        cause = (
-            done.stderr.strip().rpartition("\n")[2] or "the process was killed, probably for lack of memory"
-        )
+        cause = done.stderr.strip().rpartition("\n")[2] or "the process was killed, probably for lack of memory"
         raise UnmetError(f"cannot measure the model's memory: {cause}")
     return int(done.stdout)
 
 
 def _field(path: Path, name: str) -> int:
-    return 1024 * int(
-        next(line for line in path.read_text().splitlines() if line.startswith(name)).split()[1]
-    )
+    return 1024 * int(next(line for line in path.read_text().splitlines() if line.startswith(name)).split()[1])
 
 
 def _measure_here(model: str, feeds_file: str, *names: str) -> int:

@@ -33,9 +33,7 @@ def assign(model: Runnable) -> Assignment:
     try:
         import onnxruntime_qnn
     except ImportError as error:
-        raise UnmetError(
-            "Qualcomm's compiler is not installed; install onnxfit with its qnn extra"
-        ) from error
+        raise UnmetError("Qualcomm's compiler is not installed; install onnxfit with its qnn extra") from error
     name = onnxruntime_qnn.get_ep_name()
     with translated_errors(), _silenced():
         if all(device.ep_name != name for device in onnxruntime.get_ep_devices()):
@@ -47,9 +45,7 @@ def assign(model: Runnable) -> Assignment:
             "offload_graph_io_quantization": "0",
             **_SOC,
         }
-        options.add_provider_for_devices(
-            [d for d in onnxruntime.get_ep_devices() if d.ep_name == name][:1], settings
-        )
+        options.add_provider_for_devices([d for d in onnxruntime.get_ep_devices() if d.ep_name == name][:1], settings)
         session = onnxruntime.InferenceSession(model, options, enable_fallback=0)
         parts = [
             (part.ep_name == name, [(node.name, node.op_type) for node in part.get_nodes()])

@@ -44,14 +44,10 @@ def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
         if (inferred := spelled(value)) is None or value.is_graph_input():
             continue
         pairs = zip(value.shape or (), inferred)
-        if not refine_outputs and not any(
-            isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in pairs
-        ):
+        if not refine_outputs and not any(isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in pairs):
             continue  # only a length that is declared wrongly is put right
         if value.shape is not None and len(value.shape) == len(inferred):
-            inferred = ir.Shape(
-                [new if isinstance(new, int) else old for old, new in zip(value.shape, inferred)]
-            )
+            inferred = ir.Shape([new if isinstance(new, int) else old for old, new in zip(value.shape, inferred)])
         value.shape = inferred
 
 

@@ -73,7 +73,5 @@ def _type_proto(value: ir.Value, symbols: dict[Symbol, str]) -> onnx.TypeProto:
         assert value.type is not None
         return ir.serde.serialize_type(value.type)
     known = values.dims(value)
-    spelled = known and [
-        d if isinstance(d, int) else symbols.setdefault(d, f"s{len(symbols)}") for d in known
-    ]
-    return onnx.helper.make_tensor_type_proto(element.value, spelled)
+    spelled = [d if isinstance(d, int) else symbols.setdefault(d, f"s{len(symbols)}") for d in known or ()]
+    return onnx.helper.make_tensor_type_proto(element.value, None if known is None else spelled)

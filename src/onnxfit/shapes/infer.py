@@ -23,8 +23,8 @@ def infer_model(model: ir.Model) -> None:
     for value in model.graph.inputs:
         _, shape = fallback.declared(value)
         name = values.name(value)
-        known = shape and [symbolic.input_dim(name, axis) if d is None else d for axis, d in enumerate(shape)]
-        values.record(value, None if known is None else tuple(known))
+        known = [symbolic.input_dim(name, axis) if d is None else d for axis, d in enumerate(shape or ())]
+        values.record(value, None if shape is None else tuple(known))
     infer_graph(model.graph)
 
 
@@ -38,7 +38,7 @@ def infer_graph(graph: ir.Graph, loop_depth: int = 0) -> None:
 
 def infer_constant(value: ir.Value) -> None:
     assert value.const_value is not None
-    values.record(value, value.const_value.shape.numpy())
+    values.record(value, tuple(value.const_value.shape.numpy()))
     values.record(value, values.dims(value), contents.of_constant(value))
 
 
@@ -77,9 +77,7 @@ def _record(value: ir.Value, kind: ir.TypeProtocol | None, shape: Partial) -> No
         values.record(value, None)
         return
     name = values.name(value)
-    values.record(
-        value, tuple([symbolic.unknown_dim(name, a) if d is None else d for a, d in enumerate(shape)])
-    )
+    values.record(value, tuple([symbolic.unknown_dim(name, a) if d is None else d for a, d in enumerate(shape)]))
 
 
 def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
@@ -111,9 +109,7 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
 
 
 def _common(a: Partial, b: Partial) -> Partial:
-    return (
-        None if a is None or b is None or len(a) != len(b) else [x if x == y else None for x, y in zip(a, b)]
-    )
+    return None if a is None or b is None or len(a) != len(b) else [x if x == y else None for x, y in zip(a, b)]
 
 
 def _branches(node: ir.Node, loop_depth: int) -> list[Fact]:
@@ -154,9 +150,7 @@ def trip_count(loop: ir.Node) -> Dim | None:
     limit, start, condition = values.contents(loop.inputs[0]), loop.inputs[1], body.outputs[0]
     while (copy := nodes.source(condition, "Identity")) is not None:
         condition = nodes.required(copy)
-    holds = (start is None or values.scalar(start)) and (
-        condition is body.inputs[1] or values.scalar(condition)
-    )
+    holds = (start is None or values.scalar(start)) and (condition is body.inputs[1] or values.scalar(condition))
     return limit.item() if holds and limit is not None and symbolic.never_negative(limit.item()) else None
 
 

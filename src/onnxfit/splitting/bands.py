@@ -36,7 +36,7 @@ class BandWriter:
         self, layer: Layer, cut: Mapping[int, ir.Value], rows: tuple[range, range] | None = None
     ) -> list[ir.Value]:
         """The unit's outputs. `rows` are those given and those wanted; without it the op keeps its own padding."""
-        editor, unit, group = self.editor, layer.unit, layer.unit.group
+        unit, group = layer.unit, layer.unit.group
         inputs: list[ir.Value | None] = []
         for index, value in enumerate(unit.node.inputs):
             dq = group.dq_at(index) if group else None
@@ -74,9 +74,9 @@ class BandWriter:
         op, axis = nodes.op(node), self.region.rows[layer.unit.writes[0]].axis
         assert x is not None
         if op in families.RESHAPING:
-            after = list(values.dims(node.outputs[0]) or ())
-            after[axis] = (values.dims(x) or ())[self.region.rows[layer.cut[0]].axis]
-            return [build.reshape(editor, x, after)], None
+            shape = list(values.dims(node.outputs[0]) or ())
+            shape[axis] = (values.dims(x) or ())[self.region.rows[layer.cut[0]].axis]
+            return [build.reshape(editor, x, shape)], None
         stride = reach.window.stride
         spread = range(rows[0].start * stride, rows[0].stop * stride) if rows and reach.upward else None
         if op in families.RESIZE:
@@ -104,6 +104,4 @@ class BandWriter:
         elif op in families.POOL:
             after = min(after, reach.window.pad_after)  # the rest is what ceil_mode lets a window overhang
         resolved[axis - 2] = replace(reach.window, pad_before=before, pad_after=after)
-        return editor.copy(
-            node, inputs, pads=windows.pads_attribute(resolved), auto_pad=None, **changed
-        ).outputs, None
+        return editor.copy(node, inputs, pads=windows.pads_attribute(resolved), auto_pad=None, **changed).outputs, None

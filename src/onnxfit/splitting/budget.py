@@ -38,11 +38,7 @@ class Budget:
     correction: float = 1.0
 
     def is_met_by(self, graph: ir.Graph) -> bool:
-        used = (
-            self.correction * memory.session_estimate(graph)
-            if self.use_loops
-            else liveness.liveness(graph).peak
-        )
+        used = self.correction * memory.session_estimate(graph) if self.use_loops else liveness.liveness(graph).peak
         return self.limit is not None and used <= self.limit
 
 
@@ -90,9 +86,7 @@ def fit(editor: Editor, budget: Budget, notes: list[str]) -> tuple[list[SplitReg
     editor.finish()
     if chosen.enclosed:
         enclosure.enclose(editor)
-        notes.append(
-            "The model runs inside a Loop of one step, which stops ONNX Runtime from allocating it twice."
-        )
+        notes.append("The model runs inside a Loop of one step, which stops ONNX Runtime from allocating it twice.")
     return regions[::-1], shortfall
 
 
@@ -116,43 +110,29 @@ def _candidates(search: Planner, budget: Budget, editor: Editor, unsplit: int) -
         elif not budget.use_loops:
             found.append(_Candidate(plan, False, plan.peak))
         else:
-            own = sum(
-                search.work.weight_bytes[layer.unit]
-                for choice in plan.choices
-                for layer in choice.region.layers
-            )
+            own = sum(search.work.weight_bytes[layer.unit] for choice in plan.choices for layer in choice.region.layers)
             for enclosed in (False, True) if enclosure.can_enclose(editor) else (False,):
-                needs = memory.banded_session_bytes(
-                    plan.peak, own + enclosed * all_weights, enclosed=enclosed
-                )
+                needs = memory.banded_session_bytes(plan.peak, own + enclosed * all_weights, enclosed=enclosed)
                 found.append(_Candidate(plan, enclosed, math.ceil(budget.correction * needs)))
     return found
 
 
-def _choose(
-    search: Planner, budget: Budget, candidates: list[_Candidate]
-) -> tuple[_Candidate, Shortfall | None]:
+def _choose(search: Planner, budget: Budget, candidates: list[_Candidate]) -> tuple[_Candidate, Shortfall | None]:
     least = min(candidate.needs for candidate in candidates)
     limit = _CLOSE_ENOUGH * least if budget.limit is None else budget.limit
-    if (
-        chosen := next((candidate for candidate in candidates if candidate.needs <= limit), None)
-    ) is not None:
+    if (chosen := next((candidate for candidate in candidates if candidate.needs <= limit), None)) is not None:
         return chosen, None
     lowest = next(candidate for candidate in candidates if candidate.needs == least)
     tensor = search.bottleneck(lowest.plan)
     cause = (
-        ""
-        if tensor is None
-        else f", set by the tensor '{tensor.name}' ({format_bytes(values.nominal_bytes(tensor))})"
+        "" if tensor is None else f", set by the tensor '{tensor.name}' ({format_bytes(values.nominal_bytes(tensor))})"
     )
     return lowest, Shortfall(least, cause)
 
 
 def _apply(editor: Editor, choice: Choice, length: int) -> SplitRegion:
     region, plan = choice.region, choice.option.plan
-    place = partial(
-        placing.replace_region, editor, region, span=(choice.start / length, choice.stop / length)
-    )
+    place = partial(placing.replace_region, editor, region, span=(choice.start / length, choice.stop / length))
     if isinstance(plan, Unrolled):
         return place(lambda _: unrolled.write(editor, region, planner.shares(plan)), "unrolled", plan.bands)
     if isinstance(plan, Sliding):

@@ -30,16 +30,12 @@ def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
         parts = borders(lengths[-1], ratio.shares)
         dq = quantization.dq_of(node.inputs[0]) if manager.group(node) else None
         transposed_groups = (
-            groups > 1
-            and nodes.op(node) == "ConvTranspose"
-            and weights.channel_axis(nodes.required(node, 1)) == 1
+            groups > 1 and nodes.op(node) == "ConvTranspose" and weights.channel_axis(nodes.required(node, 1)) == 1
         )
         if all(parts) and (dq is None or quantization.is_per_tensor(dq)) and not transposed_groups:
             last = _write(editor, node, dq, parts, ratio)
             span = position / len(members), (position + 1) / len(members)
-            done.append(
-                SplitRegion(nodes.label(node), nodes.label(last), 1, "ratio", ratio.axis, len(parts), 0, span)
-            )
+            done.append(SplitRegion(nodes.label(node), nodes.label(last), 1, "ratio", ratio.axis, len(parts), 0, span))
     if not lengths:
         raise UnmetError("the model has no convolution with constant weights to split")
     if not done:
@@ -77,9 +73,7 @@ def _write(editor: Editor, node: ir.Node, dq: ir.Node | None, parts: list[range]
     for index, part in enumerate(parts):
         editor.before(node).tagging(part_tags(index, ratio.devices))
         if groups > 1:
-            read, written, stored = (
-                range(part.start * n, part.stop * n) for n in (inputs, outputs, per_group[0])
-            )
+            read, written, stored = (range(part.start * n, part.stop * n) for n in (inputs, outputs, per_group[0]))
             own_weight = weights.sliced(editor, weight, 0, stored)
         else:
             read = written = part
@@ -88,15 +82,9 @@ def _write(editor: Editor, node: ir.Node, dq: ir.Node | None, parts: list[range]
         if dq is not None:
             own_input = editor.copy(dq, [own_input, *dq.inputs[1:]]).outputs[0]
         own_bias = (
-            None
-            if bias is None or (sums and index)
-            else bias
-            if sums
-            else weights.sliced(editor, bias, 0, written)
+            None if bias is None or (sums and index) else bias if sums else weights.sliced(editor, bias, 0, written)
         )
-        result = editor.copy(
-            node, [own_input, own_weight, own_bias], group=len(part) if groups > 1 else 1
-        ).outputs[0]
+        result = editor.copy(node, [own_input, own_weight, own_bias], group=len(part) if groups > 1 else 1).outputs[0]
         for follower in followers:
             result = editor.copy(follower, [result, *follower.inputs[1:]]).outputs[0]
         results.append(result)

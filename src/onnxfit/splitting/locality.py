@@ -99,11 +99,7 @@ def _quantization(node: ir.Node, axis: int) -> Local | None:
 
 
 def _concat(node: ir.Node, axis: int) -> Local | None:
-    return (
-        None
-        if parameters.axis_of(node) == axis
-        else Local(dict.fromkeys(range(len(node.inputs)), axis), axis)
-    )
+    return None if parameters.axis_of(node) == axis else Local(dict.fromkeys(range(len(node.inputs)), axis), axis)
 
 
 def _windowed(node: ir.Node, axis: int) -> Local | None:
@@ -129,11 +125,7 @@ def _windowed(node: ir.Node, axis: int) -> Local | None:
 
 def _pad(node: ir.Node, axis: int) -> Local | None:
     widths, mode = parameters.pad_widths(node), nodes.attribute(node, "mode", "constant")
-    if (
-        widths is None
-        or (mode != "constant" and min(widths[axis]) < 0)
-        or (mode == "wrap" and any(widths[axis]))
-    ):
+    if widths is None or (mode != "constant" and min(widths[axis]) < 0) or (mode == "wrap" and any(widths[axis])):
         return None
     border = Border.ZERO if parameters.pad_fill(node) == 0 else Border.NOTHING
     return Local(
@@ -149,11 +141,7 @@ def _resize(node: ir.Node, axis: int) -> Local | None:
     # Only such factors give the same lengths when they are written as float32 scales.
     if scales is None or not all(s.is_integer() or math.log2(s).is_integer() for s in scales):
         return None
-    if (
-        nodes.attribute(node, "antialias")
-        or coordinates.startswith("tf_")
-        or nodes.attribute(node, "exclude_outside")
-    ):
+    if nodes.attribute(node, "antialias") or coordinates.startswith("tf_") or nodes.attribute(node, "exclude_outside"):
         return None
     mode, factor = nodes.attribute(node, "mode", "nearest"), scales[axis]
     if factor == 1:
@@ -163,16 +151,11 @@ def _resize(node: ir.Node, axis: int) -> Local | None:
     if factor < 1:
         step, length = round(1 / factor), (values.dims(node.inputs[0]) or ())[axis]
         fits = (
-            isinstance(length, int)
-            and length % step == 0
-            and mode != "cubic"
-            and coordinates != "pytorch_half_pixel"
+            isinstance(length, int) and length % step == 0 and mode != "cubic" and coordinates != "pytorch_half_pixel"
         )
         return Local({0: axis}, axis, Reach(Window(step, step, 0, 0))) if fits else None
     rounding = nodes.attribute(node, "nearest_mode", "round_prefer_floor")
-    repeats = nodes.opset(node) < 11 or (
-        rounding == "floor" if coordinates == "asymmetric" else "round" in rounding
-    )
+    repeats = nodes.opset(node) < 11 or (rounding == "floor" if coordinates == "asymmetric" else "round" in rounding)
     halo, step = 0 if mode == "nearest" and repeats else 2 if mode == "cubic" else 1, int(factor)
     window = Window((2 * halo + 1) * step, step, halo * step, halo * step)
     return Local({0: axis}, axis, Reach(window, True, Border.EDGE if halo else Border.UNREAD))
@@ -219,26 +202,18 @@ def _layer_norm(node: ir.Node, axis: int) -> Local | None:
 
 
 _RULES: dict[str, Callable[[ir.Node, int], Local | None]] = {
-    **dict.fromkeys(
-        families.UNARY | {"com.microsoft:QLinearSigmoid", "com.microsoft:QLinearLeakyRelu"}, _first_input
-    ),
+    **dict.fromkeys(families.UNARY | {"com.microsoft:QLinearSigmoid", "com.microsoft:QLinearLeakyRelu"}, _first_input),
     **dict.fromkeys(families.BROADCASTING, _broadcasting),
-    **dict.fromkeys(
-        ("com.microsoft:QLinearAdd", "com.microsoft:QLinearMul"), lambda n, a: _broadcasting(n, a, (0, 3))
-    ),
+    **dict.fromkeys(("com.microsoft:QLinearAdd", "com.microsoft:QLinearMul"), lambda n, a: _broadcasting(n, a, (0, 3))),
     **dict.fromkeys(families.QDQ, _quantization),
     **dict.fromkeys(families.POOL | {"Conv", "ConvTranspose", "QLinearConv"}, _windowed),
     **dict.fromkeys(families.RESIZE, _resize),
     **dict.fromkeys(families.REDUCE | families.ARG_REDUCE | families.GLOBAL_POOL, _reduction),
     **dict.fromkeys(families.RESHAPING, _reshaping),
-    **dict.fromkeys(
-        families.SOFTMAX, lambda n, a: _first_input(n, a, a in (parameters.softmax_axes(n) or [a]))
-    ),
+    **dict.fromkeys(families.SOFTMAX, lambda n, a: _first_input(n, a, a in (parameters.softmax_axes(n) or [a]))),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _blocks),
     **dict.fromkeys(("MatMul", "Gemm"), _matmul),
-    "BatchNormalization": lambda n, a: _first_input(
-        n, a, a == 1 or not parameters.is_inference_batch_norm(n)
-    ),
+    "BatchNormalization": lambda n, a: _first_input(n, a, a == 1 or not parameters.is_inference_batch_norm(n)),
     "Concat": _concat,
     "Gather": lambda n, a: _first_input(n, a, parameters.axis_of(n) == a or values.rank(n.inputs[1]) != 1),
     "InstanceNormalization": lambda n, a: _first_input(n, a, a != 0),

@@ -58,9 +58,7 @@ class _Body:
 
     def pick(self, source: ir.Value, like: ir.Value, positions: ir.Value, count: int) -> ir.Value:
         """Positions past either end of the `count` rows take the nearest row."""
-        indices = self.editor.op(
-            "Cast", build.clip(self.editor, positions, 0, count - 1), to=int(ir.DataType.INT64)
-        )
+        indices = self.editor.op("Cast", build.clip(self.editor, positions, 0, count - 1), to=int(ir.DataType.INT64))
         return self.editor.op("Gather", source, indices, axis=self.region.rows[like].axis)
 
     def close(self, bands: Sequence[ir.Value], skipped: Sequence[int]) -> list[ir.Value]:
@@ -78,13 +76,9 @@ class _Body:
                     editor, stack, [*range(1, rows.axis + 1), 0, *range(rows.axis + 1, len(shape) + 1)]
                 )
             # The batch is left for the runtime to work out: see `declare.after_bands` on why that saves memory.
-            whole = editor.op(
-                "Reshape", stack, editor.integers([-1, *(d for d in shape[1:] if isinstance(d, int))])
-            )
+            whole = editor.op("Reshape", stack, editor.integers([-1, *(d for d in shape[1:] if isinstance(d, int))]))
             joined.append(
-                build.slice_(
-                    editor, whole, {rows.axis: Span(skip, skip + rows.count)} if total > rows.count else {}
-                )
+                build.slice_(editor, whole, {rows.axis: Span(skip, skip + rows.count)} if total > rows.count else {})
             )
         return joined
 
@@ -102,9 +96,7 @@ def write_sliding(editor: Editor, region: Region, plan: Sliding, anchor: ir.Node
         positions = body.positions(start, region.per_stride[value], range(height(value)))
         held[value] = body.pick(value, value, positions, region.rows[value].count)
     for layer in region.layers:
-        held.update(
-            zip(layer.unit.writes, body.writer.write(layer, {i: held[v] for i, v in layer.cut.items()}))
-        )
+        held.update(zip(layer.unit.writes, body.writer.write(layer, {i: held[v] for i, v in layer.cut.items()})))
     offset, bands = editor.op("Sub", body.top, start), []
     for value in region.outputs:
         per_stride = region.per_stride[value]
@@ -161,9 +153,7 @@ class _Stream:
         outside = editor.op("Sub", build.clip(editor, absolute, 0, count - 1), absolute)
         if border is Border.ZERO:  # a row outside the image is sent to row 0
             outside = editor.op("Mul", editor.op("Abs", outside), body.number(-len(held)))
-        positions = editor.op(
-            "Add", outside, body.number(range(rows.start - held.start, rows.stop - held.start))
-        )
+        positions = editor.op("Add", outside, body.number(range(rows.start - held.start, rows.stop - held.start)))
         return body.pick(extended, value, positions, len(held))
 
     def _with_history(self, value: ir.Value, zero: float) -> ir.Value:
@@ -214,9 +204,5 @@ def can_stream(region: Region) -> bool:
             nodes.op(node) == "QLinearConv" and values.scalar(node.inputs[2]) is None
         ):
             return False
-    batches = {
-        (values.dims(value) or (0,))[0] for value in region.per_stride if values.static_shape(value) is None
-    }
-    return not batches or (
-        len(batches) == 1 and any(values.static_shape(value) is None for value in region.inputs)
-    )
+    batches = {(values.dims(value) or (0,))[0] for value in region.per_stride if values.static_shape(value) is None}
+    return not batches or (len(batches) == 1 and any(values.static_shape(value) is None for value in region.inputs))

@@ -52,15 +52,11 @@ class Work:
         self.weight_bytes = {
             unit: sum(values.nominal_bytes(v) for v in unit.reads if values.is_constant(v)) for unit in units
         }
-        self.runs_alone = {
-            unit: any(buffers.owner(value) is value for value in unit.writes) for unit in units
-        }
+        self.runs_alone = {unit: any(buffers.owner(value) is value for value in unit.writes) for unit in units}
         self.scratch = {unit: buffers.scratch(unit) for unit in units}
         self.time = {}
         for unit in units:
-            moved = sum(
-                values.nominal_bytes(v) for v in (*unit.reads, *unit.writes) if not values.is_constant(v)
-            )
+            moved = sum(values.nominal_bytes(v) for v in (*unit.reads, *unit.writes) if not values.is_constant(v))
             self.time[unit] = self.multiply_adds[unit] + _PER_BYTE * moved * self.runs_alone[unit]
         self.total_multiply_adds = max(1, sum(self.multiply_adds.values()))
         self.total_time = max(1.0, sum(self.time.values()) + _PER_NODE * sum(self.runs_alone.values()))
@@ -165,9 +161,7 @@ def _looped(region: Region, work: Work) -> Iterator[Option]:
                 costs.row_bytes * carried * (1 + history),
                 costs.row_bytes * carried * (1 + history + rows),
             )
-            copied = 2 * _COPIES_PER_CARRY * float((costs.row_bytes * carried) @ rows) + 4 * float(
-                state.sum()
-            )
+            copied = 2 * _COPIES_PER_CARRY * float((costs.row_bytes * carried) @ rows) + 4 * float(state.sum())
             overhead = _PER_BYTE * copied + 2 * _NODES_PER_PICK * _PER_NODE * float(carried.sum())
             yield costs.option(
                 streaming, streaming.steps, rows, 3 * float(state.sum()) + 2 * float(extended.max()), overhead
@@ -180,9 +174,7 @@ def _unrolled(region: Region, work: Work) -> Iterator[Option]:
     fewest_rows = min(region.rows[value].count for value in region.outputs)
     for bands in sorted({-(-fewest_rows // height) for height in _band_heights(fewest_rows)} - {1}):
         if bands * len(region.layers) <= _MOST_UNROLLED_NODES:
-            tallest = np.minimum(
-                np.ceil(costs.count / fewest_rows * -(-fewest_rows // bands)) + margins, costs.count
-            )
+            tallest = np.minimum(np.ceil(costs.count / fewest_rows * -(-fewest_rows // bands)) + margins, costs.count)
             average = np.minimum((costs.count + (bands - 1) * margins) / bands, costs.count)
             priced = costs.option(Unrolled(bands), bands, average)
             yield Option(

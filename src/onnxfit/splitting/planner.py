@@ -113,9 +113,7 @@ class Planner:
         """The cheapest plan whose peak is at most `limit`."""
         while (plan := self._cheapest(limit)) is not None:
             unfit = [
-                c
-                for c in plan.choices
-                if isinstance(p := c.option.plan, Unrolled) and not c.region.parts(shares(p))
+                c for c in plan.choices if isinstance(p := c.option.plan, Unrolled) and not c.region.parts(shares(p))
             ]
             if not unfit:
                 return plan
@@ -159,9 +157,7 @@ class Planner:
                 held = [v for v, (first, last) in self.run.spans.items() if first < choice.start <= last]
                 return max((*held, *choice.region.outputs), key=values.nominal_bytes)
         return (
-            next(iter(self.run.alive_at(self.run.live.index(plan.peak))), None)
-            if plan.peak in self.run.live
-            else None
+            next(iter(self.run.alive_at(self.run.live.index(plan.peak))), None) if plan.peak in self.run.live else None
         )
 
 

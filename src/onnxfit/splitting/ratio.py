@@ -63,13 +63,12 @@ def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
     return [apply(start, region) for start, region in reversed(chosen)][::-1]
 
 
-def _regions(
-    row_map: RowMap, layers: list[Layer | None], shares: Sequence[Fraction]
-) -> Iterator[tuple[int, Region]]:
+def _regions(row_map: RowMap, layers: list[Layer | None], shares: Sequence[Fraction]) -> Iterator[tuple[int, Region]]:
     """Each is as long as its overlap allows."""
     start = 0
     while start < len(layers):
-        best, members = None, []
+        best = None
+        members: list[Layer] = []
         for layer in layers[start : start + _LONGEST_REGION]:
             if layer is None or len(members) > len(best.layers if best else ()) + _PATIENCE:
                 break
@@ -98,14 +97,8 @@ def _nothing_to_split(graph: ir.Graph, ratio: Ratio) -> Exception:
     convolutions = [node for node in graph if nodes.op(node) in SEEDS and nodes.op(node) in _CONVOLUTIONS]
     if not convolutions:
         return UnmetError("the model has no convolution to split")
-    shapes = [
-        (known, _axis(ratio.axis, node) or 0)
-        for node in convolutions
-        if (known := values.dims(node.outputs[0]))
-    ]
-    lengths = [
-        known[axis] for known, axis in shapes if all(isinstance(d, int) for d in (known[axis], *known[1:]))
-    ]
+    shapes = [(known, _axis(ratio.axis, node) or 0) for node in convolutions if (known := values.dims(node.outputs[0]))]
+    lengths = [known[axis] for known, axis in shapes if all(isinstance(d, int) for d in (known[axis], *known[1:]))]
     if not lengths:
         return UsageError(
             f"the convolutions have dynamic shapes, so {ratio.axis} cannot be cut; pin them with --input-shape"

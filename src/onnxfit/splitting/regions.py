@@ -56,9 +56,7 @@ class Region:
     def __init__(self, row_map: RowMap, layers: Sequence[Layer]) -> None:
         self.layers, self.rows = layers, row_map.rows
         written = dict.fromkeys(value for layer in layers for value in layer.unit.writes)
-        self.inputs = list(
-            dict.fromkeys(v for layer in layers for v in layer.cut.values() if v not in written)
-        )
+        self.inputs = list(dict.fromkeys(v for layer in layers for v in layer.cut.values() if v not in written))
         inside = {layer.unit for layer in layers}
         self.outputs = [
             value
@@ -68,17 +66,13 @@ class Region:
             or any(unit not in inside and value in unit.reads for unit in row_map.graph.consumers[layer.unit])
         ]
         densities = [self.rows[value].density for value in (*self.inputs, *written)]
-        stride = Fraction(
-            math.lcm(*(d.denominator for d in densities)), math.gcd(*(d.numerator for d in densities))
-        )
+        stride = Fraction(math.lcm(*(d.denominator for d in densities)), math.gcd(*(d.numerator for d in densities)))
         self.per_stride = {
             value: density.numerator * stride.numerator // (density.denominator * stride.denominator)
             for value, density in zip((*self.inputs, *written), densities)
         }
         self.is_valid = bool(self.outputs) and not any(
-            value in written and value not in layer.cut.values()
-            for layer in layers
-            for value in layer.unit.reads
+            value in written and value not in layer.cut.values() for layer in layers for value in layer.unit.reads
         )
 
     @property
@@ -114,18 +108,13 @@ class Region:
         cuts = {value: borders(self.rows[value].count, shares) for value in self.outputs}
         if not all(all(ranges) for ranges in cuts.values()):
             return None
-        found = [
-            self.needs({value: cuts[value][index] for value in cuts}, clip=True)
-            for index in range(len(shares))
-        ]
+        found = [self.needs({value: cuts[value][index] for value in cuts}, clip=True) for index in range(len(shares))]
         return None if None in found else [part for part in found if part is not None]
 
     @cached_property
     def margins(self) -> dict[ir.Value, tuple[int, int]]:
         """The rows above and below a band, of any height, that each tensor has to have."""
-        needed = (
-            self.needs({value: range(self.per_stride[value]) for value in self.outputs}, clip=False) or {}
-        )
+        needed = self.needs({value: range(self.per_stride[value]) for value in self.outputs}, clip=False) or {}
         return {value: (-rows.start, rows.stop - self.per_stride[value]) for value, rows in needed.items()}
 
     @cached_property
@@ -134,7 +123,7 @@ class Region:
         per, margins = self.per_stride, self.margins
         halo = max(0, *(-(-above // per[value]) for value, (above, _) in margins.items()))
         free = min((self.rows[value].count - below) // per[value] for value, (_, below) in margins.items())
-        shortest = {value: 1 for value in per}
+        shortest = dict.fromkeys(per, 1)
         for layer in self.layers:
             window = layer.reach.window
             for value in layer.cut.values():
@@ -152,7 +141,8 @@ class Region:
 
     @cached_property
     def _delays(self) -> tuple[dict[ir.Value, int], dict[ir.Value, int]] | None:
-        lag, history = dict.fromkeys(self.inputs, 0), {}
+        lag = dict.fromkeys(self.inputs, 0)
+        history: dict[ir.Value, int] = {}
         for layer in self.layers:
             reach = layer.reach
             if reach.border is Border.NOTHING:

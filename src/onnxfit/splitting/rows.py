@@ -70,9 +70,7 @@ class RowMap:
         for unit in self._readers.get(value, ()):
             for axis in range(values.rank(unit.node.outputs[0]) or 0) if unit not in self.layers else ():
                 local = locality.locality(unit.node, axis)
-                if local and any(
-                    _source(unit, i) is value and own == rows.axis for i, own in local.inputs.items()
-                ):
+                if local and any(_source(unit, i) is value and own == rows.axis for i, own in local.inputs.items()):
                     yield unit, axis, rows.density * local.reach.scale
 
     def _admit(self, unit: Unit, axis: int, density: Fraction, family: int) -> list[ir.Value]:
@@ -83,9 +81,7 @@ class RowMap:
             return []
         cut = {index: _source(unit, index) for index in local.inputs}
         members = [(q, axis) for q in unit.group.qs] if unit.group else []
-        members += [
-            (dq, own) for i, own in local.inputs.items() if unit.group and (dq := unit.group.dq_at(i))
-        ]
+        members += [(dq, own) for i, own in local.inputs.items() if unit.group and (dq := unit.group.dq_at(i))]
         if any(locality.locality(member, own) is None for member, own in members):
             return []
         wanted = [(value, axis, density) for value in unit.writes]
@@ -95,12 +91,7 @@ class RowMap:
             known = values.dims(value) or ()
             count = known[own]
             dynamic = [a for a, dim in enumerate(known) if not isinstance(dim, int)]
-            if (
-                not isinstance(count, int)
-                or 0 in known
-                or dynamic not in ([], [0])
-                or values.dtype(value) is None
-            ):
+            if not isinstance(count, int) or 0 in known or dynamic not in ([], [0]) or values.dtype(value) is None:
                 return []
             rows = Rows(own, count, rate, family)
             if found.setdefault(value, self.rows.get(value, rows)) != rows:

@@ -14,9 +14,7 @@ from onnxfit.splitting.bands import BandWriter
 from onnxfit.splitting.regions import Region, borders
 
 
-def write(
-    editor: Editor, region: Region, shares: Sequence[Fraction], devices: Sequence[str] = ()
-) -> list[ir.Value]:
+def write(editor: Editor, region: Region, shares: Sequence[Fraction], devices: Sequence[str] = ()) -> list[ir.Value]:
     """The nodes go at the cursor, band after band. Returns the joined outputs."""
     parts = region.parts(shares)
     assert parts is not None

@@ -69,13 +69,9 @@ class Conditions:
     def _shape_refusals(self, node: ir.Node) -> Iterator[Refusal]:
         for value in (*nodes.present(node), *nodes.results(node)):
             known = values.dims(value)
-            dynamic = (
-                [0, 1] if known is None else [axis for axis, d in enumerate(known) if not isinstance(d, int)]
-            )
+            dynamic = [0, 1] if known is None else [axis for axis, d in enumerate(known) if not isinstance(d, int)]
             if (self.static_shapes and dynamic) or (self.static_after_batch and any(dynamic)):
-                yield Refusal(
-                    "dynamic shape", f"'{value.name}' has a dynamic shape", "pin it with --input-shape"
-                )
+                yield Refusal("dynamic shape", f"'{value.name}' has a dynamic shape", "pin it with --input-shape")
             elif known is None:
                 continue
             elif self.max_rank is not None and len(known) > self.max_rank:
@@ -109,22 +105,16 @@ class Conditions:
             if index in self.absent_inputs:
                 yield Refusal("input", f"input {index} has to be left out")
             if index in self.constant_inputs and not quantization.is_weight(value):
-                fix = (
-                    "optimize, which turns listed weights into constants" if value.is_initializer() else None
-                )
+                fix = "optimize, which turns listed weights into constants" if value.is_initializer() else None
                 yield Refusal("input", f"input {index} has to be constant", fix)
             quantizer = node if nodes.op(node) in families.QDQ else quantization.dq_of(value)
             if index in self.per_tensor_inputs and quantizer and not quantization.is_per_tensor(quantizer):
-                yield Refusal(
-                    "input", f"input {index} has to be quantized per tensor", "quantize it per tensor"
-                )
+                yield Refusal("input", f"input {index} has to be quantized per tensor", "quantize it per tensor")
         if self.max_inputs is not None and len(node.inputs) > self.max_inputs:
             yield Refusal("input", f"it has more than {self.max_inputs} inputs", "decompose")
         if self.max_outputs is not None and len(nodes.results(node)) > self.max_outputs:
             unread = not any(map(values.use_count, node.outputs[self.max_outputs :]))
-            yield Refusal(
-                "output", f"it has more than {self.max_outputs} output", "dead-code" if unread else None
-            )
+            yield Refusal("output", f"it has more than {self.max_outputs} output", "dead-code" if unread else None)
         if self.zero_point_zero and (zero := values.array(nodes.operand(node, 2))) is not None and zero.any():
             yield Refusal("input", "its zero point is not 0", "quantize symmetrically")
         if self.follows is not None and not nodes.private_source(node.inputs[0], *self.follows):
@@ -137,18 +127,12 @@ class Conditions:
             found = _attribute_or_default(node, name)
             items = found if isinstance(found, list | tuple) else [] if found is None else [found]
             if any(item not in allowed for item in items):
-                yield Refusal(
-                    "attribute", f"{name} is {found}; it has to be {' or '.join(map(str, allowed))}"
-                )
+                yield Refusal("attribute", f"{name} is {found}; it has to be {' or '.join(map(str, allowed))}")
         for name in self.absent_attributes:
             if name in node.attributes:
                 yield Refusal("attribute", f"{name} has to be left out")
         rank = values.rank(nodes.operand(node, 0))
-        if (
-            self.last_axis_only
-            and nodes.opset(node) >= 13
-            and parameters.axis_of(node, -1) != (rank or 0) - 1
-        ):
+        if self.last_axis_only and nodes.opset(node) >= 13 and parameters.axis_of(node, -1) != (rank or 0) - 1:
             yield Refusal("attribute", "it is taken only over the last axis")
         if self.spatial_only and (parameters.resize_scales(node) or [])[:2] != [1, 1]:
             yield Refusal("attribute", "it may change only the axes after the channels, by constant factors")

@@ -36,10 +36,7 @@ class _Writer:
         self.editor, self.node, self.x = editor, node, nodes.required(node)
 
     def __call__(self, op: str, *operands: ir.Value | float | Array | None) -> ir.Value:
-        inputs = (
-            o if o is None or isinstance(o, ir.Value) else self.editor.constant_like(self.x, o)
-            for o in operands
-        )
+        inputs = (o if o is None or isinstance(o, ir.Value) else self.editor.constant_like(self.x, o) for o in operands)
         return self.editor.op(op, *inputs)
 
     def get(self, name: str, default: float) -> float:
@@ -122,12 +119,8 @@ _EXPONENTIAL = "Min Div Exp Sub Mul Relu Add"
 
 RECIPES = {
     "ReduceL1": Recipe("Abs ReduceSum", lambda w: w.reduce("ReduceSum", w("Abs", w.x)), _has_axes),
-    "ReduceSumSquare": Recipe(
-        "Mul ReduceSum", lambda w: w.reduce("ReduceSum", w("Mul", w.x, w.x)), _has_axes
-    ),
-    "ReduceL2": Recipe(
-        "Mul ReduceSum Sqrt", lambda w: w("Sqrt", w.reduce("ReduceSum", w("Mul", w.x, w.x))), _has_axes
-    ),
+    "ReduceSumSquare": Recipe("Mul ReduceSum", lambda w: w.reduce("ReduceSum", w("Mul", w.x, w.x)), _has_axes),
+    "ReduceL2": Recipe("Mul ReduceSum Sqrt", lambda w: w("Sqrt", w.reduce("ReduceSum", w("Mul", w.x, w.x))), _has_axes),
     "ReduceLogSum": Recipe("ReduceSum Log", lambda w: w("Log", w.reduce("ReduceSum", w.x)), _has_axes),
     "GlobalAveragePool": Recipe("ReduceMean", lambda w: w.reduce("ReduceMean", w.x), _has_axes),
     "GlobalMaxPool": Recipe("ReduceMax", lambda w: w.reduce("ReduceMax", w.x), _has_axes),
@@ -202,7 +195,7 @@ def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
 
     def spread_out(taps: Array) -> Array:
         result = np.broadcast_to(background, (*shape[:2], *kernel)).astype(taps.dtype)
-        result[(..., *(slice(None, None, step) for step in dilations))] = taps
+        result[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = taps
         return result
 
     def write(editor: Editor) -> ir.Value:

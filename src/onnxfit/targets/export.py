@@ -24,14 +24,11 @@ def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset
         outputs[-1] += [value for value in model.graph.outputs if values.is_constant(value)]
     parts = [(part, written) for part, written in zip(placement.parts, outputs) if written]
     names = [
-        f"{index:02}_{re.sub(r'[^A-Za-z0-9_-]+', '_', part.device)[:40]}.onnx"
-        for index, (part, _) in enumerate(parts)
+        f"{index:02}_{re.sub(r'[^A-Za-z0-9_-]+', '_', part.device)[:40]}.onnx" for index, (part, _) in enumerate(parts)
     ]
     for name in (MANIFEST, *names, *(f"{name}.data" for name in names)):
         if (folder / name).resolve() in spare:
-            raise UsageError(
-                f"exporting to {folder} would overwrite the input's {name}; choose another folder"
-            )
+            raise UsageError(f"exporting to {folder} would overwrite the input's {name}; choose another folder")
     order = {node: position for position, node in enumerate(model.graph)}
     pieces = [_extract(model, part, written, order) for part, written in parts]
     try:
@@ -61,29 +58,19 @@ def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset
 
 def _extract(model: ir.Model, part: Part, outputs: list[ir.Value], order: dict[ir.Node, int]) -> ir.Model:
     inputs = part.inputs()
-    stored = [
-        value for value in dict.fromkeys((*part.constants, *inputs, *outputs)) if value.is_initializer()
-    ]
+    stored = [value for value in dict.fromkeys((*part.constants, *inputs, *outputs)) if value.is_initializer()]
     members = sorted(part.nodes, key=order.__getitem__)
-    view = ir.GraphView(
-        inputs, outputs, nodes=members, initializers=stored, opset_imports=dict(model.opset_imports)
-    )
+    view = ir.GraphView(inputs, outputs, nodes=members, initializers=stored, opset_imports=dict(model.opset_imports))
     graph = view.clone()
     graph.name = f"{model.graph.name or 'model'}_{part.device}"
     for value in (*graph.inputs, *graph.outputs):
         if value.type is None:
-            raise UnmetError(
-                f"cannot cut at '{value.name}': an unknown op writes it, and the model gives it no type"
-            )
+            raise UnmetError(f"cannot cut at '{value.name}': an unknown op writes it, and the model gives it no type")
         if (known := values.dims(value)) is not None:
             declared = (
-                value.shape
-                if value.shape is not None and len(value.shape) == len(known)
-                else [None] * len(known)
+                value.shape if value.shape is not None and len(value.shape) == len(known) else [None] * len(known)
             )
-            value.shape = ir.Shape(
-                [dim if isinstance(dim, int) else name for dim, name in zip(known, declared)]
-            )
+            value.shape = ir.Shape([dim if isinstance(dim, int) else name for dim, name in zip(known, declared)])
     return ir.Model(
         graph, ir_version=model.ir_version, producer_name="onnxfit", functions=list(model.functions.values())
     )

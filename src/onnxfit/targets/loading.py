@@ -47,9 +47,7 @@ def load_target(target: str | os.PathLike[str]) -> Target:
         table["layout"] = _choice(table.get("layout", "nchw"), ("nchw", "nhwc"), "layout")
         shared = _table(table.get("every_op", {}), "every_op")
         _convert(Conditions, shared, "every_op")
-        table["ops"] = {
-            op: _merged(shared, _table(own, f"ops.{op}")) for op, own in table.get("ops", {}).items()
-        }
+        table["ops"] = {op: _merged(shared, _table(own, f"ops.{op}")) for op, own in table.get("ops", {}).items()}
         return typing.cast("Target", _convert(Target, table, ""))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
@@ -79,9 +77,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     table = {_choice(key, keys, "key"): value for key, value in table.items()}
     version = table.pop("format_version", None)
     if version is None:
-        raise UsageError(
-            f"format_version is missing; start the file with 'format_version = {FORMAT_VERSION}'"
-        )
+        raise UsageError(f"format_version is missing; start the file with 'format_version = {FORMAT_VERSION}'")
     if version != FORMAT_VERSION:
         raise UsageError(f"format_version is {version!r}, and this onnxfit reads {FORMAT_VERSION}")
     table["ops"] = {_op(op, "ops"): own for op, own in _table(table.get("ops", {}), "ops").items()}
@@ -133,19 +129,13 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
     if origin is types.UnionType:
         return _convert(arguments[0], value, key)
     if origin is tuple:
-        items = [
-            _convert(arguments[0], item, key) for item in (value if isinstance(value, list) else [value])
-        ]
+        items = [_convert(arguments[0], item, key) for item in (value if isinstance(value, list) else [value])]
         if leaf in _TYPE_KEYS:
             names = list(map(type_name, ir.DataType))
-            return tuple(
-                _choice(_TYPE_ALIASES.get(item.strip().lower(), item), names, "type", key) for item in items
-            )
+            return tuple(_choice(_TYPE_ALIASES.get(item.strip().lower(), item), names, "type", key) for item in items)
         return tuple(_op(item, key) for item in items) if leaf in _OP_KEYS else tuple(items)
     if origin is not None:
-        return {
-            name: _convert(arguments[1], item, f"{key}.{name}") for name, item in _table(value, key).items()
-        }
+        return {name: _convert(arguments[1], item, f"{key}.{name}") for name, item in _table(value, key).items()}
     if dataclasses.is_dataclass(hint):
         return _record(hint, _table(value, key), key)
     if type(value) is not hint:
@@ -158,12 +148,10 @@ def _record(kind: Any, table: dict[str, Any], key: str) -> Any:
     fields = {_choice(name, hints, "key", key): value for name, value in table.items()}
     if "name" in hints and "name" not in fields:
         raise UsageError(f"{key}: 'name' is missing")
-    record = kind(
-        **{name: _convert(hints[name], value, f"{key}.{name}".lstrip(".")) for name, value in fields.items()}
-    )
+    record = kind(**{name: _convert(hints[name], value, f"{key}.{name}".lstrip(".")) for name, value in fields.items()})
     schema = normalize.schema(key.removeprefix("ops."), onnx.defs.onnx_opset_version())
-    for name in (*record.attributes, *record.absent_attributes) if schema and kind is Conditions else ():
-        if name not in schema.attributes:
+    if schema is not None and kind is Conditions:
+        for name in {*record.attributes, *record.absent_attributes} - schema.attributes.keys():
             raise UsageError(f"{key}: {unknown_name('attribute', name, schema.attributes)}")
     return record
 

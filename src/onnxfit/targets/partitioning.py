@@ -70,11 +70,7 @@ def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Pla
             stopped[unit] = stop
             refused[unit] = Refusal("stop op", f"{target.name} stops at {stop.op_type} '{nodes.label(stop)}'")
             continue
-        found = [
-            r
-            for r in target.refusals(unit.node, unit.group)
-            if not as_if_static or r.cause != "dynamic shape"
-        ]
+        found = [r for r in target.refusals(unit.node, unit.group) if not as_if_static or r.cause != "dynamic shape"]
         if found:
             refused[unit] = found[0]
     parts: list[Part] = []
@@ -84,9 +80,7 @@ def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Pla
         lone = len(taken) == 1 and nodes.op(taken[0].node) in rules.trivial_ops
         if lone or sum(len(unit.nodes) for unit in taken) < rules.min_nodes:
             on_host += taken
-            refused.update(
-                dict.fromkeys(taken, Refusal("trivial partition", "its partition is too small to pay"))
-            )
+            refused.update(dict.fromkeys(taken, Refusal("trivial partition", "its partition is too small to pay")))
         elif taken:
             parts += [Part.of(HOST, on_host), Part.of(target.name, taken)]
             on_host = []

@@ -37,9 +37,7 @@ class Scoped(Optimizer):
         return self.inner.stage
 
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
-        partitions = (
-            partitioning.place(graph, self.target).partitions if self.request.partitions_only else None
-        )
+        partitions = partitioning.place(graph, self.target).partitions if self.request.partitions_only else None
         return self.select_within(graph, context, partitions)
 
     def select_within(
@@ -65,9 +63,7 @@ def _partition_of(node: ir.Node, home: dict[ir.Node, Part]) -> Part | None:
     """A refused node on constants belongs with its readers, since the rewrite is what lets it join them."""
     if node in home or not all(value.is_initializer() for value in nodes.present(node)):
         return home.get(node)
-    return next(
-        (home[reader] for value in node.outputs for reader in value.consumers() if reader in home), None
-    )
+    return next((home[reader] for value in node.outputs for reader in value.consumers() if reader in home), None)
 
 
 def _apply(selection: Selection, part: Part, editor: Editor) -> None:

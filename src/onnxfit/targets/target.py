@@ -24,10 +24,7 @@ class Filter:
     single_consumer: bool = False
 
     def passes(self, node: ir.Node) -> bool:
-        if (
-            self.input_types is not None
-            and type_name(values.dtype(nodes.operand(node, 0))) not in self.input_types
-        ):
+        if self.input_types is not None and type_name(values.dtype(nodes.operand(node, 0))) not in self.input_types:
             return False
         return not self.single_consumer or all(values.use_count(value) == 1 for value in nodes.results(node))
 
@@ -74,12 +71,7 @@ class Target:
 
     @property
     def takes_everything(self) -> bool:
-        return (
-            self.takes_unlisted_ops
-            and not self.ops
-            and not self.without_ops
-            and self.every_op == Conditions()
-        )
+        return self.takes_unlisted_ops and not self.ops and not self.without_ops and self.every_op == Conditions()
 
     @cached_property
     def manager(self) -> selectors.SelectorManager:

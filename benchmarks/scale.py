@@ -51,7 +51,9 @@ def chain(block: Callable[[Add, str], str], count: int) -> onnx.ModelProto:
         names = []
         for operand in operands:
             if not isinstance(operand, str):
-                graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(operand), f"w{len(graph.initializer)}"))
+                graph.initializer.append(
+                    onnx.numpy_helper.from_array(np.asarray(operand), f"w{len(graph.initializer)}")
+                )
             names.append(operand if isinstance(operand, str) else graph.initializer[-1].name)
         graph.node.append(helper.make_node(op, names, [f"t{len(graph.node)}"], **attributes))
         return graph.node[-1].output[0]
@@ -79,13 +81,17 @@ def write_large(folder: Path, layers: int = 36, width: int = 4096) -> Path:
                 graph.node.append(helper.make_node(op, inputs, [x := f"{op}{layer}"]))
     graph.input.append(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1, width]))
     graph.output.append(helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, [1, width]))
-    onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)]), folder / "large.onnx")
+    onnx.save(
+        helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)]), folder / "large.onnx"
+    )
     return folder / "large.onnx"
 
 
 def cost(*arguments: str | Path) -> tuple[float, int]:
     """CPU seconds and peak MB of one onnxfit process."""
-    child = subprocess.Popen([sys.executable, "-m", "onnxfit", *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    child = subprocess.Popen(
+        [sys.executable, "-m", "onnxfit", *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"onnxfit {arguments[0]} failed")
@@ -102,7 +108,13 @@ def main() -> None:
             large = write_large(Path(scratch))
             print("2.4 GB, unverified: {:.0f} s, {} MB".format(*cost("optimize", large, result, "--no-verify")))
             print("2.4 GB, verify: {:.0f} s, {} MB".format(*cost("verify", large, result)))
-        for block, target in ((layout_block, "generic"), (shape_block, "generic"), (elementwise_block, "generic"), (quantized_block, "cpu"), (quantized_block, "qnn")):
+        for block, target in (
+            (layout_block, "generic"),
+            (shape_block, "generic"),
+            (elementwise_block, "generic"),
+            (quantized_block, "cpu"),
+            (quantized_block, "qnn"),
+        ):
             seconds = []
             for count in (4, 2_000, 20_000):
                 onnx.save(chain(block, count), source)

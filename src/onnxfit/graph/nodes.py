@@ -70,9 +70,10 @@ def private_source(value: ir.Value | None, *ops: str) -> ir.Node | None:
 def bodies(node: ir.Node) -> list[ir.Graph]:
     found = []
     for attr in node.attributes.data.values():
-        if attr.type is _GRAPH and attr.value is not None:
+        kind = attr.type
+        if kind is _GRAPH and attr.value is not None:
             found.append(attr.value)
-        elif attr.type is _GRAPHS and attr.value is not None:
+        elif kind is _GRAPHS and attr.value is not None:
             found.extend(attr.value)
     return found
 

@@ -52,6 +52,12 @@ def _run(node: ir.Node, context: Context) -> Decision:
         run.append(inner)
     if (end := values.dims(node.outputs[0])) is None or not context.can_write("Reshape"):
         return None
+    if (
+        len(run) == 1
+        and (perm := permutations.perm_of(node))
+        and permutations.moves_data(perm, values.dims(node.inputs[0]))
+    ):
+        return None
     while any(nodes.op(member) == "Transpose" for member in run):
         if (decision := _shortened(run, end, context)) is not None:
             return decision

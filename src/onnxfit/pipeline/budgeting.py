@@ -9,7 +9,7 @@ from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes, values
 from onnxfit.pipeline.rewriting import Attempt, Job, attempt
 from onnxfit.runtime import draws, process
-from onnxfit.runtime.session import runnable
+from onnxfit.runtime.staging import runnable
 from onnxfit.splitting.budget import Budget
 
 # Corrections move in steps this coarse so that the noise of a measurement does not change the plan.

@@ -16,7 +16,7 @@ from onnxfit.pipeline.verification import DIFFERS, SKIPPED, UNVERIFIED, Referenc
 from onnxfit.report import Finding, OptimizeReport, PassRecord, RolledBack, Verification
 from onnxfit.rewrite.driver import PassError
 from onnxfit.rewrite.optimizer import Exactness
-from onnxfit.runtime.session import runnable
+from onnxfit.runtime.staging import runnable
 from onnxfit.splitting.budget import Budget
 
 

@@ -15,7 +15,8 @@ from onnxfit.ops import families
 from onnxfit.pipeline import preparation
 from onnxfit.report import CompilerCheck, Finding, Partition, PartitionReport, PlacedUnit
 from onnxfit.runtime import qnn
-from onnxfit.runtime.session import RunError, runnable
+from onnxfit.runtime.session import RunError
+from onnxfit.runtime.staging import runnable
 from onnxfit.targets import decompositions, partitioning
 from onnxfit.targets.partitioning import Placement
 from onnxfit.targets.target import Target

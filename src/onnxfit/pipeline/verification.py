@@ -26,7 +26,8 @@ from onnxfit.quantities import format_bytes
 from onnxfit.report import OutputCheck, Verification
 from onnxfit.runtime import compare, draws, process
 from onnxfit.runtime.compare import Tolerance
-from onnxfit.runtime.session import Feeds, RunError, Runnable, Session, runnable
+from onnxfit.runtime.session import Feeds, RunError, Runnable, Session
+from onnxfit.runtime.staging import runnable
 
 VERIFIED, DIFFERS, UNVERIFIED, SKIPPED = "verified", "differs", "unverified", "skipped"
 

@@ -157,7 +157,9 @@ class Driver:
 
     def _refresh_node(self, node: ir.Node) -> None:
         stale = self.editor.stale
-        inner = [member for body in nodes.bodies(node) for member in nodes.walk(body)] if stale else []
+        if not stale:
+            return
+        inner = [member for body in nodes.bodies(node) for member in nodes.walk(body)]
         if node in stale or not stale.isdisjoint(inner):
             stale.discard(node)
             stale.difference_update(inner)

@@ -3,34 +3,19 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import onnx_ir as ir
-
-from onnxfit.graph import save
-from onnxfit.graph.tensors import Array
+from numpy.typing import NDArray
 
 Runnable: TypeAlias = Path | bytes
-Feeds: TypeAlias = Mapping[str, Array]
+Feeds: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 class RunError(Exception):
     """The runtime could not load or run a model."""
-
-
-@contextmanager
-def runnable(model: ir.Model) -> Iterator[Runnable]:
-    """The model as bytes, or in a temporary folder if its weights need a file."""
-    if not save.needs_data_file(model):
-        yield save.to_proto(model).SerializeToString()
-        return
-    with tempfile.TemporaryDirectory(prefix="onnxfit-") as folder:
-        save.write(model, Path(folder, "model.onnx"), "model.data")
-        yield Path(folder, "model.onnx")
 
 
 @contextmanager

@@ -104,6 +104,10 @@ def is_correct(expected: dict[str, np.ndarray], result: Path, feeds: Feeds, tole
 def measure(model: models.Model, tools: list[str], scratch: Path) -> dict[str, Row]:
     feeds = model.feeds()
     source = model.pinned(feeds, scratch / "original.onnx")
+    try:
+        Session(source)
+    except RunError:  # a branch for other shapes can stop a pinned model from loading
+        source = model.path
     quantized = any(node.op_type == "DequantizeLinear" for node in nodes(onnx.load(source).graph))
     expected, stock = Session(source).run(feeds), Session(source, stock=True, threads=1)
     rows = {"original": {**counts(source, feeds), "latency": 1.0, "memory": process.measure(source, feeds)}}

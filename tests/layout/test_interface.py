@@ -26,6 +26,10 @@ def dims(value):
             "s = Transpose <perm = [0,1,3,2]> (x)  t = Transpose <perm = [0,2,1,3]> (s)  y = Conv (t, $w)",
             "nhwc",
         ),
+        (
+            "g = Gather <axis = 1> (x, $first)  u = Unsqueeze (g, $one)  c = Concat <axis = 1> (u, u, u)  y = Conv (c, $w)",
+            "nchw",
+        ),
         ("y = Relu (x)", "unknown"),
         (
             "t = Transpose <perm = [0,3,1,2]> (x)  a = Conv (t, $w)  b = Conv (x, $w)  y = Add (a, b)",
@@ -34,7 +38,7 @@ def dims(value):
     ],
 )
 def test_detection(body, layout):
-    model = parse(f"g (float[1,3,3,3] x) => (float[1,3,3,3] y) {{ {body} }}", w=(3, 3, 1, 1))
+    model = parse(f"g (float[1,3,3,3] x) => (float[1,3,3,3] y) {{ {body} }}", w=(3, 3, 1, 1), first=0, one=[1])
     (found,) = onnxfit.inspect(model).report.inputs
     assert found.layout == layout
     assert found.evidence

@@ -101,3 +101,10 @@ def test_input_shape_and_outputs():
     ):
         with pytest.raises(onnxfit.UsageError, match=message):
             onnxfit.optimize(parse(MODEL), **options)
+
+
+def test_no_pass_is_blamed_for_outputs_that_rounding_alone_changes():
+    text = "g (float[64] x) => (float[64] y) { a = Mul (x, $third)  b = Mul (a, $large)  y = Sin (b) }"
+    report = onnxfit.optimize(parse(text, third=1 / 3, large=1e7)).report
+    assert (report.rolled_back, report.verification.status) == ([], "unverified")
+    assert "one part in a million" in report.verification.message

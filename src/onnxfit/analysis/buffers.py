@@ -41,7 +41,10 @@ class SessionBuffers(Buffers):
     def owner(self, value: ir.Value) -> ir.Value:
         if (producer := value.producer()) is None or value.is_graph_output():
             return value
-        fused = nodes.op(producer) in _FUSED_ACTIVATIONS and nodes.private_source(producer.inputs[0], "Conv")
+        if nodes.op(producer) == "Add" and values.dims(producer.inputs[0]) == values.dims(producer.inputs[1]):
+            summed_into = (x for x in nodes.present(producer) if _is_blocked_conv(nodes.private_source(x, "Conv")))
+            return next(summed_into, value)
+        fused = nodes.op(producer) in _FUSED_ACTIVATIONS and nodes.private_source(producer.inputs[0], "Conv", "Add")
         return nodes.required(producer) if fused or producer.op_type in families.RESHAPING else value
 
     def size(self, value: ir.Value) -> int:

@@ -145,7 +145,7 @@ def partition(
 ) -> Outcome[PartitionReport]:
     """Predicts what the target takes of the model as it is, weights listed as inputs included."""
     profile = load_target(target)
-    loaded = preparation.prepare(model, Signature(arguments.shapes(input_shape), keep_initializer_inputs=True))
+    loaded = preparation.prepare(model, Signature(arguments.shapes(input_shape), keep_initializer_inputs=None))
     placed, report = placement.predict(loaded, profile)
     if check:
         report = placement.checked(loaded, profile, placed, report)

@@ -21,6 +21,7 @@ from onnxfit.rewrite.optimizer import ANY_OP, Context, Decision, Declined, NodeO
 _FREE_BYTES = 512
 # Beyond that, one fold and all folds together may add these shares of the model's weights.
 _SHARE_PER_FOLD, _SHARE_IN_ALL = 0.005, 0.03
+_LONGEST_SEARCH = 200
 
 
 class FoldConstants(NodeOptimizer):
@@ -166,13 +167,18 @@ def _shape(node: ir.Node, context: Context) -> Decision:
     """Asks the earliest tensor that has the shape, so that equal questions merge and tensors are freed."""
     if (known := _known_contents(node, context)) is not None:
         return known
-    x = origin = nodes.required(node)
-    while (producer := origin.producer()) is not None and values.dims(x) is not None:
-        same = (v for v in nodes.present(producer) if values.dims(v) == values.dims(x))
-        if (earlier := next(same, None)) is None:
-            break
-        origin = earlier
-    return None if origin is x else Selection.replacing(node, lambda editor: editor.copy(node, [origin]).outputs)
+    origin = _first_with_same_dims(nodes.required(node))
+    return None if origin is node.inputs[0] else Selection.replacing(node, lambda e: e.copy(node, [origin]).outputs)
+
+
+def _first_with_same_dims(x: ir.Value) -> ir.Value:
+    origin = x
+    for _ in range(_LONGEST_SEARCH if values.dims(x) is not None else 0):
+        earlier = () if (producer := origin.producer()) is None else nodes.present(producer)
+        if (same := next((value for value in earlier if values.dims(value) == values.dims(x)), None)) is None:
+            return origin
+        origin = same
+    return x
 
 
 def _equal(node: ir.Node, _: Context) -> Decision:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, permutations
+from onnxfit.ops import families, parameters, permutations
 from onnxfit.ops.permutations import permuted
 
 NCHW, NHWC, UNKNOWN, CONFLICTING = "nchw", "nhwc", "unknown", "conflicting"
 IMAGE_RANKS = (3, 4, 5)
+_NEW = -1
 
 _KEEPS_AXES = (
     families.UNARY
@@ -52,18 +53,26 @@ def detect(value: ir.Value, *, is_input: bool) -> Detection:
     for current, origin in queue:  # origin[i]: the axis of `value` that axis i of `current` is
         for node, following in _neighbours(current, is_input):
             if nodes.op(node) in families.CHANNELS_FIRST:
-                layout = {1: NCHW, rank - 1: NHWC}.get(origin[1], CONFLICTING)
-                evidence.setdefault(
-                    layout, f"axis {origin[1]} is the channel axis of {node.op_type} {nodes.label(node)}"
-                )
+                if len(origin) < 2 or (axis := _channel_axis(origin, rank)) is None:
+                    continue
+                layout = {1: NCHW, rank - 1: NHWC}.get(axis, CONFLICTING)
+                evidence.setdefault(layout, f"axis {axis} is the channel axis of {node.op_type} {nodes.label(node)}")
             elif (step := _step(node, current, following, is_input)) is not None:
-                state = (step[0], permuted(origin, step[1]))
+                state = (step[0], tuple(_NEW if axis == _NEW else origin[axis] for axis in step[1]))
                 if state not in seen:
                     seen.add(state)
                     queue.append(state)
     if not evidence:
         return Detection(UNKNOWN, [f"no path {'leads to' if is_input else 'comes from'} a convolution or pool"])
     return Detection(next(iter(evidence)) if len(evidence) == 1 else CONFLICTING, list(evidence.values()))
+
+
+def _channel_axis(origin: tuple[int, ...], rank: int) -> int | None:
+    """Some models take the channels apart and stack them again. The axis that went missing is then the one."""
+    if len(origin) != rank:
+        return None
+    missing = set(range(rank)).difference(origin)
+    return origin[1] if origin[1] != _NEW else missing.pop() if len(missing) == 1 else None
 
 
 def _neighbours(value: ir.Value, forward: bool) -> Iterator[tuple[ir.Node, ir.Value]]:
@@ -77,12 +86,17 @@ def _neighbours(value: ir.Value, forward: bool) -> Iterator[tuple[ir.Node, ir.Va
 
 
 def _step(node: ir.Node, here: ir.Value, there: ir.Value, forward: bool) -> tuple[ir.Value, permutations.Perm] | None:
-    """The tensor beyond the node, and the permutation that leads to it."""
+    """The tensor beyond the node, and for each of its axes the one of `here` that it is."""
     op, rank = nodes.op(node), values.rank(here) or 0
     if op == "Transpose" and (perm := permutations.perm_of(node)) is not None:
         return there, perm if forward else permutations.inverse(perm)
-    if op in families.RESHAPING:
-        return _moved_unit_axis(here, there, forward)
+    if op in families.RESHAPING and (moved := _moved_unit_axis(here, there, forward)) is not None:
+        return moved
+    if forward and op == "Gather" and values.rank(node.inputs[1]) == 0:
+        return there, tuple(axis for axis in range(rank) if axis != parameters.axis_of(node))
+    if forward and op == "Unsqueeze" and (axes := parameters.listed(node, "axes", 1)) and len(axes) == 1:
+        position = axes[0] % (rank + 1)
+        return there, (*range(position), _NEW, *range(position, rank))
     if op == "MatMul" and not values.is_constant(node.inputs[1]):
         return None
     keeps = op in _KEEPS_AXES or op in _KEEPS_AXES_OF_ALL_INPUTS
@@ -91,7 +105,8 @@ def _step(node: ir.Node, here: ir.Value, there: ir.Value, forward: bool) -> tupl
 
 def _moved_unit_axis(here: ir.Value, there: ir.Value, forward: bool) -> tuple[ir.Value, permutations.Perm] | None:
     """With one channel, converters write the Transpose between the layouts as a Reshape, or as two."""
-    before = values.dims(here) or ()
+    if len(before := values.dims(here) or ()) not in IMAGE_RANKS:
+        return None
     further = (n.outputs[0] for n in there.consumers() if nodes.op(n) in families.RESHAPING) if forward else ()
     for candidate in (there, *further):
         if (after := values.dims(candidate)) == before:

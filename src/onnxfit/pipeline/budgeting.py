@@ -14,6 +14,7 @@ from onnxfit.splitting.budget import Budget
 
 # Corrections move in steps this coarse so that the noise of a measurement does not change the plan.
 _STEP = 1.2
+_SURE_GAIN = 2
 
 
 def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
@@ -21,8 +22,10 @@ def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
     lowest = None
     while True:
         result, budget = attempt(job), job.split
-        if not isinstance(budget, Budget) or budget.limit is None:
+        if not isinstance(budget, Budget):
             return job, result, None
+        if budget.limit is None:
+            return _no_worse_than_unsplit(job, result) if budget.use_loops and job.verify else (job, result, None)
         shortfall, estimate = result.split.shortfall, memory.session_estimate(result.model.graph)
         hopeless = shortfall is not None and lowest is None and shortfall.lowest > 4 * budget.limit
         measured = _measure(job, result, estimate) if budget.use_loops and job.verify and not hopeless else None
@@ -43,6 +46,20 @@ def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
         while correction * estimate < budget.limit:  # up to here the plan would stay the same
             correction *= _STEP
         job = replace(job, split=replace(budget, correction=correction))
+
+
+def _no_worse_than_unsplit(job: Job, result: Attempt) -> tuple[Job, Attempt, int | None]:
+    """A gain that is within the estimate's error has to be seen to be kept."""
+    estimate = memory.session_estimate(result.model.graph)
+    if not result.split.regions or _SURE_GAIN * estimate < result.memory_before.session_estimate:
+        return job, result, None
+    plain_job = replace(job, split=None)
+    plain = attempt(plain_job)
+    split, unsplit = _measure(job, result, estimate), _measure(job, plain, result.memory_before.session_estimate)
+    if split is None or unsplit is None or split * _STEP <= unsplit:
+        return job, result, split
+    plain.notes.append("No split lowered this model's measured memory, so none was made.")
+    return plain_job, plain, unsplit
 
 
 def _measure(job: Job, result: Attempt, estimate: int) -> int | None:

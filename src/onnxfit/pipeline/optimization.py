@@ -9,7 +9,7 @@ from dataclasses import replace
 from onnxfit.analysis import cost, memory, quantized
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes
-from onnxfit.layout import pins
+from onnxfit.layout import interface, pins
 from onnxfit.pipeline import budgeting, placement, preparation, verification
 from onnxfit.pipeline.rewriting import Attempt, Job, attempt
 from onnxfit.pipeline.verification import DIFFERS, SKIPPED, UNVERIFIED, Reference, UnverifiableError
@@ -39,22 +39,23 @@ def run(job: Job) -> tuple[Attempt, OptimizeReport]:
 class _Checker:
     def __init__(self, job: Job) -> None:
         self._reference: Reference | None = None
+        self._stable_only = False
         self._unchecked = None if job.verify else Verification(SKIPPED, "the result is unverified, as was asked")
 
     def verdict(self, job: Job, result: Attempt) -> Verification:
         """Raises PassError for the pass whose edit first makes the outputs differ."""
         if self._unchecked is None and self._reference is None:
-            job.progress("running the original")
-            try:
-                self._reference = _reference(job, result)
-            except UnverifiableError as reason:
-                self._unchecked = Verification(UNVERIFIED, f"the result is unverified: {reason}")
+            self._run_original(job, result)
         if self._unchecked is not None:
             return self._unchecked
         job.progress("verifying")
         found = self._check(result)
         if found.status != DIFFERS:
             return found
+        if found.outputs and not self._stable_only:  # before a pass is blamed, rule out the inputs
+            self._stable_only = True
+            self._run_original(job, result)
+            return self.verdict(job, result)
         lossy = [o.name for o in job.optimizers if o.exactness is Exactness.LOSSY and o.name in result.driver.history]
         if lossy and found.outputs:  # a difference was asked for, so only the other passes have to be right
             exact = replace(job, optimizers=[o for o in job.optimizers if o.name not in lossy])
@@ -72,13 +73,17 @@ class _Checker:
         with runnable(result.model) as candidate:
             return self._reference.check(candidate)
 
-
-def _reference(job: Job, result: Attempt) -> Reference:
-    original = preparation.prepare(job.source, job.signature)
-    given = runnable(original) if job.signature.outputs else verification.as_given(job.source, original)
-    with given as model:
-        front = result.model if job.interface != type(job.interface)() else original
-        return verification.reference(model, original, front, job.data)
+    def _run_original(self, job: Job, result: Attempt) -> None:
+        job.progress("running the original")
+        original = preparation.prepare(job.source, job.signature)
+        front = original if job.interface == interface.Request() else result.model
+        try:
+            with runnable(original) if job.signature.outputs else verification.as_given(job.source, original) as model:
+                self._reference = verification.reference(
+                    model, original, front, job.data, stable_only=self._stable_only
+                )
+        except UnverifiableError as reason:
+            self._unchecked = Verification(UNVERIFIED, f"the result is unverified: {reason}")
 
 
 def _report(

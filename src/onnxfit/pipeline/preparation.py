@@ -14,7 +14,7 @@ from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.evaluate import evaluate
-from onnxfit.shapes import infer
+from onnxfit.shapes import infer, rules
 from onnxfit.targets.target import Target
 
 UNNAMED = ""
@@ -24,11 +24,14 @@ _LAYERS = families.CHANNELS_FIRST | {"Gemm", "MatMul", "LSTM", "GRU", "RNN", "La
 
 @dataclass(frozen=True)
 class Signature:
-    """`shapes` are by input name, or UNNAMED for the only input that fits."""
+    """`shapes` are by input name, or UNNAMED for the only input that fits.
+
+    `keep_initializer_inputs` None does as a runtime does: it keeps them from IR version 4 on.
+    """
 
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     outputs: Sequence[str] = ()
-    keep_initializer_inputs: bool = False
+    keep_initializer_inputs: bool | None = False
 
 
 def prepare(source: ModelSource, signature: Signature, notes: list[str] | None = None) -> ir.Model:
@@ -37,7 +40,8 @@ def prepare(source: ModelSource, signature: Signature, notes: list[str] | None =
     model = load.load(source)
     if not normalize.understands(opset := normalize.default_opset(model)) and opset:
         notes.append(f"Opset {opset} is outside the range that onnxfit knows, so its ops were left as they are.")
-    if not signature.keep_initializer_inputs and (count := _freeze_listed_weights(model)):
+    keep = model.ir_version >= 4 if signature.keep_initializer_inputs is None else signature.keep_initializer_inputs
+    if not keep and (count := _freeze_listed_weights(model)):
         notes.append(
             f"The model lists all {count} of its weights as inputs, as old exporters do. They were taken as "
             "constants; --keep-initializer-inputs keeps them as inputs."
@@ -98,7 +102,9 @@ def _only_dynamic(inputs: list[ir.Value]) -> ir.Value:
 
 
 def _check_pins(model: ir.Model) -> None:
-    if (node := next((node for node in model.graph if not infer.is_sound(node)), None)) is not None:
+    """onnx's inference, which covers the ops without a rule, refuses some nodes that do run."""
+    ruled = (node for node in model.graph if nodes.op(node) in rules.RULES)
+    if (node := next((node for node in ruled if not infer.is_sound(node)), None)) is not None:
         shapes = " and ".join(
             str(list(s)) for value in node.inputs[:2] if (s := values.static_shape(value)) is not None
         )

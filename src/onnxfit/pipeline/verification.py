@@ -16,12 +16,12 @@ import onnx_ir as ir
 from onnxfit import limits
 from onnxfit.analysis import liveness
 from onnxfit.errors import UsageError
-from onnxfit.graph import load, nodes, save, values
+from onnxfit.graph import load, nodes, save
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import adapters
 from onnxfit.layout.adapters import Adapter
 from onnxfit.ops import families
-from onnxfit.qdq import quantization
+from onnxfit.pipeline.tolerances import tolerances_for
 from onnxfit.quantities import format_bytes
 from onnxfit.report import OutputCheck, Verification
 from onnxfit.runtime import compare, draws, process
@@ -32,13 +32,8 @@ from onnxfit.runtime.staging import runnable
 VERIFIED, DIFFERS, UNVERIFIED, SKIPPED = "verified", "differs", "unverified", "skipped"
 
 _RUNS = 2
+_NUDGE = 1e-6
 _HOW = "Pass real inputs with --data FILE.npz."
-_DISCRETE = (
-    families.COMPARISON
-    | families.ARG_REDUCE
-    | {"TopK", "NonMaxSuppression", "Hardmax", "Round", "Floor", "Ceil", "Sign"}
-)
-_QUANTIZING = families.QUANTIZE | {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
 
 
 class UnverifiableError(Exception):
@@ -103,8 +98,13 @@ def reference(
     data: Feeds | None,
     rtol: float | None = None,
     atol: float | None = None,
+    stable_only: bool = False,
 ) -> Reference:
-    """`model` describes the original. `front` has the candidate's interface, for which inputs are made."""
+    """`model` describes the original. `front` has the candidate's interface, for which inputs are made.
+
+    `stable_only` passes over inputs on which float rounding alone changes the original's outputs, as near
+    ties before a TopK do. It costs another run for each.
+    """
     changes = adapters.recorded(front)[len(adapters.recorded(model)) :]
     candidates = draws.draws(front) if data is None else [_given(data, model, front, changes)]
     needed = 2 * liveness.liveness(model.graph).peak + 2 * save.weight_bytes(model)
@@ -119,8 +119,8 @@ def reference(
         raise UnverifiableError(
             f"ONNX Runtime cannot load the original ({error}). Compare both models on a runtime that can."
         ) from error
-    trials = _trials(session, model, candidates, changes, drawn=data is None)
-    tolerances = {name: replace(found, rtol=rtol, atol=atol) for name, found in _tolerances(model).items()}
+    tolerances = {name: replace(found, rtol=rtol, atol=atol) for name, found in tolerances_for(model).items()}
+    trials = _trials(session, model, candidates, changes, data is None, tolerances if stable_only else None)
     origin = "the given data" if data is not None else f"{len(trials)} drawn input{'s' * (len(trials) > 1)}"
     return Reference(trials, tolerances, changes, origin)
 
@@ -140,7 +140,12 @@ def _given(data: Feeds, model: ir.Model, front: ir.Model, changes: Sequence[Adap
 
 
 def _trials(
-    session: Session, model: ir.Model, candidates: Iterable[Feeds], changes: Sequence[Adapter], drawn: bool
+    session: Session,
+    model: ir.Model,
+    candidates: Iterable[Feeds],
+    changes: Sequence[Adapter],
+    drawn: bool,
+    stable_within: dict[str, Tolerance] | None,
 ) -> list[Trial]:
     random = next((node for node in nodes.walk(model.graph) if families.is_random(node)), None)
     trials: list[Trial] = []
@@ -162,6 +167,9 @@ def _trials(
             if not any(map(_is_informative, expected.values())) and drawn:
                 problem = problem or "the original gives only NaN or empty outputs on drawn inputs"
                 continue
+            if stable_within is not None and not _is_stable(session, own, expected, stable_within):
+                problem = problem or "a change of one part in a million to the inputs changes the original's outputs"
+                continue
             trials.append(Trial(feeds, expected))
             if len(trials) == _RUNS:
                 break
@@ -170,6 +178,16 @@ def _trials(
     if not trials:
         raise UnverifiableError(f"{problem}. {_HOW if drawn else ''}".strip())
     return trials
+
+
+def _is_stable(session: Session, feeds: Feeds, expected: dict[str, Any], within: dict[str, Tolerance]) -> bool:
+    rng = np.random.default_rng(0)
+    nudged = {
+        name: np.asarray(x * (1 + _NUDGE * rng.standard_normal(x.shape)), x.dtype) if x.dtype.kind == "f" else x
+        for name, x in feeds.items()
+    }
+    got = session.run(nudged)
+    return all(compare.difference(want, got[name], within[name]).agrees for name, want in expected.items())
 
 
 def _identical(first: dict[str, Any], second: dict[str, Any]) -> bool:
@@ -181,45 +199,3 @@ def _is_informative(output: Any) -> bool:
     if not isinstance(output, np.ndarray):
         return True
     return bool(output.size and (output.dtype.kind != "f" or not np.isnan(output).all()))
-
-
-def _tolerances(model: ir.Model) -> dict[str, Tolerance]:
-    """Each output is held to the precision of what it was computed from."""
-    half: set[ir.Value] = set()
-    quantized: set[ir.Value] = set()
-    discrete: set[ir.Value] = set()
-    for node in model.graph:
-        members, read = (
-            [node, *(n for body in nodes.bodies(node) for n in nodes.walk(body))],
-            nodes.reads(node),
-        )
-        kinds = {values.dtype(value) for member in members for value in member.outputs}
-        ops = {nodes.op(member) for member in members}
-        if kinds & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16} or not half.isdisjoint(read):
-            half.update(node.outputs)
-        rounds = ops & _QUANTIZING or any(op.startswith("com.microsoft:Q") for op in ops)
-        if (rounds and not all(map(values.is_constant, read))) or not quantized.isdisjoint(read):
-            quantized.update(node.outputs)
-        if ops & _DISCRETE or "Cast" in ops or not discrete.isdisjoint(read):
-            discrete.update(node.outputs)
-    result = {}
-    for value in model.graph.outputs:
-        kind, step = values.dtype(value), _step(value)
-        is_whole = kind is not None and not kind.is_floating_point()
-        result[values.name(value)] = Tolerance(
-            half_precision=value in half,
-            quantized=value in quantized,
-            step=step,
-            discrete=is_whole and not step and value in discrete,
-        )
-    return result
-
-
-def _step(value: ir.Value) -> float:
-    """One quantization step of an output, in its own units."""
-    while (mover := nodes.source(value, *families.RESHAPING, "Transpose", "Identity")) is not None:
-        value = nodes.required(mover)
-    if (dq := quantization.dq_of(value)) is not None:
-        scale = values.array(dq.inputs[1])
-        return 0.0 if scale is None else float(np.abs(scale.astype(np.float64)).max(initial=0))
-    return 1.0 if values.dtype(value) in quantization.NARROW and nodes.source(value, *_QUANTIZING) else 0.0

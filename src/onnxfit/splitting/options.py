@@ -85,8 +85,8 @@ class _Costs:
                 self._last[home[value]] = step
             for value in layer.unit.writes:
                 self._first[index[value]] = self._last[index[value]] = step
-                if work.buffers.owner(value) is not value:
-                    home[value], self._owns[index[value]] = home[next(iter(layer.cut.values()))], 0
+                if (owner := work.buffers.owner(value)) is not value and owner in home:
+                    home[value], self._owns[index[value]] = home[owner], 0
             written = index[layer.unit.writes[0]]
             self.row_time[written] = work.time[layer.unit] / self.count[written]
             self.row_multiply_adds[written] = work.multiply_adds[layer.unit] / self.count[written]

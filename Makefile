@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
+
+export ORT_DISABLE_TELEMETRY ?= 1
+
+.PHONY: demo test lint exhaustive bench install-check
+
+demo: .venv/.run
+	mkdir -p build
+	$(BIN)/python examples/make_model.py build/model.onnx
+	$(BIN)/onnxfit optimize build/model.onnx build/fitted.onnx --input-shape 1,512,512,3 \
+		--memory-budget 32MiB --report build/report.html
+
+test: .venv/.dev
+	$(PYTEST)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+exhaustive: .venv/.dev
+	$(PYTEST) --exhaustive
+
+bench: .venv/.run
+	$(INSTALL) -e '.[bench]'
+	$(BIN)/python benchmarks/compare.py $(MODELS)
+
+install-check:
+	$(PYTHON) tools/check_install.py $(PYTHONS)
+
+.venv/.run: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(INSTALL) -e .
+	touch $@
+
+.venv/.dev: .venv/.run
+	$(INSTALL) -e '.[dev]'
+	$(INSTALL) -e '.[qnn]' || echo "onnxruntime-qnn has no build for this platform; its tests will be skipped"
+	touch $@

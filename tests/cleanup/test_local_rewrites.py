@@ -210,3 +210,8 @@ def test_a_ceil_mode_window_in_the_padding_does_not_break_a_folded_shape(length,
         p = MaxPool <kernel_shape = [1], strides = [3], ceil_mode = 1> (x)
         s = Shape (p)  t = Gather (s, $order)  y = Reshape (p, t) }}"""
     assert ops(fit(text, 17, weights={"order": [0, 2, 1]})) == expected
+
+
+def test_a_spelled_out_gelu_stays_whole_for_the_runtime_to_fuse():
+    model, result = fitted(ERF.format("$root2").replace("y =", "g =") + "  y = Conv (g, $w)", (2, 4, 5, 6), opset=17)
+    assert ops(result) == ops(model)

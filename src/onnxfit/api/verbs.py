@@ -143,9 +143,9 @@ def partition(
     export: str | os.PathLike[str] | None = None,
     check: bool = False,
 ) -> Outcome[PartitionReport]:
-    """Predicts what the target takes of the model as it is, weights listed as inputs included."""
+    """Predicts what the target takes of the model, with no repair made."""
     profile = load_target(target)
-    loaded = preparation.prepare(model, Signature(arguments.shapes(input_shape), keep_initializer_inputs=None))
+    loaded = placement.as_loaded(model, arguments.shapes(input_shape), profile)
     placed, report = placement.predict(loaded, profile)
     if check:
         report = placement.checked(loaded, profile, placed, report)

@@ -91,6 +91,12 @@ def _product(node: ir.Node, context: Context) -> Decision:
     return None
 
 
+def ends_gelu(node: ir.Node) -> bool:
+    found, numbers = _factors(node) if nodes.op(node) in ("Mul", "Div") else ([], [])
+    pairs = (found, found[::-1]) if len(found) == 2 else ()
+    return any(_is_only(numbers, 0.5, x) and _gelu_form(x, gate) for x, gate in pairs)
+
+
 def _relu6_of_shifted(value: ir.Value) -> ir.Value | None:
     clip = nodes.private_source(value, "Clip")
     return _plus(nodes.required(clip), 3) if clip is not None and parameters.clip_bounds(clip) == (0, 6) else None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.cleanup import activations
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters, windows
@@ -148,6 +149,8 @@ def _before_conv(conv: ir.Node, _: Context) -> Decision:
         return None
     if values.dims(x) is None or values.dims(x) != values.dims(node.outputs[0]):
         return None
+    if activations.ends_gelu(node):
+        return Declined(node, "it ends a spelled-out Gelu, which runtimes fuse only while it is whole")
     weight, bias, groups = nodes.required(conv, 1), nodes.operand(conv, 2), nodes.attribute(conv, "group", 1)
     affine = _affine(node, x, 1, shape[1] * groups)
     if isinstance(affine, str) or (reason := _obstacle(affine, weight, bias)):

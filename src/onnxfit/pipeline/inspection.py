@@ -51,7 +51,9 @@ def inspect(
         transposes=pins.remaining_transposes(preparation.context_for(model, target)),
         memory=usage,
         quantization=quantization_facts,
-        placement=None if target.takes_everything else placement.predict(model, target)[1],
+        placement=None
+        if target.takes_everything
+        else placement.predict(placement.as_loaded(source, signature.shapes, target), target)[1],
         warnings=warnings,
     )
 

@@ -3,25 +3,43 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxfit.analysis import cost
-from onnxfit.errors import UsageError
+from onnxfit.cleanup.folding import FoldConstants, FoldShapes
+from onnxfit.errors import ModelError, UsageError
 from onnxfit.graph import nodes, values
+from onnxfit.graph.load import ModelSource
 from onnxfit.graph.names import Names
 from onnxfit.ops import families
 from onnxfit.pipeline import preparation
 from onnxfit.report import CompilerCheck, Finding, Partition, PartitionReport, PlacedUnit
+from onnxfit.rewrite.driver import Driver, PassError
 from onnxfit.runtime import qnn
 from onnxfit.runtime.session import RunError
 from onnxfit.runtime.staging import runnable
+from onnxfit.shapes import declare
 from onnxfit.targets import decompositions, partitioning
 from onnxfit.targets.partitioning import Placement
 from onnxfit.targets.target import Target
 
 _OTHERWISE = "replace it in the source model, or leave it to the CPU"
+
+
+def as_loaded(source: ModelSource, shapes: Mapping[str, tuple[int, ...]], target: Target) -> ir.Model:
+    """The model as a runtime has it when it partitions: constants folded, and listed weights still inputs."""
+    model = preparation.prepare(source, preparation.Signature(shapes, keep_initializer_inputs=None))
+    driver = Driver(preparation.context_for(model, target))
+    try:
+        driver.run([FoldShapes(), FoldConstants()])
+    except PassError as error:
+        raise ModelError(f"the model's constants cannot be folded: {error.reason}") from error
+    driver.refresh()
+    declare.declare(model, allowance=0, refine_outputs=bool(shapes))
+    return model
 
 
 def predict(model: ir.Model, target: Target) -> tuple[Placement, PartitionReport]:

@@ -39,6 +39,7 @@ class Conditions:
     constant_inputs: tuple[int, ...] = ()
     absent_inputs: tuple[int, ...] = ()
     per_tensor_inputs: tuple[int, ...] = ()
+    matching_inputs: tuple[int, ...] = ()
     max_inputs: int | None = None
     max_outputs: int | None = None
     min_opset: int = 0
@@ -51,6 +52,7 @@ class Conditions:
     min_kernel: int = 1
     zero_point_zero: bool = False
     follows: tuple[str, ...] | None = None
+    feeds: tuple[str, ...] | None = None
 
     def refusals(self, node: ir.Node, group: Group | None) -> Iterator[Refusal]:
         yield from self._shape_refusals(node)
@@ -91,6 +93,10 @@ class Conditions:
             if self.quantized_types is not None and kind not in self.quantized_types:
                 fix = "uint8-activations" if kind == "int8" and "uint8" in self.quantized_types else None
                 yield Refusal("element type", f"it is not taken when quantized to {kind}", fix)
+            for index in self.matching_inputs:
+                if (other := group.input_type(index)) not in (None, group.input_type(0)):
+                    fix = "uint8-activations" if (kind, type_name(other)) == ("uint8", "int8") else None
+                    yield Refusal("element type", f"input {index} has to be quantized to {kind} too", fix)
             return
         value = node.outputs[0] if op in families.QUANTIZE or not node.inputs else node.inputs[op == "Where"]
         if self.types is not None and (kind := type_name(values.dtype(value))) not in self.types:
@@ -119,6 +125,10 @@ class Conditions:
             yield Refusal("input", "its zero point is not 0", "quantize symmetrically")
         if self.follows is not None and not nodes.private_source(node.inputs[0], *self.follows):
             yield Refusal("op type", f"it is taken only right after {' or '.join(self.follows)}")
+
+        reader = values.sole_reader(node.outputs[0]) if self.feeds is not None else None
+        if self.feeds is not None and (reader is None or nodes.op(reader) not in self.feeds):
+            yield Refusal("op type", f"it is taken only right before {' or '.join(self.feeds)}")
 
     def _attribute_refusals(self, node: ir.Node) -> Iterator[Refusal]:
         if node.version and node.version < self.min_opset:

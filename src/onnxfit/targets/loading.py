@@ -27,7 +27,7 @@ _FOLDER = Path(__file__).with_name("profiles")
 _MAX_BYTES = 1 << 20
 _NOT_INHERITED = ("name", "description", "source", "checked")
 _TYPE_KEYS = ("types", "quantized_types", "input_types")
-_OP_KEYS = ("without_ops", "stop_ops", "trivial_ops", "follows")
+_OP_KEYS = ("without_ops", "stop_ops", "trivial_ops", "follows", "feeds")
 _TYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",

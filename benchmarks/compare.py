@@ -90,6 +90,7 @@ def latency_ratio(original: Session, result: Session, feeds: Feeds) -> float:
 def is_correct(expected: dict[str, np.ndarray], result: Path, feeds: Feeds, tolerance: float) -> bool:
     try:
         onnx.checker.check_model(result)
+        Session(result, stock=True)
         got = Session(result).run(feeds)
     except (RunError, onnx.checker.ValidationError, OSError):
         return False

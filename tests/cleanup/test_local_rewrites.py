@@ -215,3 +215,11 @@ def test_a_ceil_mode_window_in_the_padding_does_not_break_a_folded_shape(length,
 def test_a_spelled_out_gelu_stays_whole_for_the_runtime_to_fuse():
     model, result = fitted(ERF.format("$root2").replace("y =", "g =") + "  y = Conv (g, $w)", (2, 4, 5, 6), opset=17)
     assert ops(result) == ops(model)
+
+
+@SHAPES
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool", "AveragePool <count_include_pad = 1,"])
+def test_a_window_larger_than_its_input_is_a_global_pool(pool, shape):
+    attributes = "kernel_shape = [9,9], strides = [9,9], ceil_mode = 1>"
+    _, result = fitted(f"y = {pool} {'' if '<' in pool else '<'}{attributes} (x)", shape)
+    assert ops(result) == [f"Global{pool.split()[0]}"]

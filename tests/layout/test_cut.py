@@ -268,3 +268,10 @@ def test_the_cut_equals_the_brute_force_optimum(seed):
 
     result = fit(text, only="no-ops,transpose-cut")
     assert result.report.after.transposed_bytes == min(map(cost, itertools.product((0, 1), repeat=flexible)))
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 9), (4, 4, 4)])
+def test_layer_norm_over_the_channels_of_a_sequence(shape):
+    swap = "Transpose <perm = [0,2,1]>"
+    result = fit(typed(f"t = {swap} (x)  n = LayerNormalization (t, $c, $c)  y = {swap} (n)", shape, c=(4,)))
+    assert ops(result) == ["Conv", "Sub", "Mul", "Conv", "Sqrt", "Div", "Mul", "Add"]

@@ -25,10 +25,30 @@ class SettleCeilMode(NodeOptimizer):
     name = "ceil-mode"
 
     def rules(self) -> Mapping[str, Rule]:
-        return dict.fromkeys(families.POOL, _dropped_window)
+        return dict.fromkeys(families.POOL, lambda node, context: _oversized(node, context) or _dropped_window(node))
 
 
-def _dropped_window(node: ir.Node, _: Context) -> Decision:
+def _oversized(node: ir.Node, context: Context) -> Decision:
+    """One window that overhangs the whole input is a global pool, and compilers take only that spelling."""
+    resolved, before, after = (
+        windows.windows(node),
+        values.static_shape(node.inputs[0]),
+        values.static_shape(node.outputs[0]),
+    )
+    if resolved is None or before is None or after is None or set(after[2:]) != {1} or len(nodes.results(node)) > 1:
+        return None
+    sizes, op = windows.kernel_shape(node) or (), f"Global{node.op_type}"
+    plain = all(
+        window.size == size and not window.pad_before + window.pad_after for window, size in zip(resolved, sizes)
+    )
+    if not plain or sizes == before[2:] or any(size < length for size, length in zip(sizes, before[2:])):
+        return None
+    if op == "GlobalLpPool" or values.dtype(node.inputs[0]) is not ir.DataType.FLOAT or not context.can_write(op):
+        return None
+    return Selection.replacing(node, lambda editor: editor.op(op, node.inputs[0]))
+
+
+def _dropped_window(node: ir.Node) -> Decision:
     resolved, known = windows.windows(node), values.dims(node.inputs[0])
     if not nodes.attribute(node, "ceil_mode") or nodes.opset(node) >= 22 or resolved is None or known is None:
         return None

@@ -141,7 +141,7 @@ def _layer_norm(entry: Entry) -> Form[Perm] | None:
         or quantization.dq_of(node.inputs[0])
     ):
         return None
-    if not all(isinstance(n, int) for n in lengths) or not entry.context.can_write("ReduceMean", "Sqrt", "Div"):
+    if not all(isinstance(n, int) for n in lengths) or not entry.context.can_write("Conv", "ReduceMean", "Sqrt", "Div"):
         return None
     moved = sorted(map(perm.index, normalized))
 

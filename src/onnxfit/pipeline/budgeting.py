@@ -15,6 +15,7 @@ from onnxfit.splitting.budget import Budget
 # Corrections move in steps this coarse so that the noise of a measurement does not change the plan.
 _STEP = 1.2
 _SURE_GAIN = 2
+_NOISE_BYTES = 1 << 18
 
 
 def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
@@ -27,8 +28,10 @@ def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
         if budget.limit is None:
             return _no_worse_than_unsplit(job, result) if budget.use_loops and job.verify else (job, result, None)
         shortfall, estimate = result.split.shortfall, memory.session_estimate(result.model.graph)
-        hopeless = shortfall is not None and lowest is None and shortfall.lowest > 4 * budget.limit
-        measured = _measure(job, result, estimate) if budget.use_loops and job.verify and not hopeless else None
+        not_worth_running = shortfall is not None and _is_slow(result)
+        measured = (
+            _measure(job, result, estimate) if budget.use_loops and job.verify and not not_worth_running else None
+        )
         if measured is None:
             if shortfall is not None:
                 raise shortfall.error(budget, shortfall.lowest)
@@ -41,11 +44,16 @@ def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
             return job, result, measured
         lowest = min(measured, lowest or measured)
         if shortfall is not None:
-            raise shortfall.error(budget, round(lowest * 1.05))
+            raise shortfall.error(budget, round(lowest * 1.05) + _NOISE_BYTES)
         correction = budget.correction * _STEP
         while correction * estimate < budget.limit:  # up to here the plan would stay the same
             correction *= _STEP
         job = replace(job, split=replace(budget, correction=correction))
+
+
+def _is_slow(result: Attempt) -> bool:
+    """The lowest plan may recompute so much that running it, only to word an error, would take minutes."""
+    return sum(region.extra_multiply_adds for region in result.split.regions) > 10**11
 
 
 def _no_worse_than_unsplit(job: Job, result: Attempt) -> tuple[Job, Attempt, int | None]:

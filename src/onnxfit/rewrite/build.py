@@ -118,9 +118,18 @@ def layer_norm(editor: Editor, inputs: Sequence[ir.Value | None], axes: Sequence
     """LayerNormalization of (x, scale, bias) over any axes, from plain ops."""
     x, scale, bias = (*inputs, None)[:3]
     assert x is not None
-    centred = editor.op("Sub", x, reduce(editor, "ReduceMean", x, axes))
-    variance = reduce(editor, "ReduceMean", editor.op("Mul", centred, centred), axes)
-    spread = editor.op("Sqrt", editor.op("Add", variance, editor.constant_like(x, epsilon)))
+    known = values.dims(x) or ()
+
+    def mean(value: ir.Value, plus: float | None = None) -> ir.Value:
+        if list(axes) == [1] and len(known) == 3 and isinstance(known[1], int):
+            # Twice as fast as ReduceMean. On images, the change to a blocked layout takes the gain back.
+            taps = editor.constant_like(value, np.full([1, known[1], 1], 1 / known[1]))
+            return editor.op("Conv", value, taps, None if plus is None else editor.constant_like(value, [plus]))
+        average = reduce(editor, "ReduceMean", value, axes)
+        return average if plus is None else editor.op("Add", average, editor.constant_like(value, plus))
+
+    centred = editor.op("Sub", x, mean(x))
+    spread = editor.op("Sqrt", mean(editor.op("Mul", centred, centred), epsilon))
     scaled = editor.op("Mul", editor.op("Div", centred, spread), scale)
     return scaled if bias is None else editor.op("Add", scaled, bias)
 

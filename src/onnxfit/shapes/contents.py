@@ -56,7 +56,7 @@ def of_result(node: ir.Node) -> Array | None:
             elements = kernel and kernel(*operands)
         else:
             return None
-    held = np.asarray(elements, object)
+    held = np.asarray(elements).astype(object)
     limit = _LIMIT[values.dtype(result) or ir.DataType.INT64]
     if any(item is None or (isinstance(item, int) and not -limit <= item < limit) for item in held.flat):
         return None
@@ -77,5 +77,5 @@ _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
     "Neg": operator.neg,
     "Div": _divide,
 }
-_OPS = {"Shape", "Size", "Cast", "Identity", "Concat", "Gather", "Slice", "Transpose"}
+_OPS = {"Shape", "Size", "Cast", "Identity", "Concat", "Gather", "Slice", "Transpose", "ConstantOfShape"}
 _OPS |= families.RESHAPING | _ARITHMETIC.keys()

@@ -243,7 +243,7 @@ def _spatial(node: ir.Node, lengths: Dims) -> list[Dim | None]:
         if not isinstance(count, int) or not isinstance(length, int):
             result.append(None if ceil and window.stride > 1 else count)
         elif length + window.pad_before + window.pad_after < window.size:
-            result.append(None)
+            result.append(1 if ceil and count == 1 else None)
         elif ceil and window.starts_outside(count - 1, length):
             # The runtime drops a window that starts in the padding; the standard agrees from opset 22.
             result.append(count - 1 if nodes.opset(node) >= 22 else None)

@@ -78,7 +78,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     version = table.pop("format_version", None)
     if version is None:
         raise UsageError(f"format_version is missing; start the file with 'format_version = {FORMAT_VERSION}'")
-    if version != FORMAT_VERSION:
+    if str(version).strip() != str(FORMAT_VERSION):
         raise UsageError(f"format_version is {version!r}, and this onnxfit reads {FORMAT_VERSION}")
     table["ops"] = {_op(op, "ops"): own for op, own in _table(table.get("ops", {}), "ops").items()}
     if "extends" not in table:

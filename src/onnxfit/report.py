@@ -108,7 +108,7 @@ class LiveTensor:
 
 @dataclass(frozen=True)
 class Memory:
-    """Activation memory. `curve` is the live bytes along the run, thinned to a few hundred points."""
+    """Activation memory. `curve` is the live bytes along the run, at even steps of its work."""
 
     live_peak: int
     peak_node: str

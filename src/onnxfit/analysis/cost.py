@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -71,3 +72,9 @@ def summarize(model: ir.Model) -> Summary:
 
 def _is_container(value: ir.Value) -> bool:
     return isinstance(value.type, ir.SequenceType | ir.OptionalType)
+
+
+def milestones(members: Iterable[ir.Node]) -> list[float]:
+    """How far along the run each node starts, and then 1. It goes by work, which rewrites hardly change."""
+    work = [0, *itertools.accumulate(1 + multiply_adds(node) for node in members)]
+    return [done / (work[-1] or 1) for done in work]

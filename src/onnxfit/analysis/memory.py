@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxfit.analysis import liveness
+from onnxfit.analysis import cost, liveness
 from onnxfit.analysis.buffers import SessionBuffers
 from onnxfit.analysis.liveness import Liveness
 from onnxfit.graph import nodes, tags, values
@@ -24,7 +24,7 @@ _PLAIN_FACTOR, _BANDED_FACTOR, _ENCLOSED_FACTOR = 2.0, 2.6, 1.8
 _SESSION_BASE = 1 << 19
 # For each byte of a weight inside a subgraph, of which a session keeps the stored form as well.
 _BODY_WEIGHT_FACTOR = 1.3
-_CURVE_POINTS = 400
+_CURVE_POINTS = 200
 _TENSORS_LISTED = 20
 
 
@@ -61,14 +61,20 @@ def analyze(graph: ir.Graph) -> Memory:
     run = liveness.liveness(tags.enclosed(graph) or graph)
     if not run.units:
         return Memory(0, "", [], 0, [])
-    # A node with a body is drawn as wide as the body is long.
-    lengths = (1 + sum(map(len, nodes.bodies(unit.node))) for unit in run.units)
-    curve = [live for live, length in zip(run.live, lengths) for _ in range(length)]
-    step, width = run.live.index(run.peak), -(-len(curve) // _CURVE_POINTS)
+    step = run.live.index(run.peak)
     return Memory(
         live_peak=run.peak,
         peak_node=nodes.label(run.units[step].node),
         alive=[LiveTensor(values.name(v), values.nominal_bytes(v)) for v in run.alive_at(step)[:_TENSORS_LISTED]],
         session_estimate=session_estimate(graph, run.units),
-        curve=[max(curve[start : start + width]) for start in range(0, len(curve), width)],
+        curve=_curve(run),
     )
+
+
+def _curve(run: Liveness) -> list[int]:
+    """Each point is the most that is alive during its share of the run."""
+    curve, marks = [0] * _CURVE_POINTS, cost.milestones(unit.node for unit in run.units)
+    for live, (start, stop) in zip(run.live, itertools.pairwise(marks)):
+        for point in range(int(start * _CURVE_POINTS), min(int(stop * _CURVE_POINTS) + 1, _CURVE_POINTS)):
+            curve[point] = max(curve[point], live)
+    return curve

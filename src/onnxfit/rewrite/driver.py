@@ -98,7 +98,7 @@ class Driver:
 
     def _whole_graph_step(self, optimizer: Optimizer) -> Callable[[], None]:
         def step() -> None:
-            self._progress(optimizer.name)
+            self._progress(optimizer.stage.name.lower())
             self.refresh()
             self.declined.pop(optimizer.name, None)
             self._current = optimizer.name

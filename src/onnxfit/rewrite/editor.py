@@ -16,6 +16,8 @@ from onnxfit.graph.names import Names
 from onnxfit.graph.tensors import Array
 from onnxfit.shapes import infer
 
+_FIRST_NAME = "onnxfit.first_name"
+
 
 class Editor:
     """Adds nodes at a cursor and redirects readers. What an edit leaves unread goes at `finish`.
@@ -104,7 +106,8 @@ class Editor:
         attributes = {**node.attributes.data, **changed}
         copy = self.node(nodes.op(node), inputs, attributes, max(1, len(nodes.results(node))))
         if node.name and not node.name.startswith(node.op_type + "_"):  # so that users can still find their layer
-            copy.name = self.names.fresh(node.name)
+            copy.meta[_FIRST_NAME] = node.meta.get(_FIRST_NAME, node.name)
+            copy.name = self.names.fresh(copy.meta[_FIRST_NAME])
         return copy
 
     def adopt(self, node: ir.Node) -> None:

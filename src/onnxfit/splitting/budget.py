@@ -8,7 +8,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnxfit.analysis import liveness, memory
+from onnxfit.analysis import cost, liveness, memory
 from onnxfit.analysis.buffers import Buffers, SessionBuffers
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, tags, values
@@ -81,7 +81,8 @@ def fit(editor: Editor, budget: Budget, notes: list[str]) -> tuple[list[SplitReg
         placing.reorder(graph, search.order)
     elif budget.limit is None:
         notes.append("No split lowers this model's memory within the cap on extra work.")
-    regions = [_apply(editor, choice, len(search.order)) for choice in reversed(chosen.plan.choices)]
+    marks = cost.milestones(unit.node for unit in search.order)
+    regions = [_apply(editor, choice, marks) for choice in reversed(chosen.plan.choices)]
     reductions.unstage(editor, staged)
     editor.finish()
     if chosen.enclosed:
@@ -130,9 +131,9 @@ def _choose(search: Planner, budget: Budget, candidates: list[_Candidate]) -> tu
     return lowest, Shortfall(least, cause)
 
 
-def _apply(editor: Editor, choice: Choice, length: int) -> SplitRegion:
+def _apply(editor: Editor, choice: Choice, marks: list[float]) -> SplitRegion:
     region, plan = choice.region, choice.option.plan
-    place = partial(placing.replace_region, editor, region, span=(choice.start / length, choice.stop / length))
+    place = partial(placing.replace_region, editor, region, span=(marks[choice.start], marks[choice.stop]))
     if isinstance(plan, Unrolled):
         return place(lambda _: unrolled.write(editor, region, planner.shares(plan)), "unrolled", plan.bands)
     if isinstance(plan, Sliding):

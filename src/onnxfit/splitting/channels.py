@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnxfit.analysis import cost
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families
@@ -19,7 +20,7 @@ from onnxfit.splitting.unrolled import part_tags
 
 def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
     members, manager = list(editor.model.graph), selectors.tolerant()
-    done, lengths = [], []
+    marks, done, lengths = cost.milestones(members), [], []
     for position, node in enumerate(members):
         if nodes.op(node) not in ("Conv", "ConvTranspose") or not all(
             map(weights.is_rearrangeable, nodes.present(node)[1:])
@@ -34,7 +35,7 @@ def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
         )
         if all(parts) and (dq is None or quantization.is_per_tensor(dq)) and not transposed_groups:
             last = _write(editor, node, dq, parts, ratio)
-            span = position / len(members), (position + 1) / len(members)
+            span = marks[position], marks[position + 1]
             done.append(SplitRegion(nodes.label(node), nodes.label(last), 1, "ratio", ratio.axis, len(parts), 0, span))
     if not lengths:
         raise UnmetError("the model has no convolution with constant weights to split")

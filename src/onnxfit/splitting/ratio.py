@@ -47,9 +47,10 @@ def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
     if not chosen:
         raise _nothing_to_split(graph, ratio)
     placing.reorder(graph, order)
+    marks = cost.milestones(unit.node for unit in order)
 
     def apply(start: int, region: Region) -> SplitRegion:
-        span = start / len(order), (start + len(region.layers)) / len(order)
+        span = marks[start], marks[start + len(region.layers)]
         done = placing.replace_region(
             editor,
             region,

@@ -149,7 +149,7 @@ def _trials(
 ) -> list[Trial]:
     random = next((node for node in nodes.walk(model.graph) if families.is_random(node)), None)
     trials: list[Trial] = []
-    problem = ""
+    problem, runs = "", 0
     try:
         for feeds in candidates:
             own = adapters.to_old_forms(feeds, changes, outputs=False)
@@ -167,11 +167,11 @@ def _trials(
             if not any(map(_is_informative, expected.values())) and drawn:
                 problem = problem or "the original gives only NaN or empty outputs on drawn inputs"
                 continue
-            if stable_within is not None and not _is_stable(session, own, expected, stable_within):
-                problem = problem or "a change of one part in a million to the inputs changes the original's outputs"
-                continue
-            trials.append(Trial(feeds, expected))
-            if len(trials) == _RUNS:
+            if stable_within is None or _is_stable(session, own, expected, stable_within):
+                trials.append(Trial(feeds, expected))
+            else:
+                problem = "a change of one part in a million to the inputs changes the original's outputs"
+            if (runs := runs + 1) == _RUNS:
                 break
     except draws.UndrawableError as error:
         problem = f"no inputs can be drawn, since {error}"

@@ -86,7 +86,7 @@ def _optimized(report: facts.OptimizeReport, screen: _Screen) -> None:
     if not report.after.static:
         screen.line("Figures with ~ use stand-ins for dynamic lengths; --input-shape pins them.", "dim")
     for entry in report.rolled_back:
-        screen.line(f"Left out the pass '{entry.name}', which is a bug in it: {entry.reason}", "red")
+        screen.line(f"Left out the pass '{entry.name}': {entry.reason}", "red")
     _verdict(report.verification, screen)
 
 

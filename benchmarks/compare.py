@@ -106,7 +106,7 @@ def measure(model: models.Model, tools: list[str], scratch: Path) -> dict[str, R
     feeds = model.feeds()
     source = model.pinned(feeds, scratch / "original.onnx")
     try:
-        Session(source)
+        Session(source, stock=True)
     except RunError:  # a branch for other shapes can stop a pinned model from loading
         source = model.path
     quantized = any(node.op_type == "DequantizeLinear" for node in nodes(onnx.load(source).graph))

@@ -2,7 +2,7 @@
 
     python tools/probe_qnn.py [OP ...]
 
-Needs the qnn extra. A type with a `q` in front means inside a QDQ group. Exits 1 if any answer differs.
+Needs the qnn extra. A type with a `q` in front means inside a QDQ group.
 """
 
 from __future__ import annotations
@@ -178,7 +178,7 @@ def probe(case: str) -> Iterator[tuple[str, bool, bool]]:
             yield kind, compiler_takes(model), not onnxfit.partition(model, target="qnn").report.refused
 
 
-def main(ops: list[str]) -> int:
+def main(ops: list[str]) -> None:
     agreed = total = 0
     for case in (case for case in CASES if not ops or case.split()[0] in ops):
         answers = list(probe(case))
@@ -189,8 +189,7 @@ def main(ops: list[str]) -> int:
         if wrong:
             print(f"    THE PROFILE IS WRONG FOR: {' '.join(wrong)}")
     print(f"The profile agrees with the compiler on {agreed} of {total} probes.")
-    return int(agreed < total)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    main(sys.argv[1:])

@@ -94,9 +94,10 @@ class Conditions:
                 fix = "uint8-activations" if kind == "int8" and "uint8" in self.quantized_types else None
                 yield Refusal("element type", f"it is not taken when quantized to {kind}", fix)
             for index in self.matching_inputs:
-                if (other := group.input_type(index)) not in (None, group.input_type(0)):
+                other = group.input_type(index)
+                if other is not None and other.is_signed() != kind.startswith("int"):
                     fix = "uint8-activations" if (kind, type_name(other)) == ("uint8", "int8") else None
-                    yield Refusal("element type", f"input {index} has to be quantized to {kind} too", fix)
+                    yield Refusal("element type", f"input {index} has to be signed only if input 0 is", fix)
             return
         value = node.outputs[0] if op in families.QUANTIZE or not node.inputs else node.inputs[op == "Where"]
         if self.types is not None and (kind := type_name(values.dtype(value))) not in self.types:

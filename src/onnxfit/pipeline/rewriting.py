@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,6 +50,19 @@ class Attempt:
     data_files: frozenset[Path]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is a great many long-lived objects. Scanning them again and again takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
     """The same job always makes the same edits, so `edit_limit` replays it up to any one of them."""
     notes: list[str] = []

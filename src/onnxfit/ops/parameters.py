@@ -15,8 +15,6 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families
 
-TO_THE_END = 2**63 - 1
-
 
 def listed(node: ir.Node, name: str, index: int) -> list[int] | None:
     """An integer list given as attribute `name` or as input `index`; empty if it is absent."""

@@ -28,10 +28,8 @@ def attempt_within_budget(job: Job) -> tuple[Job, Attempt, int | None]:
         if budget.limit is None:
             return _no_worse_than_unsplit(job, result) if budget.use_loops and job.verify else (job, result, None)
         shortfall, estimate = result.split.shortfall, memory.session_estimate(result.model.graph)
-        not_worth_running = shortfall is not None and _is_slow(result)
-        measured = (
-            _measure(job, result, estimate) if budget.use_loops and job.verify and not not_worth_running else None
-        )
+        worth_running = shortfall is None or not _is_slow(result)
+        measured = _measure(job, result, estimate) if budget.use_loops and job.verify and worth_running else None
         if measured is None:
             if shortfall is not None:
                 raise shortfall.error(budget, shortfall.lowest)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, tags, values
 from onnxfit.graph.dims import Dim, Dims
-from onnxfit.shapes import contents, fallback, rules
+from onnxfit.shapes import contents, element_types, fallback, rules
 from onnxfit.shapes.fallback import Fact
 from onnxfit.shapes.rules import Partial
 
@@ -83,7 +83,7 @@ def _record(value: ir.Value, kind: ir.TypeProtocol | None, shape: Partial) -> No
 def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
     op = nodes.op(node)
     if op in rules.RULES or op == "Split":
-        element = rules.element_type(node)
+        element = element_types.element_type(node)
         kind = None if element is None else ir.TensorType(element)
         if op == "Split":
             return [(kind, shape) for shape in rules.split(node)]

@@ -16,7 +16,7 @@ from onnxfit.report import SplitRegion
 from onnxfit.rewrite.editor import Editor
 from onnxfit.splitting import placing, unrolled
 from onnxfit.splitting.regions import Region
-from onnxfit.splitting.rows import SEEDS, Layer, RowMap
+from onnxfit.splitting.rows import Layer, RowMap
 
 # A region ends where the overlap between its parts would add more than this to its multiply-adds.
 _MOST_OVERLAP = 0.25
@@ -95,7 +95,7 @@ def _is_acceptable(region: Region, shares: Sequence[Fraction]) -> bool:
 
 
 def _nothing_to_split(graph: ir.Graph, ratio: Ratio) -> Exception:
-    convolutions = [node for node in graph if nodes.op(node) in SEEDS and nodes.op(node) in _CONVOLUTIONS]
+    convolutions = [node for node in graph if nodes.op(node) in _CONVOLUTIONS]
     if not convolutions:
         return UnmetError("the model has no convolution to split")
     shapes = [(known, _axis(ratio.axis, node) or 0) for node in convolutions if (known := values.dims(node.outputs[0]))]

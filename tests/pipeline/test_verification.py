@@ -108,3 +108,10 @@ def test_no_pass_is_blamed_for_outputs_that_rounding_alone_changes():
     report = onnxfit.optimize(parse(text, third=1 / 3, large=1e7)).report
     assert (report.rolled_back, report.verification.status) == ([], "unverified")
     assert "one part in a million" in report.verification.message
+
+
+def test_a_pinned_length_may_be_zero():
+    result = onnxfit.optimize(parse(MODEL), input_shape="0,3")
+    assert [d.dim_value for d in result.model.graph.output[0].type.tensor_type.shape.dim] == [0, 3]
+    with pytest.raises(onnxfit.UsageError, match="0 or more"):
+        onnxfit.optimize(parse(MODEL), input_shape=[-1, 3])

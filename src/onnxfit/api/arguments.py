@@ -33,8 +33,8 @@ def _shape(given: Shape) -> tuple[int, ...]:
         shape = quantities.parse_shape(given) if isinstance(given, str) else tuple(map(operator.index, given))
     except TypeError:
         shape = (-1,)
-    if min(shape, default=1) < 1:
-        raise UsageError(f"{given!r} is not a shape: each length has to be a whole number, 1 or more")
+    if min(shape, default=0) < 0:
+        raise UsageError(f"{given!r} is not a shape: each length has to be a whole number, 0 or more")
     return shape
 
 

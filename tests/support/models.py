@@ -85,7 +85,7 @@ def assert_same_outputs(original, result, step=0.0, lengths=None):
             assert (got.shape, got.dtype) == (want.shape, want.dtype)
             largest = np.abs(want[np.isfinite(want)].astype(float)).max(initial=1)
             allowed = 1.001 * step or (1e-2 if want.dtype == np.float16 else 1e-5) * largest
-            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=0, atol=allowed)
+            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=0, atol=allowed, equal_nan=False)
 
 
 def fit(model, opset=21, *, weights=None, step=0.0, lengths=None, **options):

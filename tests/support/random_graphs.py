@@ -9,10 +9,11 @@ from onnx import helper
 from support.models import session
 
 BATCH = 2
+AXIS_NAMES = ("batch", "channels", "height", "width")
 
 
 class Builder:
-    def __init__(self, seed, opset=None, rows=None):
+    def __init__(self, seed, opset=None, rows=None, dynamic_axes=None):
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.opset = opset or self.random.choice([9, 11, 13, 17, 18, 21])
         self.graph, self.nodes, self.count = onnx.GraphProto(name="random"), [], 0
@@ -24,7 +25,9 @@ class Builder:
             shape = [self.random.choice([1, BATCH]), 4, *rows]
         self.arrays = {"x": self.rng.standard_normal(shape).astype(np.float32)}
         self.feeds = dict(self.arrays)
-        declared = ["batch" if self.dynamic else shape[0], *shape[1:]]
+        if dynamic_axes is None:
+            dynamic_axes = [0] if self.dynamic else []
+        declared = [AXIS_NAMES[axis] if axis in dynamic_axes else length for axis, length in enumerate(shape)]
         self.graph.input.append(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, declared))
 
     def name(self):
@@ -237,6 +240,23 @@ def reshape(b, x, shape):
     return b.op("Reshape", x, b.op("Concat", batch, b.constant(dims[1:]), axis=0))
 
 
+def regroup(b, x, shape):
+    """Joins two axes or adds one, by a shape that is computed in full, as exporters write it: with no -1."""
+    whole = b.op("Shape", x)
+    lengths = [b.op("Gather", whole, b.constant([axis])) for axis in range(len(shape))]
+    axis = b.random.randrange(len(shape))
+    if axis + 1 < len(shape) and b.random.random() < 0.7:
+        lengths[axis : axis + 2] = [b.op("Mul", *lengths[axis : axis + 2])]
+    else:
+        lengths.insert(axis, b.constant([1]))
+    zeros = {"allowzero": b.random.randrange(2)} if b.opset >= 14 else {}
+    return b.op("Reshape", x, b.op("Concat", *lengths, axis=0), **zeros)
+
+
+def flatten(b, x, shape):
+    return b.op("Flatten", x, axis=b.random.randrange(1, len(shape)))
+
+
 def squeeze(b, x, shape):
     return b.listed(b.random.choice(["Squeeze", "Unsqueeze"]), x, "axes", [b.random.randrange(1, len(shape))], 13)
 
@@ -346,22 +366,47 @@ ANY = [
     loop,
 ]
 
+# Windows refuse an empty image, so only a graph without them can be run on one.
+WINDOWLESS = [
+    *(step for step in ANY if step not in (conv, same_conv, conv_transpose, pool, gate)),
+    *[regroup] * 4,
+    flatten,
+]
 
-def random_model(seed, steps=ANY, length=14, quantize=False, **options):
+
+def random_model(seed, steps=ANY, length=14, quantize=False, first=same_conv, **options):
     """Returns the model and an input that it runs on."""
     b, x = Builder(seed, **options), "x"
     steps = [*steps, *[quantized] * (len(steps) // 3)] if quantize and b.opset >= 10 else steps
-    x = b.grow(same_conv, x)
+    x = b.grow(first, x)
     for _ in range(length):
         x = b.grow(b.random.choice(steps), x if b.random.random() < 0.85 else b.random.choice(list(b.arrays)))
     outputs = dict.fromkeys([x, list(b.arrays)[-1], b.random.choice(list(b.arrays)[1:])])
     return b.model([name for name in outputs if name != "x"]), b.feeds
 
 
+def other_sizes(model, feeds):
+    """Inputs with the dynamic axes at 0, 1 and another length, each by itself, that the model runs on."""
+    original, rng = session(model), np.random.default_rng(0)
+    for axis, dim in enumerate(model.graph.input[0].type.tensor_type.shape.dim):
+        for length in (0, 1, 2 * feeds["x"].shape[axis]) if dim.dim_param else ():
+            shape = list(feeds["x"].shape)
+            shape[axis] = length
+            resized = {"x": rng.standard_normal(shape).astype(np.float32)}
+            try:
+                outputs = original.run(None, resized)
+            except Exception:  # the runtime's exceptions share no base class
+                continue
+            if all(np.abs(output).max(initial=0) < 1e4 for output in outputs):
+                yield resized
+
+
 def assert_close(model, result, feeds):
     """Once a model is quantized, a rounding that falls the other way moves a few elements by whole steps."""
     rounds = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
     for want, got in zip(session(model).run(None, feeds), session(result).run(None, feeds), strict=True):
-        assert got.shape == want.shape
-        wrong = np.abs(got - want) > 2e-4 * max(1, np.abs(want).max())
-        assert wrong.mean() <= (0.02 if rounds else 0)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        assert np.isfinite(want).all()
+        assert np.isfinite(got).all()
+        wrong = np.abs(got - want) > 2e-4 * np.abs(want).max(initial=1)
+        assert wrong.sum() <= (0.02 * wrong.size if rounds else 0)

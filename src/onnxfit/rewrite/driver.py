@@ -55,9 +55,9 @@ class Driver:
         self._edit_limit = edit_limit
         self._runaway = _MAX_REWRITES_PER_NODE * (10 + sum(1 for _ in nodes.walk(context.model.graph)))
 
-    def run(self, optimizers: Sequence[Optimizer]) -> None:
+    def run(self, optimizers: Sequence[Optimizer], through: Stage = Stage.FUSION) -> None:
         """Settles each stage before the next runs, and starts over when a later one changes anything."""
-        stages = [self._steps([o for o in optimizers if o.stage is stage]) for stage in Stage]
+        stages = [self._steps([o for o in optimizers if o.stage is stage]) for stage in Stage if stage <= through]
         settled_at = {step: -1 for steps in stages for step in steps}
         try:
             for _ in range(_MAX_ROUNDS * len(stages)):

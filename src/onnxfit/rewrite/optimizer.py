@@ -30,6 +30,7 @@ class Stage(enum.IntEnum):
     CLEANUP = 1
     LAYOUT = 2
     LOWERING = 3
+    FUSION = 4  # waits until the model is split, since a fused op hides the structure that a split needs
 
 
 @dataclass(frozen=True)

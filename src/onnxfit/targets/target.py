@@ -55,6 +55,7 @@ class Target:
     source: str = ""
     checked: bool = False
     compiler: str = ""
+    cost_model: str = ""
     layout: str = "nchw"
     loops: bool = True
     resizes_any_axis: bool = False

@@ -9,37 +9,23 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, save, values
-from onnxfit.ops import families, permutations, windows
+from onnxfit.graph.dims import STAND_IN_LENGTH, nominal
+from onnxfit.ops import maps, permutations
 from onnxfit.report import Summary
 from onnxfit.shapes import infer
 
-_PRODUCTS = frozenset({"MatMul", "MatMulInteger", "QLinearMatMul", "Gemm"}) | {
-    f"com.microsoft:{op}" for op in ("QGemm", "MatMulIntegerToFloat", "MatMulNBits", "FusedMatMul", "FusedGemm")
-}
-
 
 def multiply_adds(node: ir.Node) -> int:
-    """Of convolutions, matrix products and recurrent layers, with those in the node's bodies."""
-    op = nodes.op(node)
+    """Of convolutions, matrix products, attention and recurrent layers, with those in the node's bodies."""
     if bodies := nodes.bodies(node):
         return infer.nominal_trips(node) * max(sum(map(multiply_adds, body)) for body in bodies)
-    if not infer.is_sound(node):
+    if not infer.is_sound(node) or (described := maps.index_map(node)) is None:
         return 0
-    if op in families.CONVOLUTION:
-        return _count(node.outputs[0]) * math.prod(values.nominal_shape(windows.weight_of(node))[1:])
-    if op == "ConvTranspose":
-        return _count(nodes.required(node)) * math.prod(values.nominal_shape(nodes.required(node, 1))[1:])
-    if op in _PRODUCTS:
-        left = values.nominal_shape(nodes.required(node)) or (1,)
-        return _count(node.outputs[0]) * left[0 if nodes.attribute(node, "transA") else -1]
-    if op in ("LSTM", "GRU", "RNN"):
-        steps = math.prod(values.nominal_shape(nodes.required(node))[:2])
-        return steps * (_count(nodes.required(node, 1)) + _count(nodes.required(node, 2)))
-    return 0
-
-
-def _count(value: ir.Value) -> int:
-    return math.prod(values.nominal_shape(value))
+    total = 0
+    for labels in described.products:
+        lengths = [described.length(node, label) for label in labels]
+        total += math.prod(STAND_IN_LENGTH if length is None else nominal(length) for length in lengths)
+    return total
 
 
 def _with_runs(graph: ir.Graph, runs: int = 1) -> Iterator[tuple[ir.Node, int]]:

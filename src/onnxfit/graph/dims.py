@@ -1,35 +1,77 @@
-"""Axis lengths that are known only at run time, as polynomials, so that equal ones can be proven equal."""
+"""Axis lengths that are known only at run time, as polynomials, so that equal ones can be proven equal.
+
+The unknowns of a polynomial are atoms. An atom is the length of one axis, or a function of other lengths that
+it remembers, so that a length can be evaluated for given inputs and written back into a graph as nodes.
+"""
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
 
 # The length that a dynamic axis counts as in costs. A first axis is taken for a batch of one.
 STAND_IN_LENGTH = 64
 
-# An atom's first character says what is known about it, and it ends in "=" and its stand-in length.
-_INPUT, _DATA, _SIGNED = "@", "?", "-"
+# Past these sizes a length is kept only by its digest, so that arithmetic on it stays cheap.
 _MAX_TERMS = 12
+_MAX_DEPTH = 24
+# How many atoms a proof may replace by their bounds.
+_PROOF_STEPS = 3
 
-Monomial: TypeAlias = tuple[str, ...]
+
+class Axis(NamedTuple):
+    """One axis of the tensor with this name."""
+
+    tensor: str
+    position: int
+
+
+class Kind(enum.Enum):
+    INPUT = enum.auto()  # an axis of one of the model's inputs
+    DATA = enum.auto()  # an axis whose length may depend on the data
+    FLOOR = enum.auto()  # the first argument over the second, rounded down
+    MINIMUM = enum.auto()
+    MAXIMUM = enum.auto()
+    BROADCAST = enum.auto()  # the argument that is not 1
+    OPAQUE = enum.auto()  # too large to keep
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Atom:
+    """Atoms with one key are equal. `axis` is set for INPUT and DATA, and `arguments` for the functions."""
+
+    key: str
+    kind: Kind = field(compare=False, repr=False)
+    stand_in: int = field(compare=False, repr=False)
+    axis: Axis | None = field(default=None, compare=False, repr=False)
+    arguments: tuple[Dim, ...] = field(default=(), compare=False, repr=False)
+    from_data: bool = field(default=False, compare=False, repr=False)
+    may_be_negative: bool = field(default=False, compare=False, repr=False)
+    depth: int = field(default=0, compare=False, repr=False)
+    never_zero: bool = field(default=False, compare=False, repr=False)
+
+
+class Term(NamedTuple):
+    atoms: tuple[Atom, ...]
+    factor: int
 
 
 @dataclass(frozen=True, slots=True)
 class Symbol:
     """A sum of integer multiples of products of atoms. Never a constant: that is an int."""
 
-    terms: tuple[tuple[Monomial, int], ...]
+    terms: tuple[Term, ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _sum([*self.terms, *_terms(other)])
+        return _sum([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Dim) -> Dim:
-        return _sum((tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in _terms(other))
+        return _sum(Term(tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in terms_of(other))
 
     def __neg__(self) -> Dim:
         return self * -1
@@ -40,10 +82,11 @@ class Symbol:
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
 
-    def __floordiv__(self, divisor: int) -> Dim:
-        if all(factor % divisor == 0 for atoms, factor in self.terms if atoms):
-            return _sum((atoms, factor // divisor) for atoms, factor in self.terms)
-        return opaque("floor", self, divisor, about=nominal(self) // divisor)
+    def __floordiv__(self, divisor: Dim) -> Dim:
+        return floor_quotient(self, divisor)
+
+    def __rfloordiv__(self, dividend: int) -> Dim:
+        return floor_quotient(dividend, self)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -53,36 +96,75 @@ Dim: TypeAlias = int | Symbol
 Dims: TypeAlias = tuple[Dim, ...]
 
 
-def input_dim(name: str, axis: int) -> Symbol:
-    """Each input axis is its own unknown: exporters give one name to axes that differ in length."""
-    return _atom(f"{_INPUT}{name}:{axis}", STAND_IN_LENGTH if axis else 1)
+def input_dim(name: str, axis: int, about: int | None = None, *, never_zero: bool = False) -> Symbol:
+    """Each input axis is its own unknown: exporters give one name to axes that differ in length.
+
+    `never_zero` is for an axis on which the model fails if it is empty.
+    """
+    return symbol_of(replace(_axis_atom(Kind.INPUT, Axis(name, axis), about), never_zero=never_zero))
 
 
-def unknown_dim(name: str, axis: int) -> Symbol:
+def unknown_dim(name: str, axis: int, about: int | None = None) -> Symbol:
     """A length that may depend on the data, and so may be 0."""
-    return _atom(f"{_DATA}{name}:{axis}", STAND_IN_LENGTH if axis else 1)
+    return symbol_of(_axis_atom(Kind.DATA, Axis(name, axis), about))
 
 
-def opaque(function: str, *arguments: Dim, about: int | None = None) -> Symbol:
-    """A length that is some function of others: the same call gives the same symbol."""
-    name = (_DATA if any(map(depends_on_data, arguments)) else _INPUT) + _digest(function, arguments)
-    return _atom(name, nominal(arguments[0]) if about is None else about)
+def floor_quotient(dividend: Dim, divisor: Dim) -> Dim:
+    """Rounds down. Equal quotients get one spelling, such as `H // 4` for two poolings by 2."""
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return dividend // divisor
+    if (exact := quotient(dividend, divisor)) is not None:
+        return exact
+    if not isinstance(divisor, int):
+        shared = _shared_factor([*terms_of(dividend), *divisor.terms])
+        return _function(Kind.FLOOR, _divided(dividend, shared), _divided(divisor, shared))
+    if divisor < 0:
+        return floor_quotient(-dividend, -divisor)
+    comes_out = [term for term in terms_of(dividend) if not term.atoms or term.factor % divisor == 0]
+    outside = _sum(Term(atoms, factor // divisor) for atoms, factor in comes_out)
+    inside = dividend - outside * divisor
+    if isinstance(inside, int):
+        return outside
+    if (common := math.gcd(divisor, *(term.factor for term in inside.terms if term.atoms))) > 1:
+        return outside + inside // common // (divisor // common)
+    inner = atom_of(inside - _constant_term(inside))
+    if inner is not None and inner.kind is Kind.FLOOR and isinstance(first_divisor := inner.arguments[1], int):
+        return outside + (inner.arguments[0] + _constant_term(inside) * first_divisor) // (first_divisor * divisor)
+    return outside + _function(Kind.FLOOR, inside, divisor)
 
 
-def nominal(dim: Dim) -> int:
-    """The length with stand-ins for what is not known."""
-    if isinstance(dim, int):
-        return dim
-    terms = (factor * math.prod(int(atom.rpartition("=")[2]) for atom in atoms) for atoms, factor in dim.terms)
-    return max(1, sum(terms))
+def ceiling_quotient(dividend: Dim, divisor: Dim) -> Dim:
+    """For a positive divisor."""
+    return (dividend + divisor - 1) // divisor
 
 
-def depends_on_data(dim: Dim) -> bool:
-    return any(atom[0] != _INPUT for atoms, _ in _terms(dim) for atom in atoms)
+def minimum(a: Dim, b: Dim) -> Dim:
+    if never_negative(b - a):
+        return a
+    return b if never_negative(a - b) else _function(Kind.MINIMUM, *sorted((a, b), key=_simplest_first))
 
 
-def never_negative(dim: Dim) -> bool:
-    return all(factor >= 0 and all(a[0] != _SIGNED for a in atoms) for atoms, factor in _terms(dim))
+def maximum(a: Dim, b: Dim) -> Dim:
+    if never_negative(a - b):
+        return a
+    return b if never_negative(b - a) else _function(Kind.MAXIMUM, *sorted((a, b), key=_simplest_first))
+
+
+def broadcast(lengths: Iterable[Dim]) -> Dim:
+    """The length that these broadcast to, given that they do."""
+    members: set[Dim] = set()
+    for length in lengths:
+        atom = atom_of(length)
+        members.update(atom.arguments if atom is not None and atom.kind is Kind.BROADCAST else [length])
+    kept: list[Dim] = []
+    for length in sorted(members - {1}, key=_simplest_first):
+        if _is_never_one(length):
+            return length
+        if not any(_is_one_whenever(length, other) for other in kept):
+            kept.append(length)
+    if len(kept) < 2:
+        return kept[0] if kept else 1
+    return _function(Kind.BROADCAST, *kept)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -100,35 +182,186 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
         return 1
     if isinstance(dividend, int):
         return dividend // divisor if isinstance(divisor, int) and dividend % divisor == 0 else None
-    if len(_terms(divisor)) != 1:
-        ratio = dividend.terms[-1][1] // _terms(divisor)[-1][1]
-        return ratio if divisor * ratio == dividend else None
-    ((shared, scale),) = _terms(divisor)
-    needed = Counter(shared)
-    if any(factor % scale or needed - Counter(atoms) for atoms, factor in dividend.terms):
+    # Long division. It ends, since each step removes the leading term and adds only lower ones.
+    leading = max(terms_of(divisor), key=_degree_order)
+    result: Dim = 0
+    rest: Dim = dividend
+    while rest != 0:
+        first = max(terms_of(rest), key=_degree_order)
+        if first.factor % leading.factor or Counter(leading.atoms) - Counter(first.atoms):
+            return None
+        step = _divided(_sum([first]), leading)
+        result = result + step
+        rest = rest - step * divisor
+    return result
+
+
+def nominal(dim: Dim) -> int:
+    """The length with stand-ins for what is not known."""
+    return dim if isinstance(dim, int) else max(1, stand_in(dim))
+
+
+def stand_in(dim: Dim) -> int:
+    """As `nominal`, for a number that may be 0 or negative."""
+    return sum(factor * math.prod(atom.stand_in for atom in atoms) for atoms, factor in terms_of(dim))
+
+
+def depends_on_data(dim: Dim) -> bool:
+    return any(atom.from_data for term in terms_of(dim) for atom in term.atoms)
+
+
+def never_negative(dim: Dim, steps: int = _PROOF_STEPS) -> bool:
+    """True only if that is proven."""
+    if all(factor >= 0 and not any(atom.may_be_negative for atom in atoms) for atoms, factor in terms_of(dim)):
+        return True
+    return steps > 0 and any(never_negative(bound, steps - 1) for bound in _lower_bounds(dim))
+
+
+def never_zero(dim: Dim) -> bool:
+    """True only if that is proven."""
+    if isinstance(dim, int):
+        return dim != 0
+    return never_negative(dim - 1) or (
+        all(factor > 0 and not any(atom.may_be_negative for atom in atoms) for atoms, factor in dim.terms)
+        and any(all(map(_is_positive, term.atoms)) for term in dim.terms)
+    )
+
+
+def substitute(dim: Dim, lengths: Mapping[Axis, Dim]) -> Dim:
+    """The length where these axes have these lengths. It is an int if they are all that it depends on."""
+    done: dict[Atom, Dim] = {}
+
+    def of_atom(atom: Atom) -> Dim:
+        if atom not in done:
+            if atom.arguments:
+                done[atom] = _FUNCTIONS[atom.kind](*map(of_dim, atom.arguments))
+            else:
+                done[atom] = symbol_of(atom) if atom.axis is None else lengths.get(atom.axis, symbol_of(atom))
+        return done[atom]
+
+    def of_dim(length: Dim) -> Dim:
+        return sum((product(map(of_atom, atoms)) * factor for atoms, factor in terms_of(length)), 0)
+
+    return of_dim(dim)
+
+
+def terms_of(dim: Dim) -> tuple[Term, ...]:
+    return dim.terms if isinstance(dim, Symbol) else (Term((), dim),)
+
+
+def atom_of(dim: Dim) -> Atom | None:
+    """The atom, if the length is just that."""
+    if isinstance(dim, int) or len(dim.terms) != 1:
         return None
-    return _sum((tuple((Counter(a) - needed).elements()), factor // scale) for a, factor in dividend.terms)
+    atoms, factor = dim.terms[0]
+    return atoms[0] if factor == 1 and len(atoms) == 1 else None
 
 
-def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
-    return dim.terms if isinstance(dim, Symbol) else (((), dim),)
+def symbol_of(atom: Atom) -> Symbol:
+    return Symbol((Term((atom,), 1),))
 
 
-def _atom(name: str, stand_in: int) -> Symbol:
-    return Symbol((((f"{name}={stand_in}",), 1),))
+_FUNCTIONS: dict[Kind, Callable[..., Dim]] = {
+    Kind.FLOOR: lambda dividend, divisor: 0 if divisor == 0 else floor_quotient(dividend, divisor),
+    Kind.MINIMUM: minimum,
+    Kind.MAXIMUM: maximum,
+    Kind.BROADCAST: lambda *lengths: broadcast(lengths),
+}
+
+
+def _axis_atom(kind: Kind, axis: Axis, about: int | None) -> Atom:
+    if about is None:
+        about = STAND_IN_LENGTH if axis.position else 1
+    from_data = kind is Kind.DATA
+    return Atom(f"{'?' if from_data else '@'}{axis.tensor}:{axis.position}", kind, about, axis, (), from_data)
+
+
+def _function(kind: Kind, *arguments: Dim) -> Symbol:
+    about = _FUNCTIONS[kind](*map(stand_in, arguments))
+    assert isinstance(about, int)
+    signs = [never_negative(argument) for argument in arguments]
+    is_natural = kind is Kind.BROADCAST or (any(signs) if kind is Kind.MAXIMUM else all(signs))
+    from_data = any(map(depends_on_data, arguments))
+    key = _digest(kind.name, arguments)
+    depth = 1 + max(map(_depth, arguments))
+    if depth > _MAX_DEPTH:
+        return symbol_of(Atom(key, Kind.OPAQUE, about, None, (), from_data, not is_natural))
+    return symbol_of(Atom(key, kind, about, None, arguments, from_data, not is_natural, depth))
+
+
+def _lower_bounds(dim: Dim) -> Iterable[Dim]:
+    """Lengths with one atom fewer that are negative wherever this one is."""
+    for atoms, factor in terms_of(dim):
+        if len(atoms) != 1 or not atoms[0].arguments:
+            continue
+        atom = atoms[0]
+        rest = dim - symbol_of(atom) * factor
+        if atom.kind is (Kind.MAXIMUM if factor > 0 else Kind.MINIMUM):
+            yield from (rest + argument * factor for argument in atom.arguments)
+        elif atom.kind is Kind.FLOOR and isinstance(divisor := atom.arguments[1], int):
+            remainder = divisor - 1 if factor > 0 else 0
+            # Both sides are whole numbers, so one that is above -1 is not negative.
+            yield rest * divisor + (atom.arguments[0] - remainder) * factor + (divisor - 1)
+
+
+def _is_positive(atom: Atom) -> bool:
+    if atom.kind in (Kind.BROADCAST, Kind.MINIMUM):
+        return all(never_negative(argument) and never_zero(argument) for argument in atom.arguments)
+    return atom.never_zero
+
+
+def _is_never_one(length: Dim) -> bool:
+    return isinstance(length, int) or _shared_factor(length.terms).factor > 1 or never_negative(length - 2)
+
+
+def _is_one_whenever(length: Dim, other: Dim) -> bool:
+    atom = atom_of(other)
+    return atom is not None and atom.axis is not None and substitute(length, {atom.axis: 1}) == 1
+
+
+def _depth(dim: Dim) -> int:
+    return max((atom.depth for term in terms_of(dim) for atom in term.atoms), default=0)
+
+
+def _simplest_first(dim: Dim) -> tuple[bool, bool, int, tuple[Term, ...]]:
+    return isinstance(dim, Symbol), depends_on_data(dim), _depth(dim), terms_of(dim)
+
+
+def _degree_order(term: Term) -> tuple[int, tuple[Atom, ...]]:
+    return len(term.atoms), term.atoms[::-1]
+
+
+def _constant_term(dim: Dim) -> int:
+    return sum(factor for atoms, factor in terms_of(dim) if not atoms)
+
+
+def _shared_factor(terms: Iterable[Term]) -> Term:
+    first, *others = terms
+    atoms = Counter(first.atoms)
+    for term in others:
+        atoms &= Counter(term.atoms)
+    return Term(tuple(atoms.elements()), math.gcd(first.factor, *(term.factor for term in others)))
+
+
+def _divided(dim: Dim, by: Term) -> Dim:
+    """`by` divides each of the terms."""
+    removed = Counter(by.atoms)
+    return _sum(Term(tuple((Counter(a) - removed).elements()), factor // by.factor) for a, factor in terms_of(dim))
 
 
 def _digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
 
 
-def _sum(terms: Iterable[tuple[Monomial, int]]) -> Dim:
-    totals: dict[Monomial, int] = {}
+def _sum(terms: Iterable[Term]) -> Dim:
+    totals: dict[tuple[Atom, ...], int] = {}
     for atoms, factor in terms:
         totals[atoms] = totals.get(atoms, 0) + factor
-    kept = tuple(sorted(term for term in totals.items() if term[1]))
-    if not any(atoms for atoms, _ in kept):
+    kept = tuple(sorted(Term(atoms, factor) for atoms, factor in totals.items() if factor))
+    if not any(term.atoms for term in kept):
         return totals.get((), 0)
-    if len(kept) > _MAX_TERMS or any(len(atoms) > _MAX_TERMS for atoms, _ in kept):
-        return _atom(_SIGNED + _digest(kept), STAND_IN_LENGTH)
-    return Symbol(kept)
+    whole = Symbol(kept)
+    if len(kept) <= _MAX_TERMS and all(len(term.atoms) <= _MAX_TERMS for term in kept):
+        return whole
+    about = min(stand_in(whole), 2**62)
+    return symbol_of(Atom(_digest(kept), Kind.OPAQUE, about, None, (), depends_on_data(whole), may_be_negative=True))

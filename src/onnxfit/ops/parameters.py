@@ -12,8 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dim
 from onnxfit.ops import families
+from onnxfit.ops.misfit import MisfitError
 
 
 def listed(node: ir.Node, name: str, index: int) -> list[int] | None:
@@ -27,7 +30,7 @@ def listed(node: ir.Node, name: str, index: int) -> list[int] | None:
 def positive(axes: Iterable[int], rank: int) -> list[int]:
     result = [axis + rank if axis < 0 else axis for axis in axes]
     if not all(0 <= axis < rank for axis in result):
-        raise ValueError(f"an axis is out of range for rank {rank}")
+        raise MisfitError(f"an axis is out of range for rank {rank}")
     return result
 
 
@@ -78,6 +81,20 @@ class Span:
     def is_open_ended(self) -> bool:
         """Exporters write "to the end" as the largest int32 or int64."""
         return self.end >= 2**31 - 1
+
+
+def slice_axes(node: ir.Node) -> list[int] | None:
+    """The axes that a Slice cuts, also where its bounds are not constant."""
+    axes = listed(node, "axes", 3)
+    rank = values.rank(nodes.operand(node, 0))
+    if axes is None or rank is None:
+        return None
+    if axes:
+        return positive(axes, rank)
+    if (starts := nodes.attribute(node, "starts")) is not None:
+        return positive(range(len(starts)), rank)
+    count = values.static_shape(nodes.operand(node, 1))
+    return positive(range(count[0]), rank) if count else None
 
 
 def slice_spans(node: ir.Node) -> dict[int, Span] | None:
@@ -142,10 +159,7 @@ def resize_scales(node: ir.Node) -> list[float] | None:
     ):
         if after is None or nodes.attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
             return None
-        ratios = [
-            1.0 if a == b else b / a if isinstance(a, int) and isinstance(b, int) and a else None
-            for a, b in zip(before, after)
-        ]
+        ratios = list(map(_ratio, after, before))
         return None if None in ratios else [ratio for ratio in ratios if ratio is not None]
     scales = nodes.attribute(node, "scales") or values.array(nodes.operand(node, scales_at))
     if scales is None or not len(scales):
@@ -153,6 +167,13 @@ def resize_scales(node: ir.Node) -> list[float] | None:
     axes = positive(nodes.attribute(node, "axes", range(len(before))), len(before))
     by_axis = dict(zip(axes, np.asarray(scales).tolist()))
     return [by_axis.get(axis, 1.0) for axis in range(len(before))]
+
+
+def _ratio(after: Dim, before: Dim) -> float | None:
+    if isinstance(after, int) and isinstance(before, int) and before:
+        return after / before
+    whole = 1 if after == before else symbolic.quotient(after, before)
+    return float(whole) if isinstance(whole, int) else None
 
 
 def is_inference_batch_norm(node: ir.Node) -> bool:

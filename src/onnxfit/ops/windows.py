@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
-from onnxfit.ops import families
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,21 @@ class Window:
         return range(start, start + (len(written) - 1) * self.stride + self.size)
 
 
+def is_pool(node: ir.Node) -> bool:
+    return node.op_type.endswith("Pool")
+
+
+def is_transposed(node: ir.Node) -> bool:
+    return node.op_type == "ConvTranspose"
+
+
+def weight_position(node: ir.Node) -> int:
+    """In the QLinear ops a scale and a zero point follow each operand."""
+    return 3 if node.op_type.startswith("QLinear") else 1
+
+
 def weight_of(node: ir.Node) -> ir.Value:
-    return nodes.required(node, 3 if nodes.op(node) == "QLinearConv" else 1)
+    return nodes.required(node, weight_position(node))
 
 
 def kernel_shape(node: ir.Node) -> tuple[int, ...] | None:
@@ -47,38 +59,66 @@ def auto_pad(node: ir.Node) -> str:
     return str(nodes.attribute(node, "auto_pad") or "NOTSET")
 
 
+def per_axis(node: ir.Node, name: str, index: int, default: int) -> int:
+    """One spatial axis's entry in an attribute such as `strides`."""
+    listed = nodes.attribute(node, name)
+    return int(listed[index]) if listed else default
+
+
 def windows(node: ir.Node) -> list[Window] | None:
     """With `auto_pad` resolved. For ConvTranspose the window slides over the output."""
     if (kernel := kernel_shape(node)) is None:
         return None
-    count, mode = len(kernel), auto_pad(node)
-    strides = nodes.attribute(node, "strides") or [1] * count
-    dilations = nodes.attribute(node, "dilations") or [1] * count
-    pads = (mode == "NOTSET" and nodes.attribute(node, "pads")) or [0] * 2 * count
-    sizes = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
-    transposed = nodes.op(node) == "ConvTranspose"
-    if transposed and nodes.attribute(node, "output_shape") is not None:
+    resolved = [window for window in axis_windows(node) if window is not None]
+    return resolved if len(resolved) == len(kernel) else None
+
+
+def axis_windows(node: ir.Node) -> list[Window | None]:
+    """For a node whose kernel is known. None stands for an axis whose padding is not."""
+    kernel = kernel_shape(node)
+    assert kernel is not None
+    known = values.dims(node.inputs[0])
+    return [_window(node, index, kernel, None if known is None else known[2 + index]) for index in range(len(kernel))]
+
+
+def widest_window(node: ir.Node, index: int) -> Window | None:
+    """SAME pads by the remainder of the length by the stride. This window covers those of every remainder."""
+    kernel = kernel_shape(node)
+    assert kernel is not None
+    stride = per_axis(node, "strides", index, 1)
+    each = [window for length in range(stride) if (window := _window(node, index, kernel, stride + length))]
+    if len(each) < stride:
         return None
+    before = max(window.pad_before for window in each)
+    size = before + max(window.size - window.pad_before for window in each)
+    return Window(size, stride, before, size - 1 - before)
+
+
+def _window(node: ir.Node, index: int, kernel: tuple[int, ...], length: Dim | None) -> Window | None:
+    mode = auto_pad(node)
+    stride = per_axis(node, "strides", index, 1)
+    size = (kernel[index] - 1) * per_axis(node, "dilations", index, 1) + 1
+    if is_transposed(node) and nodes.attribute(node, "output_shape") is not None:
+        return None
+    if mode == "NOTSET":
+        return Window(size, stride, per_axis(node, "pads", index, 0), per_axis(node, "pads", index + len(kernel), 0))
     if not mode.startswith("SAME"):
-        return [Window(sizes[i], strides[i], pads[i], pads[i + count]) for i in range(count)]
-    if nodes.op(node) in families.POOL and set(dilations) != {1}:
+        return Window(size, stride, 0, 0)
+    if is_pool(node) and set(nodes.attribute(node, "dilations", [1])) != {1}:
         return None  # runtimes disagree on whether the padding allows for dilation
-    lengths = (values.dims(node.inputs[0]) or (None,) * (count + 2))[2:]
-    extras = nodes.attribute(node, "output_padding") or [0] * count
-    result = []
-    for size, stride, length, extra in zip(sizes, strides, lengths, extras):
-        if transposed:
-            total = size + extra - stride
-        elif stride == 1 or isinstance(length, int):
-            total = size - (length % stride or stride) if isinstance(length, int) else size - 1
-        else:
-            return None
-        if total < 0 and nodes.op(node) not in families.CONVOLUTION:
-            return None  # runtimes disagree on whether negative padding crops
-        total = max(total, 0)
-        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-        result.append(Window(size, stride, before, total - before))
-    return result
+    if is_transposed(node):
+        total = size + per_axis(node, "output_padding", index, 0) - stride
+    elif isinstance(length, int):
+        total = size - (length % stride or stride)
+    elif stride == 1:
+        total = size - 1
+    else:
+        return None
+    if total < 0 and (is_pool(node) or is_transposed(node)):
+        return None  # runtimes disagree on whether negative padding crops
+    total = max(total, 0)
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    return Window(size, stride, before, total - before)
 
 
 def pads_attribute(resolved: list[Window]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, kernels
 
 _MAX_ELEMENTS = 64
-_LIMIT = {ir.DataType.INT64: 2**63, ir.DataType.INT32: 2**31}
+_LIMIT = {ir.DataType.INT64: 2**63, ir.DataType.INT32: 2**31, ir.DataType.BOOL: 2}
 
 
 def is_tracked(value: ir.Value) -> bool:
@@ -45,12 +46,16 @@ def of_result(node: ir.Node) -> Array | None:
         operands = [values.contents(value) for value in nodes.present(node)]
         if operands[0] is None:
             return None
-        if op in families.RESHAPING or op in ("Cast", "Identity"):
+        if op == "Cast" and values.dtype(result) is ir.DataType.BOOL:
+            elements = np.frompyfunc(lambda number: _negated(_equal(number, 0)), 1, 1)(operands[0])
+        elif op in families.RESHAPING or op in ("Cast", "Identity"):
             elements = operands[0]
         elif any(operand is None for operand in operands):
             return None
         elif op in _ARITHMETIC:
             elements = np.frompyfunc(_ARITHMETIC[op], len(operands), 1)(*operands)
+        elif op == "ReduceProd" and values.static_shape(result) in ((), (1,)):
+            elements = symbolic.product(operands[0].flat)
         elif op == "Concat" or all(map(values.is_constant, nodes.present(node)[1:])):
             kernel = kernels.kernel(node)
             elements = kernel and kernel(*operands)
@@ -65,9 +70,26 @@ def of_result(node: ir.Node) -> Array | None:
 
 def _divide(a: Dim, b: Dim) -> Dim | None:
     """Div truncates, which is floor division only where nothing is negative."""
-    if isinstance(b, int) and b > 0 and symbolic.never_negative(a):
+    if b != 0 and symbolic.never_negative(a) and symbolic.never_negative(b):
         return a // b
     return symbolic.quotient(a, b)
+
+
+def _remainder(a: Dim, b: Dim) -> Dim | None:
+    """Mod's two conventions agree where nothing is negative."""
+    is_plain = b != 0 and symbolic.never_negative(a) and symbolic.never_negative(b)
+    return a - a // b * b if is_plain else None
+
+
+def _equal(a: Dim, b: Dim) -> bool | None:
+    """PyTorch's `expand` compares each length with -1, which none can be."""
+    if a == b:
+        return True
+    return False if symbolic.never_negative(a - b - 1) or symbolic.never_negative(b - a - 1) else None
+
+
+def _negated(truth: bool | None) -> bool | None:
+    return None if truth is None else not truth
 
 
 _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
@@ -76,6 +98,12 @@ _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
     "Mul": operator.mul,
     "Neg": operator.neg,
     "Div": _divide,
+    "Mod": _remainder,
+    "Min": lambda *numbers: functools.reduce(symbolic.minimum, numbers),
+    "Max": lambda *numbers: functools.reduce(symbolic.maximum, numbers),
+    "Equal": _equal,
+    "Not": _negated,
+    "Where": lambda truth, a, b: a if truth else b,
 }
-_OPS = {"Shape", "Size", "Cast", "Identity", "Concat", "Gather", "Slice", "Transpose", "ConstantOfShape"}
+_OPS = {"Shape", "Size", "Cast", "Identity", "Concat", "Gather", "Slice", "Transpose", "ConstantOfShape", "ReduceProd"}
 _OPS |= families.RESHAPING | _ARITHMETIC.keys()

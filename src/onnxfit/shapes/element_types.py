@@ -7,11 +7,10 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families
 
-_TYPE_OF_INPUT = {"Where": 1, "CastLike": 1, "QLinearConv": 7, "QLinearMatMul": 7}
+_TYPE_OF_INPUT = {"Where": 1, "CastLike": 1}
 _FIXED_TYPE = {
     **dict.fromkeys(families.COMPARISON | {"IsInf", "IsNaN"}, ir.DataType.BOOL),
     **dict.fromkeys(families.ARG_REDUCE | {"Shape", "Size"}, ir.DataType.INT64),
-    **dict.fromkeys(("ConvInteger", "MatMulInteger"), ir.DataType.INT32),
 }
 
 

@@ -2,29 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, tags, values
-from onnxfit.graph.dims import Dim, Dims
-from onnxfit.shapes import contents, element_types, fallback, rules
+from onnxfit.graph.dims import Axis, Dim, Dims
+from onnxfit.ops import maps
+from onnxfit.ops.index_map import IndexMap
+from onnxfit.ops.misfit import MisfitError
+from onnxfit.shapes import contents, element_types, fallback, rules, wellformed
 from onnxfit.shapes.fallback import Fact
 from onnxfit.shapes.rules import Partial
 
 _UNSOUND = "onnxfit.unsound"
+_STAND_INS = "onnxfit.stand_ins"
 # A Loop's body is inferred until its carried shapes settle, which multiplies with each level of nesting.
 _MAX_SETTLING_DEPTH = 3
 _STAND_IN_TRIPS = 8
 
 
+def assume_lengths(model: ir.Model, lengths: Mapping[Axis, int]) -> None:
+    """Gives dynamic axes these stand-ins from the next inference on. They count in costs, never in proofs."""
+    model.graph.meta[_STAND_INS] = {**_stand_ins(model.graph), **lengths}
+
+
+def _stand_ins(graph: ir.Graph | None) -> Mapping[Axis, int]:
+    return {} if graph is None else graph.meta.data.get(_STAND_INS, {})
+
+
 def infer_model(model: ir.Model) -> None:
+    assumed = _stand_ins(model.graph)
     for value in model.graph.inputs:
         _, shape = fallback.declared(value)
         name = values.name(value)
-        known = [symbolic.input_dim(name, axis) if d is None else d for axis, d in enumerate(shape or ())]
-        values.record(value, None if shape is None else tuple(known))
+        if shape is None:
+            values.record(value, None)
+            continue
+        unknowns = (symbolic.input_dim(name, axis, assumed.get(Axis(name, axis))) for axis in range(len(shape)))
+        values.record(value, tuple(unknown if d is None else d for d, unknown in zip(shape, unknowns)))
     infer_graph(model.graph)
 
 
@@ -58,7 +75,9 @@ def infer_node(node: ir.Node, loop_depth: int = 0) -> bool:
         first = node.outputs[0]
         values.record(first, values.dims(first), contents.of_result(node))
         node.meta.data.pop(_UNSOUND, None)
-    except (ValueError, IndexError, TypeError, ZeroDivisionError):
+    except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+        if not isinstance(error, MisfitError) and not wellformed.is_at_fault(node):
+            raise  # a bug in the op's rule
         node.meta.data[_UNSOUND] = True
         for value in node.outputs:
             values.record(value, None)
@@ -77,7 +96,9 @@ def _record(value: ir.Value, kind: ir.TypeProtocol | None, shape: Partial) -> No
         values.record(value, None)
         return
     name = values.name(value)
-    values.record(value, tuple([symbolic.unknown_dim(name, a) if d is None else d for a, d in enumerate(shape)]))
+    assumed = _stand_ins(value.graph) if None in shape else {}
+    known = (symbolic.unknown_dim(name, a, assumed.get(Axis(name, a))) if d is None else d for a, d in enumerate(shape))
+    values.record(value, tuple(known))
 
 
 def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
@@ -87,12 +108,9 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
         kind = None if element is None else ir.TensorType(element)
         if op == "Split":
             return [(kind, shape) for shape in rules.split(node)]
-        first = (node.inputs[0].type if op == "Identity" and node.inputs[0] else kind, rules.RULES[op](node))
-        if len(node.outputs) == 1:
-            return [first]
-        if op == "MaxPool":
-            return [first, (ir.TensorType(ir.DataType.INT64), first[1])]
-        return [first, *fallback.by_onnx(node)[1:]]
+        return [(nodes.required(node).type if op == "Identity" else kind, rules.RULES[op](node))]
+    if (described := maps.index_map(node)) is not None and len(described.outputs) == len(node.outputs):
+        return _from_index_map(node, described)
     if tags.VEIL in node.metadata_props:
         return [(nodes.required(node).type, values.dims(node.inputs[0]))]
     if op == "If":
@@ -106,6 +124,15 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
             infer_graph(body, loop_depth)
         return [(value.type, None) for value in node.outputs]
     return fallback.by_onnx(node) if node.version else [fallback.declared(value) for value in node.outputs]
+
+
+def _from_index_map(node: ir.Node, described: IndexMap) -> list[Fact]:
+    facts: list[Fact] = []
+    for index, labels in enumerate(described.outputs):
+        element = described.types.get(index, values.dtype(node.inputs[0]))
+        shape = [described.length(node, label) for label in labels]
+        facts.append((None if element is None else ir.TensorType(element), shape))
+    return facts
 
 
 def _common(a: Partial, b: Partial) -> Partial:
@@ -159,4 +186,6 @@ def nominal_trips(node: ir.Node) -> int:
     if nodes.op(node) not in ("Loop", "Scan"):
         return 1
     trips = trip_count(node) if nodes.op(node) == "Loop" and is_sound(node) else None
-    return max(trips, 1) if isinstance(trips, int) else _STAND_IN_TRIPS
+    if trips is None or (symbolic.depends_on_data(trips) and tags.LOOP not in node.metadata_props):
+        return _STAND_IN_TRIPS
+    return max(symbolic.nominal(trips), 1)

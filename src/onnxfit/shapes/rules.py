@@ -1,11 +1,12 @@
-"""Output dims of the common ops, as ONNX Runtime computes them.
+"""Output dims that take arithmetic, as ONNX Runtime computes them. Other ops get theirs from their index map.
 
 onnx's own inference is slower per node and forgets how dynamic lengths relate. A rule returns
-None for an unknown rank or length, and raises ValueError for a node that could not run.
+None for an unknown rank or length, and raises MisfitError for a node that could not run.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -15,28 +16,22 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim, Dims
-from onnxfit.ops import families, parameters, permutations, windows
+from onnxfit.ops import families, parameters, permutations
+from onnxfit.ops.index_map import common_length
+from onnxfit.ops.misfit import MisfitError
 
 Partial: TypeAlias = Sequence[Dim | None] | None
+
+# Exporters write "to the end" as the largest int32 or int64.
+_NO_END = 2**31 - 1
 
 
 def broadcast(shapes: Sequence[Sequence[Dim | None] | None]) -> Partial:
     if any(shape is None for shape in shapes):
         return None
     known = [shape for shape in shapes if shape is not None]
-    result: list[Dim | None] = []
-    for axis in range(-max(map(len, known)), 0):
-        lengths = list(dict.fromkeys(s[axis] for s in known if len(s) >= -axis and s[axis] != 1))
-        fixed = [length for length in lengths if isinstance(length, int)]
-        if len(fixed) > 1:
-            raise ValueError("the shapes do not broadcast")
-        if fixed or len(lengths) < 2:
-            result.append((fixed or lengths or [1])[0])
-        elif None in lengths:
-            result.append(None)
-        else:
-            result.append(symbolic.opaque("broadcast", *sorted(filter(None, lengths), key=repr)))
-    return result
+    axes = range(-max(map(len, known)), 0)
+    return [common_length([shape[axis] for shape in known if len(shape) >= -axis]) for axis in axes]
 
 
 def shape_operand(value: ir.Value | None) -> list[Dim | None] | None:
@@ -55,7 +50,7 @@ def _transpose(node: ir.Node) -> Partial:
     if (perm := permutations.perm_of(node)) is None:
         return None
     if (x := _input(node)) is not None and len(x) != len(perm):
-        raise ValueError("perm does not fit the rank")
+        raise MisfitError("perm does not fit the rank")
     return permutations.permuted(x or [None] * len(perm), perm)
 
 
@@ -65,17 +60,24 @@ def _reshape(node: ir.Node) -> Partial:
     x = _input(node)
     if not nodes.attribute(node, "allowzero", 0):
         target = [(x[axis] if x is not None else None) if d == 0 else d for axis, d in enumerate(target)]
-    target = [d if not isinstance(d, symbolic.Symbol) or symbolic.never_negative(d) else None for d in target]
+    # A length such as H - 2 is not negative if a tensor has it.
+    target = [d if isinstance(d, int) or _is_length(d, x) else None for d in target]
     free = [axis for axis, d in enumerate(target) if d is None or d == -1]
     others = symbolic.product(d for d in target if d is not None and d != -1)
     total = None if x is None else symbolic.product(x)
     if total is not None and len(free) == 1:
         target[free[0]] = symbolic.quotient(total, others)
         if target[free[0]] is None and isinstance(total, int) and isinstance(others, int):
-            raise ValueError("the element count does not divide")
+            raise MisfitError("the element count does not divide")
+        if target[free[0]] is None and others != 0:
+            target[free[0]] = total // others
     elif not free and isinstance(total, int) and isinstance(others, int) and total != others:
-        raise ValueError("the element count changes")
+        raise MisfitError("the element count changes")
     return [None if d == -1 else d for d in target]
+
+
+def _is_length(dim: Dim | None, among: Dims | None) -> bool:
+    return dim is not None and (symbolic.never_negative(dim) or (among is not None and dim in among))
 
 
 def _flatten(node: ir.Node) -> Partial:
@@ -94,7 +96,7 @@ def _squeeze(node: ir.Node) -> Partial:
         return [d for d in x if d != 1] if sure else None
     dropped = parameters.positive(axes, len(x))
     if any(isinstance(x[axis], int) and x[axis] != 1 for axis in dropped):
-        raise ValueError("a squeezed axis is longer than 1")
+        raise MisfitError("a squeezed axis is longer than 1")
     return [d for axis, d in enumerate(x) if axis not in dropped]
 
 
@@ -113,7 +115,7 @@ def _concat(node: ir.Node) -> Partial:
     if not (known := [shape for shape in shapes if shape is not None]):
         return None
     if len(set(map(len, known))) > 1:
-        raise ValueError("the ranks differ")
+        raise MisfitError("the ranks differ")
     (axis,) = parameters.positive([nodes.attribute(node, "axis")], len(known[0]))
     filled = [shape for shape in known if 0 not in shape] or known  # the runtime skips empty inputs
     result: list[Dim | None] = [next((d for d in c if isinstance(d, int)), c[0]) for c in zip(*filled)]
@@ -146,30 +148,49 @@ def _slice(node: ir.Node) -> Partial:
     if (x := _input(node)) is None:
         return None
     if (spans := parameters.slice_spans(node)) is not None:
-        return [_sliced(d, spans[axis]) if axis in spans else d for axis, d in enumerate(x)]
-    starts, ends = (shape_operand(nodes.operand(node, index)) for index in (1, 2))
-    axes, steps = parameters.listed(node, "axes", 3), parameters.listed(node, "steps", 4)
-    if axes is None or starts is None or ends is None:
+        return [_constant_slice(d, spans[axis]) if axis in spans else d for axis, d in enumerate(x)]
+    if (axes := parameters.slice_axes(node)) is None:
         return [None] * len(x)
+    starts = shape_operand(nodes.operand(node, 1))
+    ends = shape_operand(nodes.operand(node, 2))
+    steps = parameters.listed(node, "steps", 4)
     result: list[Dim | None] = list(x)
-    for index, axis in enumerate(parameters.positive(axes or range(len(starts)), len(x))):
-        start, end, plain = starts[index], ends[index], steps is not None and set(steps) <= {1}
+    for index, axis in enumerate(axes):
         result[axis] = None
-        if plain and start is not None and end is not None:
-            inside = all(map(symbolic.never_negative, (start, end - start, x[axis] - end)))
-            result[axis] = end - start if inside else symbolic.opaque("slice", x[axis], start, end)
+        if starts is not None and ends is not None and steps is not None:
+            result[axis] = _sliced(x[axis], starts[index], ends[index], steps[index] if steps else 1)
     return result
 
 
-def _sliced(length: Dim, span: parameters.Span) -> Dim:
+def _constant_slice(length: Dim, span: parameters.Span) -> Dim | None:
     if isinstance(length, int):
         return len(span.indices(length))
-    if span.step == 1:
-        start = span.start if span.start >= 0 else length + span.start
-        end = length if span.is_open_ended else span.end if span.end >= 0 else length + span.end
-        if all(map(symbolic.never_negative, (start, end - start, length - end))):
-            return end - start
-    return symbolic.opaque("slice", length, span.start, span.end, span.step)
+    if span.step == -1 and span.start == -1 and span.end <= -_NO_END:
+        return length
+    return _sliced(length, span.start, span.end, span.step)
+
+
+def _sliced(length: Dim, start: Dim | None, end: Dim | None, step: int) -> Dim | None:
+    first = _position(start, length)
+    last = _position(end, length)
+    if first is None or last is None or step < 1:
+        return None
+    return symbolic.ceiling_quotient(symbolic.maximum(last - first, 0), step)
+
+
+def _position(bound: Dim | None, length: Dim) -> Dim | None:
+    """Counted from the front, and clamped to the axis."""
+    if bound is None:
+        return None
+    if isinstance(bound, int) and abs(bound) >= _NO_END:
+        return length if bound > 0 else 0
+    if symbolic.never_negative(bound):
+        return symbolic.minimum(bound, length)
+    if symbolic.never_negative(-1 - bound):
+        return length - symbolic.minimum(-bound, length)
+    # 1 if the bound is negative, and else 0.
+    is_negative = symbolic.minimum(symbolic.maximum(-bound, 0), 1)
+    return symbolic.minimum(symbolic.maximum(bound + is_negative * length, 0), length)
 
 
 def _gather(node: ir.Node) -> Partial:
@@ -195,63 +216,6 @@ def _reduce(node: ir.Node) -> Partial:
     return [1 if axis in axes else d for axis, d in enumerate(x) if keep or axis not in axes]
 
 
-def _matmul(node: ir.Node) -> Partial:
-    a, b = _input(node), _input(node, 3 if nodes.op(node) == "QLinearMatMul" else 1)
-    if not a or not b or (batch := broadcast([a[:-2], b[:-2]])) is None:
-        return None
-    return [*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ())]
-
-
-def _gemm(node: ir.Node) -> Partial:
-    a, b = _input(node), _input(node, 1 if nodes.op(node) == "Gemm" else 3)
-    return [
-        a[1 if nodes.attribute(node, "transA") else 0] if a else None,
-        b[0 if nodes.attribute(node, "transB") else 1] if b else None,
-    ]
-
-
-def _windowed(node: ir.Node) -> Partial:
-    x, kernel, op = _input(node), windows.kernel_shape(node), nodes.op(node)
-    if x is None or kernel is None:
-        return None if kernel is None else [None] * (len(kernel) + 2)
-    if len(x) != len(kernel) + 2:
-        raise ValueError("the kernel does not fit the rank")
-    channels: Dim | None = x[1]
-    if op not in families.POOL:
-        weight, group = values.dims(windows.weight_of(node)), nodes.attribute(node, "group", 1)
-        channels = None if weight is None else weight[1] * group if op == "ConvTranspose" else weight[0]
-    return [x[0], channels, *_spatial(node, x[2:])]
-
-
-def _spatial(node: ir.Node, lengths: Dims) -> list[Dim | None]:
-    resolved, ceil = windows.windows(node), bool(nodes.attribute(node, "ceil_mode", 0))
-    if nodes.op(node) == "ConvTranspose":
-        if resolved is None:
-            return [None] * len(lengths)
-        extras = nodes.attribute(node, "output_padding") or [0] * len(lengths)
-        return [
-            (length - 1) * w.stride + (w.size + extra - w.pad_before - w.pad_after)
-            for length, w, extra in zip(lengths, resolved, extras)
-        ]
-    if resolved is None:
-        strides = nodes.attribute(node, "strides") or [1] * len(lengths)
-        sure = nodes.op(node) in families.CONVOLUTION
-        return [(length + (s - 1)) // s if sure else None for length, s in zip(lengths, strides)]
-    result: list[Dim | None] = []
-    for length, window in zip(lengths, resolved):
-        count = window.output_length(length, ceil)
-        if not isinstance(count, int) or not isinstance(length, int):
-            result.append(None if ceil and window.stride > 1 else count)
-        elif length + window.pad_before + window.pad_after < window.size:
-            result.append(1 if ceil and count == 1 else None)
-        elif ceil and window.starts_outside(count - 1, length):
-            # The runtime drops a window that starts in the padding; the standard agrees from opset 22.
-            result.append(count - 1 if nodes.opset(node) >= 22 else None)
-        else:
-            result.append(count)
-    return result
-
-
 def _resize(node: ir.Node) -> Partial:
     if (x := _input(node)) is None:
         return None
@@ -271,19 +235,12 @@ def _resize(node: ir.Node) -> Partial:
 def _scaled(length: Dim, scale: float) -> Dim | None:
     if scale.is_integer():
         return length * int(scale)
+    if scale > 0 and math.log2(scale).is_integer():
+        return length // round(1 / scale)
     # Runtimes multiply in float32 and the checker in float64; only an agreed length is known.
     if isinstance(length, int) and int(length * scale) == int(np.float32(length) * np.float32(scale)):
         return int(length * scale)
     return None
-
-
-def _block_rearrangement(node: ir.Node) -> Partial:
-    if (x := _input(node)) is None:
-        return [None] * 4
-    (batch, channels, height, width), block = x, nodes.attribute(node, "blocksize")
-    if nodes.op(node) == "DepthToSpace":
-        return [batch, channels // block**2, height * block, width * block]
-    return [batch, channels * block**2, height // block, width // block]
 
 
 def _tile(node: ir.Node) -> Partial:
@@ -294,10 +251,9 @@ def _tile(node: ir.Node) -> Partial:
 
 def _range(node: ir.Node) -> Partial:
     start, limit, step = (values.contents(value) for value in node.inputs)
-    if start is None or limit is None or step is None or step.item() != 1:
+    if start is None or limit is None or step is None or not isinstance(step.item(), int) or step.item() < 1:
         return [None]
-    length = limit.item() - start.item()
-    return [length if symbolic.never_negative(length) else None]
+    return [symbolic.ceiling_quotient(symbolic.maximum(limit.item() - start.item(), 0), step.item())]
 
 
 def _shape(node: ir.Node) -> Partial:
@@ -305,35 +261,17 @@ def _shape(node: ir.Node) -> Partial:
     return [None if x is None else len(x[nodes.attribute(node, "start") : nodes.attribute(node, "end")])]
 
 
-def _quantized_binary(node: ir.Node) -> Partial:
-    return broadcast([_input(node), _input(node, 3)])
-
-
-_SAME_AS_INPUT = (
-    families.UNARY
-    | families.QDQ
-    | families.SOFTMAX
-    | {"BatchNormalization", "InstanceNormalization", "LayerNormalization", "LRN", "CumSum", "ScatterND"}
-    | {f"com.microsoft:QLinear{op}" for op in ("Sigmoid", "LeakyRelu", "Softmax")}
-)
-
-# For the first output.
+# For the first output. Those that an index map could give too are here because they are so frequent.
 RULES: dict[str, Callable[[ir.Node], Partial]] = {
-    **dict.fromkeys(_SAME_AS_INPUT, _input),
+    **dict.fromkeys(families.UNARY | families.QDQ | {"ScatterND", "Trilu"}, _input),
     **dict.fromkeys(families.BROADCASTING, lambda node: broadcast([values.dims(v) for v in node.inputs])),
     **dict.fromkeys(families.REDUCE | families.ARG_REDUCE | families.GLOBAL_POOL, _reduce),
-    **dict.fromkeys(families.CONVOLUTION | families.POOL | {"ConvTranspose"}, _windowed),
     **dict.fromkeys(families.RESIZE, _resize),
-    **dict.fromkeys(("MatMul", "MatMulInteger", "QLinearMatMul"), _matmul),
-    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _block_rearrangement),
-    **dict.fromkeys(("com.microsoft:QLinearAdd", "com.microsoft:QLinearMul"), _quantized_binary),
     "Concat": _concat,
     "ConstantOfShape": lambda node: shape_operand(node.inputs[0]),
     "Expand": lambda node: broadcast([_input(node), shape_operand(node.inputs[1])]),
     "Flatten": _flatten,
     "Gather": _gather,
-    "GatherElements": lambda node: _input(node, 1),
-    "Gemm": _gemm,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

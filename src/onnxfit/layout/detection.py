@@ -4,36 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, parameters, permutations
-from onnxfit.ops.permutations import permuted
+from onnxfit.ops import maps
+from onnxfit.ops.index_map import IndexMap, Labels
+from onnxfit.shapes import infer
 
 NCHW, NHWC, UNKNOWN, CONFLICTING = "nchw", "nhwc", "unknown", "conflicting"
 IMAGE_RANKS = (3, 4, 5)
+# Stands for an axis that is none of the tensor's whose layout is sought.
 _NEW = -1
-
-_KEEPS_AXES = (
-    families.UNARY
-    | families.QDQ
-    | families.RESIZE
-    | families.SOFTMAX
-    | families.REDUCE
-    | {
-        "Pad",
-        "Slice",
-        "Split",
-        "Tile",
-        "Gather",
-        "Dropout",
-        "LayerNormalization",
-        "LpNormalization",
-        "MatMul",
-    }
-)
-_KEEPS_AXES_OF_ALL_INPUTS = families.BROADCASTING | {"Concat"}
+_MOST_STATES = 100_000
 
 
 @dataclass(frozen=True)
@@ -51,17 +35,16 @@ def detect(value: ir.Value, *, is_input: bool) -> Detection:
     queue = [(value, tuple(range(rank)))]
     seen = set(queue)
     for current, origin in queue:  # origin[i]: the axis of `value` that axis i of `current` is
-        for node, following in _neighbours(current, is_input):
-            if nodes.op(node) in families.CHANNELS_FIRST:
-                if len(origin) < 2 or (axis := _channel_axis(origin, rank)) is None:
-                    continue
-                layout = {1: NCHW, rank - 1: NHWC}.get(axis, CONFLICTING)
-                evidence.setdefault(layout, f"axis {axis} is the channel axis of {node.op_type} {nodes.label(node)}")
-            elif (step := _step(node, current, following, is_input)) is not None:
-                state = (step[0], tuple(_NEW if axis == _NEW else origin[axis] for axis in step[1]))
-                if state not in seen:
+        for step in _steps_forward(current) if is_input else _steps_back(current):
+            if not step.meets_image:
+                state = (step.value, tuple(_NEW if axis == _NEW else origin[axis] for axis in step.sources))
+                if state not in seen and len(seen) < _MOST_STATES:
                     seen.add(state)
                     queue.append(state)
+            elif (axis := _channel_axis(origin, rank)) is not None:
+                layout = {1: NCHW, rank - 1: NHWC}.get(axis, CONFLICTING)
+                layer = f"{step.node.op_type} {nodes.label(step.node)}"
+                evidence.setdefault(layout, f"axis {axis} is the channel axis of {layer}")
     if not evidence:
         return Detection(UNKNOWN, [f"no path {'leads to' if is_input else 'comes from'} a convolution or pool"])
     return Detection(next(iter(evidence)) if len(evidence) == 1 else CONFLICTING, list(evidence.values()))
@@ -75,43 +58,52 @@ def _channel_axis(origin: tuple[int, ...], rank: int) -> int | None:
     return origin[1] if origin[1] != _NEW else missing.pop() if len(missing) == 1 else None
 
 
-def _neighbours(value: ir.Value, forward: bool) -> Iterator[tuple[ir.Node, ir.Value]]:
-    if forward:
-        for node, index in value.uses():
-            if index == 0 or nodes.op(node) in _KEEPS_AXES_OF_ALL_INPUTS:
-                yield from ((node, result) for result in nodes.results(node))
-    elif (producer := value.producer()) is not None:
-        data = nodes.present(producer)[: None if nodes.op(producer) in _KEEPS_AXES_OF_ALL_INPUTS else 1]
-        yield from ((producer, operand) for operand in data)
+class _Step(NamedTuple):
+    """Across one node, to `value`. `sources` gives, for each of its axes, the one on the near side that it is."""
+
+    node: ir.Node
+    value: ir.Value
+    sources: tuple[int, ...]
+    meets_image: bool = False
 
 
-def _step(node: ir.Node, here: ir.Value, there: ir.Value, forward: bool) -> tuple[ir.Value, permutations.Perm] | None:
-    """The tensor beyond the node, and for each of its axes the one of `here` that it is."""
-    op, rank = nodes.op(node), values.rank(here) or 0
-    if op == "Transpose" and (perm := permutations.perm_of(node)) is not None:
-        return there, perm if forward else permutations.inverse(perm)
-    if op in families.RESHAPING and (moved := _moved_unit_axis(here, there, forward)) is not None:
-        return moved
-    if forward and op == "Gather" and values.rank(node.inputs[1]) == 0:
-        return there, tuple(axis for axis in range(rank) if axis != parameters.axis_of(node))
-    if forward and op == "Unsqueeze" and (axes := parameters.listed(node, "axes", 1)) and len(axes) == 1:
-        position = axes[0] % (rank + 1)
-        return there, (*range(position), _NEW, *range(position, rank))
-    if op == "MatMul" and not values.is_constant(node.inputs[1]):
-        return None
-    keeps = op in _KEEPS_AXES or op in _KEEPS_AXES_OF_ALL_INPUTS
-    return (there, tuple(range(rank))) if keeps and values.rank(there) == rank else None
+def _described(node: ir.Node | None) -> IndexMap | None:
+    return maps.index_map(node) if node is not None and infer.is_sound(node) else None
 
 
-def _moved_unit_axis(here: ir.Value, there: ir.Value, forward: bool) -> tuple[ir.Value, permutations.Perm] | None:
-    """With one channel, converters write the Transpose between the layouts as a Reshape, or as two."""
-    if len(before := values.dims(here) or ()) not in IMAGE_RANKS:
-        return None
-    further = (n.outputs[0] for n in there.consumers() if nodes.op(n) in families.RESHAPING) if forward else ()
-    for candidate in (there, *further):
-        if (after := values.dims(candidate)) == before:
-            return candidate, tuple(range(len(before)))
-        for perm in (permutations.to_channels_first(len(before)), permutations.to_channels_last(len(before))):
-            if after == permuted(before, perm) and not permutations.moves_data(perm, before):
-                return candidate, perm
-    return None
+def _steps_forward(value: ir.Value) -> Iterator[_Step]:
+    for node, index in value.uses():
+        described = _described(node)
+        if described is None or index not in described.inputs:
+            continue
+        if described.channels is not None:
+            yield from [_Step(node, value, (), meets_image=True)] if index == 0 else []
+            continue
+        near = _in_output_terms(described, index, value)
+        for result, far in zip(node.outputs, described.outputs):
+            yield _Step(node, result, _sources(near, far))
+
+
+def _steps_back(value: ir.Value) -> Iterator[_Step]:
+    node = value.producer()
+    if node is None:
+        return
+    if infer.is_sound(node) and maps.is_channels_first(node):
+        yield _Step(node, value, (), meets_image=True)
+    elif (described := _described(node)) is not None and described.outputs:
+        near = described.outputs[node.outputs.index(value)]
+        for index in described.inputs:
+            if (operand := nodes.operand(node, index)) is not None:
+                yield _Step(node, operand, _sources(near, _in_output_terms(described, index, operand)))
+
+
+def _in_output_terms(described: IndexMap, index: int, value: ir.Value) -> Labels:
+    """The labels of the input's own axes."""
+    labels = described.inputs[index]
+    rank = values.rank(value)
+    own = labels if rank is None else labels[len(labels) - rank :]
+    return tuple(described.becomes.get(label, label) if index == 0 else label for label in own)
+
+
+def _sources(near: Labels, far: Labels) -> tuple[int, ...]:
+    return tuple(near.index(label) if label in near else _NEW for label in far)

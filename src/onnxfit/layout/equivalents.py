@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.layout import forms
 from onnxfit.layout.forms import Entry, Form, Handler, Inputs, first
@@ -30,9 +31,17 @@ _CONV_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 def other_form(entry: Entry) -> Form[Perm] | None:
-    """The one table of flexible ops. Any op that it does not list is fixed."""
-    handler = _HANDLERS.get(nodes.op(entry.node))
-    return handler(entry) if handler is not None and infer.is_sound(entry.node) else None
+    """An op with neither a form of its own nor an equivalent is fixed."""
+    op = nodes.op(entry.node)
+    if not infer.is_sound(entry.node):
+        return None
+    if op in families.RESIZE:
+        return _resize(entry)
+    if op in ("Reshape", "Flatten") and (form := _flatten_into_weights(entry)) is not None:
+        return form
+    if (form := forms.own_form(entry)) is not None:
+        return form
+    return _EQUIVALENTS[op](entry) if op in _EQUIVALENTS else None
 
 
 def _gains_nothing(entry: Entry) -> bool:
@@ -50,19 +59,25 @@ def _matmul(entry: Entry) -> Form[Perm] | None:
     weight, shape = nodes.required(node, 1), values.static_shape(node.inputs[1])
     if shape is None or len(shape) != 2 or values.rank(node.inputs[0]) != rank or not quantization.is_weight(weight):
         return None
-    if perm[-1] == rank - 1:
-        return forms.copied(entry)
     if values.dtype(weight) not in _CONV_TYPES or not _is_convertible(entry, "Conv") or _gains_nothing(entry):
         return None
     if rank == 2:
         return _matrix_as_conv(entry)
-    if perm[1] != rank - 1 or rank > 5 or weights.channel_axis(weight) == 0:
+    if perm[1] != rank - 1 or rank > 5 or weights.channel_axis(weight) == 0 or _may_be_empty_image(entry):
         return None
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
         return _pointwise_conv(editor, first(x), weight, (1, 0), None)
 
     return forms.same_rank(entry, write, cost=_layer_cost(node))
+
+
+def _may_be_empty_image(entry: Entry) -> bool:
+    """A Conv takes an empty batch, but no other empty axis."""
+    known = values.dims(entry.node.inputs[0])
+    if known is None or len(known) != len(entry.perm):
+        return True
+    return not all(symbolic.never_zero(length) for length in permuted(known, entry.perm)[1:])
 
 
 def _is_convertible(entry: Entry, op: str) -> bool:
@@ -110,8 +125,6 @@ def _conv(entry: Entry) -> Form[Perm] | None:
     weight, bias, shape = nodes.required(node, 1), nodes.operand(node, 2), values.static_shape(node.inputs[1])
     if shape is None or not windows.is_pointwise(node):
         return None
-    if perm[1] == 1:
-        return forms.copied(entry)
     if perm[-1] != 1 or nodes.attribute(node, "group", 1) != 1 or not _is_convertible(entry, "MatMul"):
         return None
     if weights.channel_axis(weight) not in (None, 0) or quantization.dq_of(bias):  # the Add would leave the group
@@ -132,8 +145,6 @@ def _layer_norm(entry: Entry) -> Form[Perm] | None:
     normalized = tuple(range(axis, len(perm)))
     if any((values.rank(value) or len(perm)) > len(normalized) for value in nodes.present(node)[1:]):
         return None
-    if perm[axis:] == normalized:
-        return forms.copied(entry)
     lengths = (values.dims(node.inputs[0]) or ())[axis:]
     if (
         values.dtype(node.inputs[0]) is not ir.DataType.FLOAT
@@ -144,6 +155,8 @@ def _layer_norm(entry: Entry) -> Form[Perm] | None:
     if not all(isinstance(n, int) for n in lengths) or not entry.context.can_write("Conv", "ReduceMean", "Sqrt", "Div"):
         return None
     moved = sorted(map(perm.index, normalized))
+    if len(perm) == 3 and _may_be_empty_image(entry):  # its means become Convs
+        return None
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
         return build.layer_norm(editor, x, moved, nodes.attribute(node, "epsilon", 1e-5))
@@ -156,8 +169,6 @@ def _batch_norm(entry: Entry) -> Form[Perm] | None:
     node, held = entry.node, [values.array(value) for value in entry.node.inputs[1:]]
     if not parameters.is_inference_batch_norm(node):
         return None
-    if entry.perm[1] == 1:
-        return forms.copied(entry)
     if any(array is None for array in held) or values.dtype(node.inputs[0]) is not ir.DataType.FLOAT:
         return None
     gamma, beta, mean, variance = (np.asarray(array, np.float64) for array in held)
@@ -170,6 +181,15 @@ def _batch_norm(entry: Entry) -> Form[Perm] | None:
         return editor.op("Add", scaled, editor.constant((beta - mean * scale).reshape(shape), np.float32))
 
     return forms.same_rank(entry, write, cost=_BATCH_NORM_COST * values.nominal_bytes(node.outputs[0]))
+
+
+def _global_pool(entry: Entry) -> Form[Perm] | None:
+    """With the channels elsewhere, it is a reduction."""
+    op = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}[nodes.op(entry.node)]
+    axes = [position for position, axis in enumerate(entry.perm) if axis >= 2]
+    if not axes or not entry.context.can_write(op):
+        return None
+    return forms.same_rank(entry, lambda editor, x: forms.write_reduction(entry.context, editor, op, first(x), axes, 1))
 
 
 def _resize(entry: Entry) -> Form[Perm] | None:
@@ -234,10 +254,8 @@ def _flatten_into_weights(entry: Entry) -> Form[Perm] | None:
     return Form({0: perm}, {}, write, replaces=layer)
 
 
-_HANDLERS: dict[str, Handler] = {
-    **forms.HANDLERS,
-    **dict.fromkeys(("Reshape", "Flatten"), lambda entry: _flatten_into_weights(entry) or forms.reshape(entry)),
-    **dict.fromkeys(families.RESIZE, _resize),
+_EQUIVALENTS: dict[str, Handler] = {
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
     "BatchNormalization": _batch_norm,
     "Conv": _conv,
     "Gemm": _matrix_as_conv,

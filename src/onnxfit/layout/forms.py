@@ -1,4 +1,7 @@
-"""The form that an op takes when its tensors are transposed, for ops that only need their axes renamed."""
+"""The form that an op takes when its tensors are transposed, for ops that only need their axes renamed.
+
+The op's index map says which tensors change and how. Only ops that list axes in an operand need a writer here.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ from typing import Generic, TypeAlias, TypeVar
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.layout import axes as axis_maps
-from onnxfit.ops import families, parameters, permutations
+from onnxfit.ops import families, maps, parameters, permutations, reshapes
+from onnxfit.ops.index_map import IndexMap, Labels
 from onnxfit.ops.permutations import Perm, permuted
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import build
@@ -19,6 +22,7 @@ from onnxfit.rewrite.optimizer import Context
 
 Change = TypeVar("Change", bound=Hashable)
 Inputs: TypeAlias = Sequence[ir.Value | None]
+Write: TypeAlias = Callable[[Editor, Inputs], ir.Value | Sequence[ir.Value]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Form(Generic[Change]):
 
     reads: Mapping[int, Change]
     writes: Mapping[int, Change]
-    write: Callable[[Editor, Inputs], ir.Value | Sequence[ir.Value]]
+    write: Write
     cost: float = 0
     replaces: ir.Node | None = None
 
@@ -50,89 +54,81 @@ class Entry:
 Handler: TypeAlias = Callable[[Entry], Form[Perm] | None]
 
 
-def same_rank(
-    entry: Entry,
-    write: Callable[[Editor, Inputs], ir.Value | Sequence[ir.Value]],
-    data: Sequence[int] = (0,),
-    cost: float = 0,
-) -> Form[Perm] | None:
-    """For an op whose data inputs and outputs all take the one permutation."""
+def own_form(entry: Entry) -> Form[Perm] | None:
+    """The same op, on tensors whose axes have the order that the entry asks for."""
+    node = entry.node
+    op = nodes.op(node)
+    if op in _WITHOUT_INDEX_MAP:
+        return _WITHOUT_INDEX_MAP[op](entry)
+    described = maps.index_map(node)
+    moved = None if described is None else _moved(described, entry)
+    if described is None or moved is None:
+        return None
+    reads = {}
+    for index, labels in described.inputs.items():
+        value = nodes.operand(node, index)
+        if value is not None and _is_changed(value, labels, moved.inputs[index]):
+            reads[index] = _permutation(labels, moved.inputs[index])
+    if entry.input is not None:
+        reads[entry.input] = entry.perm
+    writes = {
+        index: _permutation(described.outputs[index], moved.outputs[index])
+        for index, value in enumerate(node.outputs)
+        if value.name
+    }
+    write = _WRITERS.get(op, _respelled)(entry, described, moved)
+    return None if write is None else Form(reads, writes, write)
+
+
+def _moved(described: IndexMap, entry: Entry) -> IndexMap | None:
+    """In each tensor, the labels that it shares with the entry take the entry's new order. The others stay."""
+    if len(described.outputs) != len(entry.node.outputs) or len({len(labels) for labels in described.outputs}) > 1:
+        return None
+    labels = described.outputs[0] if entry.input is None else described.inputs.get(entry.input)
+    if labels is None or len(labels) != len(entry.perm):
+        return None
+    order = {label: position for position, label in enumerate(permuted(labels, entry.perm))}
+    for old, new in described.becomes.items():
+        if (old in order) != (new in order):
+            order[old] = order[new] = order[old if old in order else new]
+
+    def arranged(tensor: Labels) -> Labels:
+        shared = iter(sorted((label for label in tensor if label in order), key=order.__getitem__))
+        return tuple(next(shared) if label in order else label for label in tensor)
+
+    moved = replace(
+        described,
+        inputs={index: arranged(tensor) for index, tensor in described.inputs.items()},
+        outputs=list(map(arranged, described.outputs)),
+    )
+    if len(set(labels)) < len(labels) or any(labels[a] in described.pinned for p, a in enumerate(entry.perm) if p != a):
+        return None
+    before = (*described.inputs.values(), *described.outputs)
+    after = (*moved.inputs.values(), *moved.outputs)
+    for old_labels, new_labels in zip(before, after):
+        if any(old != new and old in described.pinned for old, new in zip(old_labels, new_labels)):
+            return None
+    return moved
+
+
+def _permutation(before: Labels, after: Labels) -> Perm:
+    return tuple(map(before.index, after))
+
+
+def _is_changed(value: ir.Value, before: Labels, after: Labels) -> bool:
+    """One element broadcasts the same way in every layout, and a bias does while the last axes stay last."""
+    if (known := values.dims(value)) is None:
+        return before != after
+    own = slice(len(before) - len(known), None)
+    return before[own] != after[own] and set(known) != {1}
+
+
+def same_rank(entry: Entry, write: Write, data: Sequence[int] = (0,), cost: float = 0) -> Form[Perm] | None:
+    """For another op that does the node's work, whose data inputs and outputs all take the one permutation."""
     written = [index for index, value in enumerate(entry.node.outputs) if value.name]
     if entry.input not in (None, *data) or any(values.rank(entry.node.outputs[i]) != len(entry.perm) for i in written):
         return None
     return Form(dict.fromkeys(data, entry.perm), dict.fromkeys(written, entry.perm), write, cost)
-
-
-def copied(entry: Entry, data: Sequence[int] = (0,), **changed: object) -> Form[Perm] | None:
-    return same_rank(entry, lambda editor, inputs: editor.copy(entry.node, inputs, **changed).outputs, data)
-
-
-def _broadcasting(entry: Entry) -> Form[Perm] | None:
-    inputs = entry.node.inputs
-    if any(values.rank(value) is None for value in inputs):
-        return None
-    return copied(entry, [index for index, value in enumerate(inputs) if not is_single(value)])
-
-
-def is_single(value: ir.Value | None) -> bool:
-    """One element broadcasts the same way in every layout."""
-    return (known := values.dims(value)) is not None and set(known) <= {1}
-
-
-def _quantization(entry: Entry) -> Form[Perm] | None:
-    node = entry.node
-    if quantization.is_per_tensor(node):
-        return copied(entry, axis=None)
-    if (
-        (axis := quantization.axis(node)) is None
-        or values.static_shape(node.inputs[1]) is None
-        or quantization.fault(node)
-    ):
-        return None
-    data = range(len(nodes.present(node))) if quantization.block_size(node) else (0,)
-    return copied(entry, data, axis=entry.perm.index(axis))
-
-
-def _one_axis(entry: Entry) -> Form[Perm] | None:
-    node = entry.node
-    op = nodes.op(node)
-    if (axis := parameters.axis_of(node, -1 if op in ("LpNormalization", "TopK") else 0)) is None:
-        return None
-    data = range(len(node.inputs)) if op in ("Concat", "GatherElements") else (0,)
-    if any(values.rank(node.inputs[index]) != len(entry.perm) for index in data):
-        return None
-    return copied(entry, data, axis=entry.perm.index(axis))
-
-
-def _cumulative(entry: Entry) -> Form[Perm] | None:
-    if (axis := values.scalar(entry.node.inputs[1])) is None:
-        return None
-    moved = entry.perm.index(int(axis) % len(entry.perm))
-    return same_rank(entry, lambda e, x: e.copy(entry.node, [x[0], e.constant(moved, "int64")]).outputs)
-
-
-def _softmax(entry: Entry) -> Form[Perm] | None:
-    if (axes := parameters.softmax_axes(entry.node)) is None or values.rank(entry.node.inputs[0]) != len(entry.perm):
-        return None
-    moved = [entry.perm.index(axis) for axis in axes]
-    # Before opset 13 no axis may cross the point where the input is flattened. Hardmax's ties go by order.
-    if nodes.opset(entry.node) < 13 and (moved if entry.node.op_type == "Hardmax" else sorted(moved)) != axes:
-        return None
-    return copied(entry, axis=min(moved))
-
-
-def _pad(entry: Entry) -> Form[Perm] | None:
-    node, widths = entry.node, parameters.pad_widths(entry.node)
-    if widths is None:
-        if nodes.operand(node, 3) is not None:
-            return None
-        order = [*entry.perm, *(axis + len(entry.perm) for axis in entry.perm)]
-        return same_rank(
-            entry, lambda e, x: e.copy(node, [x[0], e.op("Gather", x[1], e.integers(order)), *x[2:]]).outputs
-        )
-    moved = permuted(widths, entry.perm)
-    attributes = {name: attr for name, attr in node.attributes.items() if name != "pads"}
-    return same_rank(entry, lambda e, x: build.pad(e, first(x), moved, nodes.operand(node, 2), **attributes))
 
 
 def first(inputs: Inputs) -> ir.Value:
@@ -140,35 +136,92 @@ def first(inputs: Inputs) -> ir.Value:
     return inputs[0]
 
 
-def _slice(entry: Entry) -> Form[Perm] | None:
-    node = entry.node
-    axes, count = parameters.listed(node, "axes", 3), values.static_shape(nodes.operand(node, 1))
-    if axes is None or not (axes or count or "starts" in node.attributes):
+def _respelled(entry: Entry, described: IndexMap, moved: IndexMap) -> Write | None:
+    changed = described.respell(moved)
+    if changed is None:
         return None
-    axes = axes or list(range(count[0] if count else len(nodes.attribute(node, "starts"))))
-    moved = [entry.perm.index(axis) for axis in parameters.positive(axes, len(entry.perm))]
+    return lambda editor, x: editor.copy(entry.node, x, **changed).outputs
+
+
+def _quantization(entry: Entry, described: IndexMap, moved: IndexMap) -> Write | None:
+    is_malformed = not quantization.is_per_tensor(entry.node) and quantization.fault(entry.node)
+    return None if is_malformed else _respelled(entry, described, moved)
+
+
+def _gather(entry: Entry, described: IndexMap, moved: IndexMap) -> Write | None:
+    """A table's rows are read fastest as they are stored."""
+    is_lookup = quantization.is_weight(entry.node.inputs[0])
+    return None if is_lookup or entry.input == 1 else _respelled(entry, described, moved)
+
+
+def _whole_axes(moved: IndexMap, labels: Labels) -> list[int]:
+    return [axis for axis, label in enumerate(labels) if label in moved.whole]
+
+
+def _cumulative(entry: Entry, _: IndexMap, moved: IndexMap) -> Write:
+    (axis,) = _whole_axes(moved, moved.inputs[0])
+    return lambda editor, x: editor.copy(entry.node, [x[0], editor.constant(axis, "int64")]).outputs
+
+
+def _reduction(entry: Entry, _: IndexMap, moved: IndexMap) -> Write | None:
+    node = entry.node
+    axes = _whole_axes(moved, moved.inputs[0])
+    keeps = nodes.attribute(node, "keepdims", 1)
+    if not axes:
+        return None
+    return lambda editor, x: write_reduction(entry.context, editor, node.op_type, first(x), axes, keeps)
+
+
+def write_reduction(context: Context, editor: Editor, op: str, x: ir.Value, axes: list[int], keeps: int) -> ir.Value:
+    """A mean over the image becomes a global pool, which every runtime has a fast kernel for."""
+    known = values.dims(x)
+    is_image_mean = known is not None and op == "ReduceMean" and keeps and axes == list(range(2, len(known)))
+    if is_image_mean and values.dtype(x) is ir.DataType.FLOAT and context.can_write("GlobalAveragePool"):
+        return editor.op("GlobalAveragePool", x)
+    return build.reduce(editor, op, x, axes, keeps)
+
+
+def _squeeze(entry: Entry, _: IndexMap, moved: IndexMap) -> Write:
+    return lambda editor, x: build.squeeze(editor, first(x), _whole_axes(moved, moved.inputs[0]))
+
+
+def _unsqueeze(entry: Entry, _: IndexMap, moved: IndexMap) -> Write:
+    return lambda editor, x: build.unsqueeze(editor, first(x), _whole_axes(moved, moved.outputs[0]))
+
+
+def _pad(entry: Entry, *_: IndexMap) -> Write | None:
+    node = entry.node
+    if (widths := parameters.pad_widths(node)) is not None:
+        attributes = {name: attr for name, attr in node.attributes.items() if name != "pads"}
+        fill = nodes.operand(node, 2)
+        return lambda editor, x: build.pad(editor, first(x), permuted(widths, entry.perm), fill, **attributes)
+    if nodes.operand(node, 3) is not None:
+        return None
+    order = [*entry.perm, *(axis + len(entry.perm) for axis in entry.perm)]
+    return lambda editor, x: editor.copy(node, [x[0], _reordered(editor, x[1], order), *x[2:]]).outputs
+
+
+def _slice(entry: Entry, *_: IndexMap) -> Write | None:
+    node = entry.node
+    if (axes := parameters.slice_axes(node)) is None:
+        return None
+    moved = list(map(entry.perm.index, axes))
     if nodes.opset(node) < 10:
-        return copied(entry, axes=moved)
-
-    def write(editor: Editor, x: Inputs) -> Sequence[ir.Value]:
-        return editor.copy(node, [*x[:3], editor.constant_like(nodes.required(node, 1), moved), *x[4:]]).outputs
-
-    return same_rank(entry, write)
+        return lambda editor, x: editor.copy(node, x, axes=moved).outputs
+    starts = nodes.required(node, 1)
+    return lambda editor, x: editor.copy(node, [*x[:3], editor.constant_like(starts, moved), *x[4:]]).outputs
 
 
-def _per_axis_operand(entry: Entry) -> Form[Perm] | None:
+def _per_axis_operand(entry: Entry, *_: IndexMap) -> Write | None:
     """Tile, Expand and ConstantOfShape, whose last input has one number for each axis."""
     node = entry.node
     if values.static_shape(node.inputs[-1]) != (len(entry.perm),):
         return None
-    data = () if nodes.op(node) == "ConstantOfShape" else (0,)
-    if data and values.rank(node.inputs[0]) is None:
-        return None
+    return lambda editor, x: editor.copy(node, [*x[:-1], _reordered(editor, x[-1], entry.perm)]).outputs
 
-    def write(editor: Editor, x: Inputs) -> Sequence[ir.Value]:
-        return editor.copy(node, [*x[:-1], editor.op("Gather", x[-1], editor.integers(entry.perm))]).outputs
 
-    return same_rank(entry, write, data)
+def _reordered(editor: Editor, numbers: ir.Value | None, order: Sequence[int]) -> ir.Value:
+    return editor.op("Gather", numbers, editor.integers(order))
 
 
 def _shape(entry: Entry) -> Form[Perm] | None:
@@ -180,124 +233,68 @@ def _shape(entry: Entry) -> Form[Perm] | None:
     def write(editor: Editor, x: Inputs) -> ir.Value:
         if nodes.op(node) == "Size":
             return editor.op("Size", x[0])
-        return editor.op("Gather", editor.op("Shape", x[0]), editor.integers(wanted))
+        return _reordered(editor, editor.op("Shape", x[0]), wanted)
 
     return Form({0: entry.perm}, {}, write)
 
 
-def _dropping(
-    entry: Entry,
-    dropped: Sequence[int],
-    write: Callable[[Editor, Inputs, list[int]], ir.Value | Sequence[ir.Value]],
-) -> Form[Perm] | None:
-    """For an op whose output lacks some axes of input 0. `write` also gets where those now are."""
-    if entry.input not in (None, 0):
-        return None
-    wide = entry.perm if entry.input == 0 else axis_maps.with_axes(entry.perm, dropped)
-    moved = [wide.index(axis) for axis in dropped]
-    return Form({0: wide}, {0: permutations.without(wide, dropped)}, lambda e, x: write(e, x, moved))
-
-
-def _reduction(entry: Entry) -> Form[Perm] | None:
-    node, op = entry.node, nodes.op(entry.node)
-    if not (axes := parameters.reduced_axes(node)) or op == "GlobalLpPool":
-        return None
-    keep = nodes.attribute(node, "keepdims", 1)
-    reduce_op = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}.get(op, op)
-    if not entry.context.can_write(reduce_op):
-        return None
-
-    def write(editor: Editor, x: Inputs, moved: list[int]) -> ir.Value:
-        if op in families.ARG_REDUCE:
-            return editor.copy(node, x, axis=moved[0]).outputs[0]
-        spatial = sorted(moved) == list(range(2, values.rank(x[0]) or 0))
-        pools = keep and spatial and reduce_op == "ReduceMean" and values.dtype(x[0]) is ir.DataType.FLOAT
-        if pools and entry.context.can_write("GlobalAveragePool"):  # stays in the runtime's blocked layout
-            return editor.op("GlobalAveragePool", x[0])
-        return build.reduce(editor, reduce_op, first(x), sorted(moved), keep)
-
-    if keep:
-        return same_rank(entry, lambda e, x: write(e, x, [entry.perm.index(axis) for axis in axes]))
-    return _dropping(entry, axes, write)
-
-
-def _gather(entry: Entry) -> Form[Perm] | None:
+def _reshape(entry: Entry) -> Form[Perm] | None:
+    """Axes that are merged or split move together, which labels cannot say."""
     node = entry.node
-    axis, index_rank = parameters.axis_of(node), values.rank(node.inputs[1])
-    if axis is None or index_rank not in (0, 1) or quantization.is_weight(node.inputs[0]):
-        return None
-    if index_rank == 1:
-        return copied(entry, axis=entry.perm.index(axis))
-    return _dropping(entry, [axis], lambda e, x, moved: e.copy(node, x, axis=moved[0]).outputs)
-
-
-def _squeeze(entry: Entry) -> Form[Perm] | None:
-    axes, rank = parameters.listed(entry.node, "axes", 1), values.rank(entry.node.inputs[0])
-    if not axes or rank is None:
-        return None
-    return _dropping(entry, parameters.positive(axes, rank), lambda e, x, at: build.squeeze(e, first(x), sorted(at)))
-
-
-def _unsqueeze(entry: Entry) -> Form[Perm] | None:
-    axes, rank = parameters.listed(entry.node, "axes", 1), values.rank(entry.node.outputs[0])
-    if not axes or rank is None or entry.input not in (None, 0):
-        return None
-    added = parameters.positive(axes, rank)
-    wide = entry.perm if entry.input is None else axis_maps.with_axes(entry.perm, added)
-    moved = sorted(map(wide.index, added))
-    return Form({0: permutations.without(wide, added)}, {0: wide}, lambda e, x: build.unsqueeze(e, first(x), moved))
-
-
-def reshape(entry: Entry) -> Form[Perm] | None:
-    node = entry.node
-    before, after = values.dims(node.inputs[0]), values.dims(node.outputs[0])
+    before = values.dims(node.inputs[0])
+    after = values.dims(node.outputs[0])
     if before is None or after is None or entry.input not in (None, 0):
         return None
-    incoming = entry.perm if entry.input == 0 else axis_maps.through_reshape(after, before, entry.perm)
-    outgoing = axis_maps.through_reshape(before, after, entry.perm) if entry.input == 0 else entry.perm
+    incoming = entry.perm if entry.input == 0 else reshapes.carried_permutation(after, before, entry.perm)
+    outgoing = reshapes.carried_permutation(before, after, entry.perm) if entry.input == 0 else entry.perm
     if incoming is None or outgoing is None:
         return None
-    target, order = permuted(after, outgoing), outgoing
-    form: Form[Perm] = Form({0: incoming}, {0: outgoing}, lambda e, x: build.reshape(e, first(x), target))
+    target = permuted(after, outgoing)
     if build.reshape_operand(permuted(before, incoming), target) is not None:
-        return form
+        return Form({0: incoming}, {0: outgoing}, lambda editor, x: build.reshape(editor, first(x), target))
     operand = values.contents(nodes.operand(node, 1))
     if operand is None or 0 in operand.tolist():  # a 0 copies the length at its own position
         return None
-    return replace(form, write=lambda e, x: e.copy(node, [x[0], e.op("Gather", x[1], e.integers(order))]).outputs)
+    return Form({0: incoming}, {0: outgoing}, lambda e, x: e.copy(node, [x[0], _reordered(e, x[1], outgoing)]).outputs)
 
 
 def _transpose(entry: Entry) -> Form[Perm] | None:
     """A Transpose to or from a third layout serves either side, by another permutation."""
-    node, own = entry.node, permutations.perm_of(entry.node)
-    if own is None:
+    node = entry.node
+    if (own := permutations.perm_of(node)) is None:
         return None
-    x = nodes.required(node)
+    known = values.dims(node.inputs[0])
     if entry.input is None:
-        other, dims = permuted(own, entry.perm), values.dims(x)
+        other = permuted(own, entry.perm)
+        read = known
     else:
         other = permuted(permutations.inverse(entry.perm), own)
-        dims = None if (known := values.dims(x)) is None else permuted(known, entry.perm)
-    gain = permutations.moves_data(own, values.dims(x)) - permutations.moves_data(other, dims)
-    reads, writes = ({}, {0: entry.perm}) if entry.input is None else ({0: entry.perm}, {})
-    cost = -gain * values.nominal_bytes(node.outputs[0])
-    return Form(reads, writes, lambda e, inputs: e.op("Transpose", inputs[0], perm=other), cost)
+        read = None if known is None else permuted(known, entry.perm)
+    gain = permutations.moves_data(own, known) - permutations.moves_data(other, read)
+    port = {0: entry.perm}
+    return Form(
+        reads={} if entry.input is None else port,
+        writes=port if entry.input is None else {},
+        write=lambda editor, x: editor.op("Transpose", x[0], perm=other),
+        cost=-gain * values.nominal_bytes(node.outputs[0]),
+    )
 
 
-HANDLERS: dict[str, Handler] = {
-    **dict.fromkeys(families.UNARY, copied),
-    **dict.fromkeys(families.BROADCASTING, _broadcasting),
-    **dict.fromkeys(families.QDQ, _quantization),
-    **dict.fromkeys(("Concat", "Split", "LpNormalization", "TopK", "GatherElements"), _one_axis),
-    **dict.fromkeys(families.SOFTMAX, _softmax),
-    **dict.fromkeys(families.REDUCE | families.ARG_REDUCE | families.GLOBAL_POOL, _reduction),
-    **dict.fromkeys(("Tile", "Expand", "ConstantOfShape"), _per_axis_operand),
+# These change on one side only, or not axis for axis.
+_WITHOUT_INDEX_MAP: dict[str, Handler] = {
     **dict.fromkeys(("Shape", "Size"), _shape),
+    **dict.fromkeys(("Reshape", "Flatten"), _reshape),
+    "Transpose": _transpose,
+}
+
+_WRITERS: dict[str, Callable[[Entry, IndexMap, IndexMap], Write | None]] = {
+    **dict.fromkeys(families.QDQ, _quantization),
+    **dict.fromkeys(families.REDUCE, _reduction),
+    **dict.fromkeys(("Tile", "Expand", "ConstantOfShape"), _per_axis_operand),
     "CumSum": _cumulative,
     "Gather": _gather,
     "Pad": _pad,
     "Slice": _slice,
     "Squeeze": _squeeze,
-    "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
 }

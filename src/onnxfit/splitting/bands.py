@@ -10,10 +10,10 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters, windows
 from onnxfit.ops.parameters import Span
+from onnxfit.ops.reach import POINTWISE
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting.locality import POINTWISE
 from onnxfit.splitting.regions import Region
 from onnxfit.splitting.rows import SEEDS, Layer
 

@@ -13,11 +13,11 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, tags, values
 from onnxfit.ops.parameters import Span
+from onnxfit.ops.reach import Border
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import bodies, build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.splitting.bands import BandWriter
-from onnxfit.splitting.locality import Border
 from onnxfit.splitting.regions import Region, Sliding, Streaming
 from onnxfit.splitting.rows import Layer
 

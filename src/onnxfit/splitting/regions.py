@@ -11,7 +11,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from onnxfit.graph import nodes
-from onnxfit.splitting.locality import Border
+from onnxfit.ops.reach import Border
 from onnxfit.splitting.rows import Layer, RowMap
 
 
@@ -145,7 +145,7 @@ class Region:
         history: dict[ir.Value, int] = {}
         for layer in self.layers:
             reach = layer.reach
-            if reach.border is Border.NOTHING:
+            if reach.border in (Border.NOTHING, Border.MIRROR):
                 return None
             own = reach.lag(max(lag[value] for value in layer.cut.values()))
             lag.update(dict.fromkeys(layer.unit.writes, own))

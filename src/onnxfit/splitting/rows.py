@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families
+from onnxfit.ops.reach import Reach
 from onnxfit.qdq import quantization, selectors
 from onnxfit.qdq.units import Unit, UnitGraph
 from onnxfit.splitting import locality
-from onnxfit.splitting.locality import Reach
 
 SEEDS = families.POOL | {"Conv", "ConvTranspose", "QLinearConv"}
 

@@ -97,6 +97,7 @@ _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Neg": operator.neg,
+    "Abs": lambda number: symbolic.maximum(number, -number),
     "Div": _divide,
     "Mod": _remainder,
     "Min": lambda *numbers: functools.reduce(symbolic.minimum, numbers),

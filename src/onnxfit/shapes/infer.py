@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
@@ -153,6 +154,7 @@ def _loop(node: ir.Node, loop_depth: int) -> list[Fact]:
     shapes: list[Partial] = [values.dims(v) if loop_depth < _MAX_SETTLING_DEPTH else None for v in initial]
     for value, element in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL)):
         _record(value, ir.TensorType(element), fallback.declared(value)[1])
+    _count_steps(body.inputs[0])
     while True:
         for value, start, shape in zip(body.inputs[2:], initial, shapes, strict=True):
             _record(value, start.type if start else None, shape)
@@ -169,6 +171,13 @@ def _loop(node: ir.Node, loop_depth: int) -> list[Fact]:
         lasting = [d if isinstance(d, int) or d in outer else None for d in step or ()]
         facts.append((value.type, None if step is None or trips == 0 else [trips, *lasting]))
     return facts
+
+
+def _count_steps(step: ir.Value) -> None:
+    """A Loop's step is a number that lengths in its body can be computed from."""
+    if (shape := values.static_shape(step)) in ((), (1,)):
+        number = symbolic.unknown_dim(values.name(step), 0, about=0)
+        values.record(step, shape, np.full(shape, number, object))
 
 
 def trip_count(loop: ir.Node) -> Dim | None:

@@ -8,11 +8,14 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxfit import limits
-from onnxfit.graph import nodes, normalize, tags, values
+from onnxfit.graph import nodes, tags, values
 from onnxfit.rewrite import bodies
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Optimizer, Rule, Selection
 from onnxfit.shapes import infer
+
+_BRANCHES = ("then_branch", "else_branch")
+_MAX_CALL_DEPTH = 100
 
 
 class SimplifyControlFlow(NodeOptimizer):
@@ -31,11 +34,9 @@ def _constant_if(node: ir.Node, _: Context) -> Decision:
 
     def inline(editor: Editor) -> list[ir.Value]:
         results = list(branch.outputs)
-        branch.outputs.clear()
-        for value in list(branch.initializers.values()):
-            editor.graph.initializers.add(branch.initializers.pop(values.name(value)))
+        editor.set_outputs(branch, [])
+        editor.move_weights(branch, list(branch.initializers.values()))
         for member in list(branch):
-            branch.remove(member)
             editor.adopt(member)
         return results
 
@@ -61,7 +62,7 @@ def _branch_for_other_shapes(node: ir.Node) -> Decision:
     Once shapes are known, a branch that was written for other shapes fails a runtime's load-time check,
     and takes the whole model down. An If whose results differ in rank hides the shape from that check.
     """
-    for name in ("then_branch", "else_branch"):
+    for name in _BRANCHES:
         for member in nodes.attribute(node, name):
             known = [i for i, v in enumerate(member.inputs) if values.rank(v) and not values.is_constant(v)]
             if known and not infer.is_sound(member):
@@ -70,11 +71,11 @@ def _branch_for_other_shapes(node: ir.Node) -> Decision:
 
 
 def _hide_shape(outer: ir.Node, taken: str, member: ir.Node, index: int, editor: Editor) -> None:
-    x, branches = nodes.required(member, index), {}
-    for name in ("then_branch", "else_branch"):
-        branch = branches[name] = ir.Graph([], [], nodes=[], name=editor.names.fresh(name))
-        editor.at_end(branch)
-        branch.outputs.append(editor.op("Identity", x if name == taken else editor.constant_like(x, 0)))
+    x = nodes.required(member, index)
+    branches = {}
+    for name in _BRANCHES:
+        branches[name] = editor.new_graph(name)
+        editor.add_output(branches[name], editor.op("Identity", x if name == taken else editor.constant_like(x, 0)))
     editor.set_input(member, index, editor.before(member).op("If", outer.inputs[0], **branches))
 
 
@@ -100,10 +101,9 @@ def _loop(node: ir.Node, _: Context) -> Decision:
             start = nodes.required(node, 2 + slot)
             editor.replace(body.inputs[2 + slot], start)
             editor.replace(node.outputs[slot], start)
-        for slot in reversed(range(carried)):
-            if slot not in kept:
-                body.inputs.pop(2 + slot)
-        inputs = [*node.inputs[:2], *(node.inputs[2 + slot] for slot in kept if slot < carried)]
+        still_carried = [2 + slot for slot in kept if slot < carried]
+        editor.set_inputs(body, [body.inputs[index] for index in (0, 1, *still_carried)])
+        inputs = [node.inputs[index] for index in (0, 1, *still_carried)]
         bodies.rebuild(editor, node, inputs, kept)
 
     return Selection((node,), apply)
@@ -128,7 +128,7 @@ class InlineFunctions(Optimizer):
         if reason := _why_not_inlined(model, calls):
             yield Declined(calls[0], reason)
         else:
-            yield Selection(tuple(calls), _inline)
+            yield Selection(tuple(calls), Editor.inline_functions)
 
 
 def _why_not_inlined(model: ir.Model, calls: list[ir.Node]) -> str | None:
@@ -144,23 +144,10 @@ def _why_not_inlined(model: ir.Model, calls: list[ir.Node]) -> str | None:
         key = node.op_identifier()
         if key in model.functions and key not in sizes:
             sizes[key] = float("inf")  # what a recursive call finds
-            if depth < 100:
+            if depth < _MAX_CALL_DEPTH:
                 sizes[key] = sum(size(inner, depth + 1) for inner in nodes.walk(model.functions[key].graph))
         return sizes.get(key, 1)
 
     if sum(size(call, 0) for call in calls) > limits.MAX_NODES:
         return f"the inlined model would be past the limit of {limits.MAX_NODES:,} nodes"
     return None
-
-
-def _inline(editor: Editor) -> None:
-    from onnx_ir.passes.common import InlinePass
-
-    model = editor.model
-    own_domains = {function.domain for function in model.functions.values()}
-    InlinePass()(model)
-    model.functions.clear()
-    for domain in own_domains - {node.domain for node in nodes.walk(model.graph)} - {""}:
-        model.opset_imports.pop(domain, None)
-    normalize.normalize(model)
-    editor.restart()

@@ -15,7 +15,9 @@ from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection
 
-_SAMPLE, _DIGEST = "onnxfit.sample", "onnxfit.digest"
+_SAMPLE = "sample"
+_DIGEST = "whole"
+_SAMPLE_ELEMENTS = 256
 
 
 class MergeDuplicates(Optimizer):
@@ -76,15 +78,15 @@ def _equal_weights(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value]]:
 
 
 def _digest(kind: str, value: ir.Value) -> bytes:
-    cache = value.meta.data
+    cache = values.reading(value).digests
     if kind not in cache:
         held = np.asarray(values.array(value))
         if held.nbytes <= tensors.SMALL_BYTES:
             cache[_SAMPLE] = cache[_DIGEST] = held.tobytes()
         else:
-            data = held.flat[:256] if kind == _SAMPLE else np.ascontiguousarray(held).reshape(-1)
+            data = held.flat[:_SAMPLE_ELEMENTS] if kind == _SAMPLE else np.ascontiguousarray(held).reshape(-1)
             cache[kind] = hashlib.sha256(data.view(np.uint8).data).digest()
-    return bytes(cache[kind])
+    return cache[kind]
 
 
 def _signature(node: ir.Node) -> Hashable | None:

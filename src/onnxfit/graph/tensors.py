@@ -94,7 +94,7 @@ def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if isinstance(tensor, ir.ExternalTensor):
         return reopened(tensor)
     if isinstance(tensor, SparseWeight):
-        return SparseWeight(tensor.proto)
+        return type(tensor)(tensor.proto)
     if tensor.dtype is ir.DataType.STRING:
         return ir.StringTensor(tensor.numpy())
     if isinstance(tensor, ir.LazyTensor):

@@ -1,21 +1,52 @@
 """What is known about a value: its type, its dims, its contents and who reads it.
 
 `value.shape` stays as the model declared it. Inferred facts live in `value.meta`, so a wrong or
-stale declaration never feeds a rewrite.
+stale declaration never feeds a rewrite. They belong to the one value that they were found for: a
+clone starts without any.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field
 from typing import cast
 
 import onnx_ir as ir
 
-from onnxfit.graph import tensors
+from onnxfit.graph import internals, tensors
 from onnxfit.graph.dims import STAND_IN_LENGTH, Dims, nominal
 from onnxfit.graph.tensors import Array
 
-_DIMS, _CONTENTS, _ARRAY = "onnxfit.dims", "onnxfit.contents", "onnxfit.array"
+_FACTS = "onnxfit.facts"
+_STAND_IN_RANK = 2
+_STAND_IN_BITS = 32
+
+
+@dataclass(slots=True)
+class Reading:
+    """What has been read from one tensor, so that it is not read again."""
+
+    tensor: ir.TensorProtocol
+    array: Array | None = None
+    digests: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Facts:
+    owner: ir.Value
+    dims: Dims | None = None
+    contents: Array | None = None
+    reading: Reading | None = None
+
+    def __deepcopy__(self, _: object) -> None:
+        """A deep clone gets none, and does not copy the graph through `owner`."""
+
+
+def _facts(value: ir.Value) -> _Facts:
+    facts: _Facts | None = value.meta.data.get(_FACTS)
+    if facts is None or facts.owner is not value:  # `clone()` copies `meta`
+        facts = value.meta.data[_FACTS] = _Facts(value)
+    return facts
 
 
 def name(value: ir.Value) -> str:
@@ -28,7 +59,7 @@ def dtype(value: ir.Value | None) -> ir.DataType | None:
 
 
 def dims(value: ir.Value | None) -> Dims | None:
-    return None if value is None else value.meta.data.get(_DIMS)
+    return None if value is None else _facts(value).dims
 
 
 def rank(value: ir.Value | None) -> int | None:
@@ -44,24 +75,25 @@ def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
 def nominal_shape(value: ir.Value) -> tuple[int, ...]:
     """The shape with a stand-in for each dynamic length."""
     if (known := dims(value)) is None:
-        return (STAND_IN_LENGTH,) * 2
+        return (STAND_IN_LENGTH,) * _STAND_IN_RANK
     return tuple(map(nominal, known))
 
 
 def nominal_bytes(value: ir.Value) -> int:
     kind = dtype(value)
-    bits = 32 if kind in (None, ir.DataType.STRING, ir.DataType.UNDEFINED) else kind.bitwidth
+    bits = _STAND_IN_BITS if kind in (None, ir.DataType.STRING, ir.DataType.UNDEFINED) else kind.bitwidth
     return (math.prod(nominal_shape(value)) * bits + 7) // 8
 
 
 def contents(value: ir.Value | None) -> Array | None:
     """The elements of a short integer tensor, as an object array of ints and symbols."""
-    return None if value is None else value.meta.data.get(_CONTENTS)
+    return None if value is None else _facts(value).contents
 
 
 def record(value: ir.Value, known: Dims | None, elements: Array | None = None) -> None:
-    facts = value.meta.data
-    facts[_DIMS], facts[_CONTENTS] = known, elements
+    facts = _facts(value)
+    facts.dims = known
+    facts.contents = elements
 
 
 def tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -73,14 +105,25 @@ def is_constant(value: ir.Value | None) -> bool:
     return tensor(value) is not None
 
 
+def reading(constant: ir.Value) -> Reading:
+    """It starts afresh when the constant is given another tensor."""
+    facts = _facts(constant)
+    held = constant.const_value
+    assert held is not None
+    if facts.reading is None or facts.reading.tensor is not held:
+        facts.reading = Reading(held)
+    return facts.reading
+
+
 def array(value: ir.Value | None) -> Array | None:
-    if value is None or (held := tensor(value)) is None:
+    if value is None or not is_constant(value):
         return None
-    if (cached := value.meta.data.get(_ARRAY)) is not None:
-        return cast("Array", cached)
-    result = tensors.read(held)
+    read = reading(value)
+    if read.array is not None:
+        return read.array
+    result = tensors.read(read.tensor)
     if result.nbytes <= tensors.SMALL_BYTES:
-        value.meta.data[_ARRAY] = result
+        read.array = result
     return result
 
 
@@ -90,15 +133,14 @@ def integers(value: ir.Value | None) -> list[int] | None:
 
 def scalar(value: ir.Value | None) -> float | None:
     """The one element of a constant, whatever its rank."""
-    if not is_constant(value) or math.prod(static_shape(value) or ()) != 1:
+    if (stored := tensor(value)) is None or stored.size != 1:
         return None
     return None if (held := array(value)) is None else held.item()
 
 
 def use_count(value: ir.Value) -> int:
     """Reads by nodes, plus one if it is a graph output."""
-    # Value.uses() copies the list, which is quadratic for a constant that thousands of nodes share.
-    return len(value._uses) + value.is_graph_output()
+    return len(internals.uses(value)) + value.is_graph_output()
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:

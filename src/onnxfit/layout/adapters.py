@@ -71,6 +71,7 @@ def recorded(model: ir.Model) -> list[Adapter]:
         raise ModelError(f"the model's metadata entry '{METADATA_KEY}' is damaged; remove it") from error
 
 
-def record(model: ir.Model, adapters: Sequence[Adapter]) -> None:
+def metadata(model: ir.Model, adapters: Sequence[Adapter]) -> dict[str, str]:
+    """The model's record, with these steps after its own."""
     steps = [asdict(adapter) for adapter in (*recorded(model), *adapters)]
-    model.metadata_props[METADATA_KEY] = json.dumps({"format_version": FORMAT_VERSION, "steps": steps})
+    return {METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, "steps": steps})}

@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dims
 from onnxfit.layout import detection
-from onnxfit.layout.adapters import Adapter, record, recorded
+from onnxfit.layout.adapters import Adapter, metadata, recorded
 from onnxfit.layout.detection import NCHW, NHWC
 from onnxfit.ops import families, permutations
 from onnxfit.ops.permutations import Perm
@@ -20,6 +21,7 @@ from onnxfit.rewrite.editor import Editor
 
 ALL = ""
 
+_SMALLEST_STD = 1e-30
 _SPELLINGS = {
     **dict.fromkeys(("nchw", "chw", "ncw", "ncl", "ncdhw", "channels_first"), NCHW),
     **dict.fromkeys(("nhwc", "hwc", "nwc", "nlc", "ndhwc", "channels_last"), NHWC),
@@ -33,8 +35,8 @@ def parse_layout(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Request:
-    """Layouts are by name, or under ALL."""
+class Interface:
+    """The interface that is asked for. Layouts are by name, or under ALL."""
 
     input_layout: Mapping[str, str] = field(default_factory=dict)
     output_layout: Mapping[str, str] = field(default_factory=dict)
@@ -49,9 +51,13 @@ class Request:
         return bool(self.uint8 or self.mean or self.std or self.bgr)
 
 
-def plan(model: ir.Model, request: Request) -> list[Adapter]:
+Request = Interface
+
+
+def plan(model: ir.Model, request: Interface) -> list[Adapter]:
     """What has to change. Empty if the model already has the interface asked for."""
-    inputs, outputs = nodes.fed_inputs(model.graph), list(dict.fromkeys(model.graph.outputs))
+    inputs = nodes.fed_inputs(model.graph)
+    outputs = list(dict.fromkeys(model.graph.outputs))
     for kind, names, among in (
         ("input", request.input_layout, inputs),
         ("output", request.output_layout, outputs),
@@ -74,10 +80,12 @@ def plan(model: ir.Model, request: Request) -> list[Adapter]:
 
 
 def _images(
-    candidates: Sequence[ir.Value], wanted: Mapping[str, str], request: Request, is_input: bool
+    candidates: Sequence[ir.Value], wanted: Mapping[str, str], request: Interface, is_input: bool
 ) -> list[tuple[ir.Value, str]]:
     """The tensors that the request applies to, each with its present layout."""
-    kind, found, undecided = "input" if is_input else "output", [], []
+    kind = "input" if is_input else "output"
+    found = []
+    undecided = []
     for value in candidates:
         name = values.name(value)
         if name not in wanted and ALL not in wanted:
@@ -106,8 +114,15 @@ def _images(
     return found
 
 
+def _image_dims(image: ir.Value) -> Dims:
+    known = values.dims(image)
+    assert known is not None
+    return known
+
+
 def _turned(value: ir.Value, layout: str, wanted: Mapping[str, str], is_output: bool) -> Adapter:
-    name, rank = values.name(value), values.rank(value) or 0
+    name = values.name(value)
+    rank = len(_image_dims(value))
     target = wanted.get(name) or wanted.get(ALL) or layout
     if target == layout:
         return Adapter(name, is_output)
@@ -115,8 +130,8 @@ def _turned(value: ir.Value, layout: str, wanted: Mapping[str, str], is_output: 
     return Adapter(name, is_output, perm)
 
 
-def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Request, earlier: list[Adapter]) -> Adapter:
-    known = values.dims(value) or ()
+def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Interface, earlier: list[Adapter]) -> Adapter:
+    known = _image_dims(value)
     axis = 1 if layout == NCHW else len(known) - 1
     channels = known[axis]
     for flag, numbers in (("--mean", request.mean), ("--std", request.std)):
@@ -124,7 +139,7 @@ def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Reques
             raise UsageError(f"{flag} has {len(numbers)} values, but input '{value.name}' has {channels} channels")
         if not all(map(math.isfinite, numbers)):
             raise UsageError(f"{flag} has a value that is not finite")
-    if any(abs(number) < 1e-30 for number in request.std):
+    if any(abs(number) < _SMALLEST_STD for number in request.std):
         raise UsageError("--std has a zero, and pixels are divided by it")
     if request.bgr and channels != 3:
         raise UsageError(f"--bgr needs 3 channels, but input '{value.name}' does not have 3")
@@ -148,8 +163,8 @@ def apply(editor: Editor, adapters: Sequence[Adapter]) -> None:
         if value.is_graph_input() and value.is_graph_output():  # one name, so one layout and type for both
             raise UsageError(f"'{value.name}' is an output as well as an input, so one cannot change without the other")
         (_adapt_output if adapter.is_output else _adapt_input)(editor, value, adapter)
+    editor.tag(editor.model, metadata(editor.model, adapters))
     editor.finish()
-    record(editor.model, adapters)
     editor.restart()
 
 
@@ -161,15 +176,19 @@ def _permuted_shape(shape: ir.Shape | None, perm: Perm | None) -> ir.Shape | Non
 
 def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
     """The reordering of channels goes last, where the first Conv can take it whatever the padding."""
-    uses, real, rank = value.uses(), values.dtype(value), values.rank(value) or 0
-    value.shape = _permuted_shape(value.shape, adapter.perm)
-    if adapter.uint8:
-        value.type = ir.TensorType(ir.DataType.UINT8)
+    uses = value.uses()
+    real = values.dtype(value)
+    rank = len(_image_dims(value))
+    kind = ir.TensorType(ir.DataType.UINT8) if adapter.uint8 else value.type
+    editor.declare(value, kind, _permuted_shape(value.shape, adapter.perm))
     editor.restart()
     editor.after(value, editor.model.graph)
-    x = build.transpose(editor, value, permutations.inverse(adapter.perm or ()))
-    if adapter.uint8:
-        x = editor.op("Cast", x, to=int(real or 0))
+    x = value
+    if adapter.uint8:  # first, since TensorRT and others take uint8 only straight into a Cast
+        assert real is not None
+        x = editor.op("Cast", x, to=int(real))
+    if adapter.perm is not None:
+        x = build.transpose(editor, x, permutations.inverse(adapter.perm))
     for op, numbers in (("Sub", adapter.mean), ("Div", adapter.std)):
         if numbers:
             x = editor.op(
@@ -184,11 +203,7 @@ def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
 
 
 def _adapt_output(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
-    graph = editor.model.graph
-    turned = build.transpose(editor.at_end(graph), value, adapter.perm or ())
-    value.name, turned.name = editor.names.fresh("result"), value.name
-    turned.type, turned.shape = value.type, _permuted_shape(value.shape, adapter.perm)
-    turned.doc_string = value.doc_string
-    for index, output in enumerate(graph.outputs):
-        if output is value:
-            graph.outputs[index] = turned
+    assert adapter.perm is not None
+    turned = build.transpose(editor.at_end(editor.model.graph), value, adapter.perm)
+    editor.succeed(value, turned)
+    editor.declare(turned, value.type, _permuted_shape(value.shape, adapter.perm))

@@ -19,6 +19,8 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.shapes import infer
 
+_MAX_COPIED_WEIGHT_BYTES = 1 << 20
+
 
 class Place(NamedTuple):
     """A value as one graph sees it. A subgraph has its own place for each value that it captures."""
@@ -53,7 +55,7 @@ Site = Read | Returned | Captured | Written
 
 
 @dataclass(frozen=True)
-class Unit(Generic[Change]):
+class Flippable(Generic[Change]):
     """`flip` keeps the model correct by itself: it puts transforms around the other form, and returns them."""
 
     key: Hashable
@@ -63,11 +65,15 @@ class Unit(Generic[Change]):
     cost: float = 0
 
 
+Unit = Flippable
+
+
 class Units(Generic[Change]):
     """Finds the unit at a site of a model."""
 
     def __init__(self, transform: Transform[Change], context: Context) -> None:
-        self.transform, self.context = transform, context
+        self.transform = transform
+        self.context = context
         self._owner = {body: node for node in nodes.walk(context.model.graph) for body in nodes.bodies(node)}
 
     def runs(self, graph: ir.Graph) -> int:
@@ -76,7 +82,7 @@ class Units(Generic[Change]):
             return 1
         return infer.nominal_trips(owner) * self.runs(owner.graph)
 
-    def at(self, site: Site, change: Change) -> Unit[Change] | None:
+    def at(self, site: Site, change: Change) -> Flippable[Change] | None:
         if isinstance(site, Read) and not nodes.bodies(site.node):
             return self._op(site.node, site.index, change)
         if isinstance(site, Written) and site.place.value.graph is site.place.graph:
@@ -86,10 +92,11 @@ class Units(Generic[Change]):
         if not self.transform.crosses_subgraphs:
             return None
         crossings = _Crossings(cast("Transform[Perm]", self.transform), self._owner)
-        return cast("Unit[Change] | None", crossings.at(site, cast("Perm", change)))
+        return cast("Flippable[Change] | None", crossings.at(site, cast("Perm", change)))
 
-    def _op(self, node: ir.Node, index: int | None, change: Change) -> Unit[Change] | None:
-        graph, form = node.graph, self.transform.form(node, index, change, self.context)
+    def _op(self, node: ir.Node, index: int | None, change: Change) -> Flippable[Change] | None:
+        graph = node.graph
+        form = self.transform.form(node, index, change, self.context)
         if form is None or graph is None:
             return None
         ports: dict[Site, tuple[Place, Change]] = {}
@@ -97,15 +104,16 @@ class Units(Generic[Change]):
             value = nodes.required(node, position)
             if not weights.is_rearrangeable(value):
                 ports[Read(node, position)] = Place(value, graph), wanted
-            elif weights.is_shared(value) and values.nominal_bytes(weights.stored(value)) > 1 << 20:
+            elif weights.is_shared(value) and values.nominal_bytes(weights.stored(value)) > _MAX_COPIED_WEIGHT_BYTES:
                 return None
         for position, wanted in form.writes.items():
             place = Place(node.outputs[position], graph)
             ports[Written(place)] = place, wanted
-        return Unit(node, graph, ports, lambda editor: self._flip(editor, node, form), form.cost)
+        return Flippable(node, graph, ports, lambda editor: self._flip(editor, node, form), form.cost)
 
     def _flip(self, editor: Editor, node: ir.Node, form: Form[Change]) -> list[ir.Value]:
-        last, transform = form.replaces or node, self.transform
+        last = form.replaces or node
+        transform = self.transform
         editor.before(last)
         inputs = list(node.inputs)
         for position, change in form.reads.items():
@@ -125,9 +133,10 @@ class _Crossings:
     """Captured values, carried values, scan outputs and branch results change layout with their bodies."""
 
     def __init__(self, transform: Transform[Perm], owner: Mapping[ir.Graph, ir.Node]) -> None:
-        self._make, self._owner = transform.make, owner
+        self._make = transform.make
+        self._owner = owner
 
-    def at(self, site: Site, perm: Perm) -> Unit[Perm] | None:
+    def at(self, site: Site, perm: Perm) -> Flippable[Perm] | None:
         if isinstance(site, Captured):
             return self._capture(site.inner, perm)
         if isinstance(site, Read):
@@ -147,8 +156,9 @@ class _Crossings:
             return None
         return self._result(owner, graph.inputs.index(value) - 2, perm)
 
-    def _capture(self, inner: Place, perm: Perm) -> Unit[Perm] | None:
-        value, home = inner.value, inner.value.graph
+    def _capture(self, inner: Place, perm: Perm) -> Flippable[Perm] | None:
+        value = inner.value
+        home = value.graph
         if home is None or quantization.dq_of(value):
             return None
 
@@ -160,10 +170,13 @@ class _Crossings:
                 editor.set_input(reader, index, inside)
             return [outside, inside]
 
-        return Unit(inner, home, {Captured(inner): (Place(value, home), perm), Written(inner): (inner, perm)}, flip)
+        return Flippable(
+            inner, home, {Captured(inner): (Place(value, home), perm), Written(inner): (inner, perm)}, flip
+        )
 
-    def _result(self, node: ir.Node, slot: int, perm: Perm, from_inside: bool = False) -> Unit[Perm] | None:
-        graph, is_loop = node.graph, nodes.op(node) == "Loop"
+    def _result(self, node: ir.Node, slot: int, perm: Perm, from_inside: bool = False) -> Flippable[Perm] | None:
+        graph = node.graph
+        is_loop = nodes.op(node) == "Loop"
         if slot < 0 or graph is None or nodes.op(node) not in ("Loop", "If") or not infer.is_sound(node):
             return None
         carried = is_loop and slot < len(node.inputs) - 2
@@ -173,7 +186,8 @@ class _Crossings:
             inner = permutations.without(outer, [0])
             if outer[0] != 0:
                 return None
-        result, position = node.outputs[slot], slot + is_loop
+        result = node.outputs[slot]
+        position = slot + is_loop
         ports: dict[Site, tuple[Place, Perm]] = {Written(Place(result, graph)): (Place(result, graph), outer)}
         for body in nodes.bodies(node):
             ports[Returned(body, position)] = Place(body.outputs[position], body), inner
@@ -196,10 +210,11 @@ class _Crossings:
             editor.stale.add(node)
             return [*made, self._arrives_transposed(editor, result, graph, outer)]
 
-        return Unit((node, slot), graph, ports, flip)
+        return Flippable((node, slot), graph, ports, flip)
 
     def _arrives_transposed(self, editor: Editor, value: ir.Value, graph: ir.Graph, perm: Perm) -> ir.Value:
-        known = permutations.permuted(values.dims(value) or (), perm)
+        before = values.dims(value)
+        known = None if before is None else permutations.permuted(before, perm)
         return editor.reinterpret(
             value, known, lambda v: self._make(editor.after(v, graph), v, permutations.inverse(perm))
         )

@@ -19,6 +19,7 @@ from onnxfit.targets.target import Target
 
 UNNAMED = ""
 
+_IR_WITH_CONSTANTS = 4  # before it, every weight is an input too
 _LAYERS = families.CHANNELS_FIRST | {"Gemm", "MatMul", "LSTM", "GRU", "RNN", "LayerNormalization"}
 
 
@@ -40,21 +41,26 @@ def prepare(source: ModelSource, signature: Signature, notes: list[str] | None =
     model = load.load(source)
     if not normalize.understands(opset := normalize.default_opset(model)) and opset:
         notes.append(f"Opset {opset} is outside the range that onnxfit knows, so its ops were left as they are.")
-    keep = model.ir_version >= 4 if signature.keep_initializer_inputs is None else signature.keep_initializer_inputs
-    if not keep and (count := _freeze_listed_weights(model)):
+    keep = (
+        model.ir_version >= _IR_WITH_CONSTANTS
+        if signature.keep_initializer_inputs is None
+        else signature.keep_initializer_inputs
+    )
+    editor = Editor(model)
+    if not keep and (count := _freeze_listed_weights(editor)):
         notes.append(
             f"The model lists all {count} of its weights as inputs, as old exporters do. They were taken as "
             "constants; --keep-initializer-inputs keeps them as inputs."
         )
-    if model.ir_version < 4:
-        model.ir_version = 4
+    if model.ir_version < _IR_WITH_CONSTANTS:
+        model.ir_version = _IR_WITH_CONSTANTS
         notes.append("The IR version went from 3 to 4, the first in which a weight need not be an input.")
-    _pin(model, signature.shapes)
+    _pin(editor, signature.shapes)
     infer.infer_model(model)
     if signature.shapes:
         _check_pins(model)
     if signature.outputs:
-        _cut(model, signature.outputs)
+        _cut(editor, signature.outputs)
     return model
 
 
@@ -62,22 +68,21 @@ def context_for(model: ir.Model, target: Target) -> Context:
     return Context(model, target, evaluate, save.weight_bytes(model))
 
 
-def _freeze_listed_weights(model: ir.Model) -> int:
+def _freeze_listed_weights(editor: Editor) -> int:
+    model = editor.model
     graph = model.graph
     listed = [value for value in graph.initializers.values() if value.is_graph_input()]
-    if model.ir_version >= 4:
+    if model.ir_version >= _IR_WITH_CONSTANTS:
         has_layer_weight = any(nodes.op(n) in _LAYERS and i > 0 for value in listed for n, i in value.uses())
         if not has_layer_weight or graph.meta[normalize.STORED_WEIGHTS] > len(listed):
             return 0
-    for current in nodes.graphs(graph) if model.ir_version < 4 else [graph]:
-        fed = nodes.fed_inputs(current)
-        current.inputs.clear()
-        current.inputs.extend(fed)
+    for current in nodes.graphs(graph) if model.ir_version < _IR_WITH_CONSTANTS else [graph]:
+        editor.set_inputs(current, nodes.fed_inputs(current))
     return len(listed)
 
 
-def _pin(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    inputs = {values.name(value): value for value in nodes.fed_inputs(model.graph)}
+def _pin(editor: Editor, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    inputs = {values.name(value): value for value in nodes.fed_inputs(editor.model.graph)}
     for name, shape in shapes.items():
         if name != UNNAMED and name not in inputs:
             raise unknown_name("input", name, inputs)
@@ -90,7 +95,7 @@ def _pin(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for axis, (declared, wanted) in enumerate(zip(value.shape or (), shape)):
             if isinstance(declared, int) and declared >= 0 and declared != wanted:
                 raise UsageError(f"input '{value.name}' has the fixed length {declared} on axis {axis}, not {wanted}")
-        value.shape = ir.Shape(shape)
+        editor.declare(value, value.type, ir.Shape(shape))
 
 
 def _only_dynamic(inputs: list[ir.Value]) -> ir.Value:
@@ -113,9 +118,9 @@ def _check_pins(model: ir.Model) -> None:
         )
 
 
-def _cut(model: ir.Model, names: Sequence[str]) -> None:
+def _cut(editor: Editor, names: Sequence[str]) -> None:
     """Any value of the main graph can become an output. Inputs that are then unread go too."""
-    graph, editor = model.graph, Editor(model)
+    graph = editor.model.graph
     available = {values.name(value): value for node in graph for value in nodes.results(node)}
     available.update({values.name(value): value for value in graph.outputs})
     chosen = []
@@ -126,13 +131,9 @@ def _cut(model: ir.Model, names: Sequence[str]) -> None:
             if value.type is None or ((known := values.dims(value)) is None and value.shape is None):
                 raise UsageError(f"'{name}' cannot be an output: its type or rank is not known")
             if known is not None:
-                value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in known])
+                editor.declare(value, value.type, ir.Shape([dim if isinstance(dim, int) else None for dim in known]))
         chosen.append(value)
-    for value in graph.outputs:
-        editor.release(value)
-    graph.outputs.clear()
-    graph.outputs.extend(chosen)
+    editor.set_outputs(graph, chosen)
+    editor.remove_unread()
+    editor.set_inputs(graph, [value for value in graph.inputs if values.use_count(value) or value.is_initializer()])
     editor.finish()
-    for value in nodes.fed_inputs(graph):
-        if not values.use_count(value):
-            graph.inputs.remove(value)

@@ -3,53 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, tags, values
+from onnxfit.graph import nodes, tags
 from onnxfit.rewrite.editor import Editor
 
 
 def keep_outputs(editor: Editor, body: ir.Graph, kept: Sequence[int]) -> None:
-    for index in reversed(range(len(body.outputs))):
-        if index not in kept:
-            editor.release(body.outputs.pop(index))
+    editor.set_outputs(body, [body.outputs[index] for index in kept])
 
 
 def rebuild(editor: Editor, node: ir.Node, inputs: Sequence[ir.Value | None], kept: Sequence[int]) -> None:
     """Moves the node's bodies to a new node, which writes the kept outputs."""
-    attributes = dict(node.attributes)
-    node.attributes.clear()
-    rebuilt = editor.before(node).node(nodes.op(node), inputs, attributes, len(kept))
+    rebuilt = editor.before(node).node(nodes.op(node), inputs, editor.take_attributes(node), len(kept))
     if len(rebuilt.inputs) < len(inputs):  # a Loop's two optional inputs have to be spelled out
-        rebuilt.resize_inputs(len(inputs))
+        editor.set_input(rebuilt, len(inputs) - 1, None)
     for index, value in zip(kept, rebuilt.outputs):
         editor.replace(node.outputs[index], value)
 
 
 def new_loop_body(editor: Editor, name: str) -> ir.Graph:
     """It carries one idle number, since a Loop before opset 11 has to carry something."""
-    body = ir.Graph([], [], nodes=[], name=editor.names.fresh(name))
-    for stem, kind in (
-        ("step", ir.DataType.INT64),
-        ("proceed", ir.DataType.BOOL),
-        ("idle", ir.DataType.FLOAT),
-    ):
-        body.inputs.append(ir.Value(name=editor.names.fresh(stem), type=ir.TensorType(kind), shape=ir.Shape([])))
-        values.record(body.inputs[-1], ())
-    body.outputs.extend([editor.at_end(body).op("Identity", value) for value in body.inputs[1:]])
+    body = editor.new_graph(name)
+    editor.add_input(body, "step", ir.TensorType(ir.DataType.INT64), ())
+    proceed = editor.add_input(body, "proceed", ir.TensorType(ir.DataType.BOOL), ())
+    idle = editor.add_input(body, "idle", ir.TensorType(ir.DataType.FLOAT), ())
+    editor.add_output(body, proceed)
+    editor.add_output(body, idle)
     return body
 
 
+class LoopResults(NamedTuple):
+    carried: list[ir.Value]  # their last values
+    stacked: list[ir.Value]  # the scan outputs
+
+
+def loop(editor: Editor, body: ir.Graph, steps: ir.Value, carried: Sequence[ir.Value], tag: str) -> LoopResults:
+    """For a body from `new_loop_body`. `steps` is an int64 scalar."""
+    inputs = [steps, editor.constant(True), editor.constant(0, np.float32), *carried]
+    node = editor.node("Loop", inputs, {"body": body}, len(body.outputs) - 1)
+    editor.tag(node, {tags.LOOP: tag})
+    _idle, *results = node.outputs
+    return LoopResults(results[: len(carried)], results[len(carried) :])
+
+
 def new_loop(editor: Editor, body: ir.Graph, steps: int, carried: Sequence[ir.Value], tag: str) -> list[ir.Value]:
-    """For a body from `new_loop_body`. Returns the scan outputs."""
-    inputs = [
-        editor.constant(steps, np.int64),
-        editor.constant(True),
-        editor.constant(0, np.float32),
-        *carried,
-    ]
-    loop = editor.node("Loop", inputs, {"body": body}, len(body.outputs) - 1)
-    loop.metadata_props[tags.LOOP] = tag
-    return list(loop.outputs[1 + len(carried) :])
+    """A Loop of a fixed number of steps. Returns the scan outputs."""
+    return loop(editor, body, editor.constant(steps, np.int64), carried, tag).stacked

@@ -10,10 +10,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from onnxfit.graph import nodes, normalize, tags, tensors, values
+from onnxfit.graph import internals, nodes, normalize, tags, tensors, values
 from onnxfit.graph.dims import Dims
 from onnxfit.graph.names import Names
 from onnxfit.graph.tensors import Array
+from onnxfit.rewrite.journal import Journal
 from onnxfit.shapes import infer
 
 _FIRST_NAME = "onnxfit.first_name"
@@ -22,7 +23,8 @@ _FIRST_NAME = "onnxfit.first_name"
 class Editor:
     """Adds nodes at a cursor and redirects readers. What an edit leaves unread goes at `finish`.
 
-    A value never changes its meaning: a rewrite builds new values and calls `replace`.
+    A value never changes its meaning: a rewrite builds new values and calls `replace`. Every change goes
+    through the journal, so that the driver can take back an edit that the target refuses.
     """
 
     def __init__(self, model: ir.Model) -> None:
@@ -31,51 +33,60 @@ class Editor:
         self.names = Names(nodes.graphs(model.graph))
         self.graph = model.graph
         self.stale: set[ir.Node] = set()
+        self.journal = Journal()
+        # Counts the points that `undo` cannot go back past.
+        self.commits = 0
+        self.inlined_nodes = 0
         self._before: ir.Node | None = None
         self._tags: Mapping[str, str] = {}
         self._created: dict[ir.Node, None] = {}
         self._new_values: set[ir.Value] = set()
         self._maybe_unread: list[ir.Value] = []
+        self._unread_weights: list[ir.Value] = []
 
     @property
     def added(self) -> list[ir.Node]:
         """The nodes that this edit has added so far."""
         return list(self._created)
 
-    def restart(self) -> None:
-        """Catches up with changes that were made to the model from outside."""
-        self.names = Names(nodes.graphs(self.model.graph))
-        self.stale.clear()
-        infer.infer_model(self.model)
+    # The cursor
 
     def before(self, node: ir.Node) -> Editor:
         assert node.graph is not None
-        self.graph, self._before, self._tags = node.graph, node, tags.part(node)
-        return self
+        self.graph = node.graph
+        self._before = node
+        return self.tagging(tags.part(node))
 
     def at_end(self, graph: ir.Graph) -> Editor:
-        self.graph, self._before, self._tags = graph, None, {}
-        return self
+        self.graph = graph
+        self._before = None
+        return self.tagging({})
 
     def after(self, value: ir.Value, graph: ir.Graph) -> Editor:
         """The earliest place in `graph` where the value can be read."""
         producer = value.producer()
         if producer is None or producer.graph is not graph:
             following = next(iter(graph), None)
-        else:  # onnx-ir can insert after a node, but cannot say which node is next
-            following = graph._nodes._value_ids_to_boxes[id(producer)].next.value
+        else:
+            following = internals.next_node(producer)
         return self.at_end(graph) if following is None else self.before(following).tagging({})
 
     @contextmanager
     def keeping_cursor(self) -> Iterator[None]:
-        cursor = self.graph, self._before, self._tags
+        graph = self.graph
+        before = self._before
+        metadata = self._tags
         yield
-        self.graph, self._before, self._tags = cursor
+        self.graph = graph
+        self._before = before
+        self._tags = metadata
 
     def tagging(self, metadata: Mapping[str, str]) -> Editor:
         """Tags the nodes that are added until the cursor moves."""
         self._tags = metadata
         return self
+
+    # New nodes and constants
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """Adds a node with one output. `op_type` may carry a domain: `com.microsoft:QGemm`."""
@@ -91,10 +102,10 @@ class Editor:
         written = [ir.Value(name=self.names.fresh(op_type)) for _ in range(outputs)]
         attrs = [_attribute(name, value) for name, value in attributes.items() if value is not None]
         node = ir.Node(domain, op_type, operands, attrs, outputs=written, name=written[0].name)
-        if domain:
-            self.model.opset_imports.setdefault(domain, 1)
-        else:
+        if not domain:
             node.version = self.opset
+        elif domain not in self.model.opset_imports:
+            self.journal.set_entries(self.model.opset_imports, {**self.model.opset_imports, domain: 1})
         if self._tags:
             node.metadata_props.update(self._tags)
         self._new_values.update(written)
@@ -111,11 +122,11 @@ class Editor:
         return copy
 
     def adopt(self, node: ir.Node) -> None:
-        """Puts a node that is in no graph at the cursor."""
-        if self._before is None:
-            self.graph.append(node)
+        """Puts a node at the cursor as an added one. It may be in no graph, or in another."""
+        if node.graph is None:
+            self.journal.insert(node, self.graph, self._before)
         else:
-            self.graph.insert_before(self._before, node)
+            self.move(node)
         infer.infer_node(node)
         self._created[node] = None
         self._maybe_unread += node.outputs
@@ -132,7 +143,7 @@ class Editor:
 
     def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
         value = ir.Value(name=self.names.fresh("const"), const_value=tensor, type=ir.TensorType(tensor.dtype))
-        self.graph.initializers.add(value)
+        self.journal.add_weight(self.graph, value)
         infer.infer_constant(value)
         self._new_values.add(value)
         self._maybe_unread.append(value)
@@ -151,27 +162,22 @@ class Editor:
         shape = held[0].shape.numpy() if shape is None else shape
         return self.weight(tensors.derive(held, compute, dtype or held[0].dtype, shape))
 
+    # Who reads what
+
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
-        if index >= len(node.inputs):
-            node.resize_inputs(index + 1)
+        if (missing := index + 1 - len(node.inputs)) > 0:
+            self.journal.set_inputs(node, [*node.inputs, *[None] * missing])
         if (old := node.inputs[index]) is not None:
             self._maybe_unread.append(old)
-        node.replace_input_with(index, value)
+        self.journal.set_input(node, index, value)
         self.stale.add(node)
-
-    def set_output(self, graph: ir.Graph, index: int, value: ir.Value) -> None:
-        """Changes what a subgraph returns."""
-        if value.producer() is None or value.graph is not graph or value.is_graph_output():
-            value = self.at_end(graph).op("Identity", value)
-        self._maybe_unread.append(graph.outputs[index])
-        graph.outputs[index] = value
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Makes every reader of `old` read `new`, which must hold the same tensor and come earlier."""
         if old is new:
             return
         for reader, index in old.uses():
-            reader.replace_input_with(index, new)
+            self.journal.set_input(reader, index, new)
             self.stale.add(reader)
         self._maybe_unread.append(old)
         if old.is_graph_output():
@@ -189,72 +195,215 @@ class Editor:
 
         Its readers get `restore(value)`, which also takes over its name.
         """
-        graph, uses = value.graph, value.uses()
+        graph = value.graph
         assert graph is not None
-        name, value.name = value.name, self.names.fresh("carried")
-        declared, value.shape = value.shape, None
-        values.record(value, known)
+        uses = value.uses()
+        name = value.name
+        declared = value.shape
+        self.journal.assign(value, "name", self.names.fresh("carried"))
+        self.journal.assign(value, "shape", None)
+        self.journal.record(value, known)
         restored = restore(value)
-        restored.name, restored.shape = name, declared
+        self.journal.assign(restored, "name", name)
+        self.journal.assign(restored, "shape", declared)
         self._new_values.discard(restored)
         for reader, index in uses:
             self.set_input(reader, index, restored)
-        for index, output in enumerate(graph.outputs):
-            if output is value:
-                graph.outputs[index] = restored
+        self._return_instead(graph, value, restored)
         return restored
 
     def release(self, value: ir.Value) -> None:
         """Notes that a value may have lost its last reader."""
         self._maybe_unread.append(value)
 
-    def finish(self) -> list[ir.Node]:
-        """Ends an edit: removes what nothing reads, and returns the nodes that were added."""
+    # Graphs and their signatures
+
+    def new_graph(self, stem: str) -> ir.Graph:
+        """An empty subgraph, with the cursor in it. It joins the model as an attribute of a new node."""
+        graph = ir.Graph([], [], nodes=[], name=self.names.fresh(stem))
+        self.at_end(graph)
+        return graph
+
+    def add_input(self, graph: ir.Graph, stem: str, kind: ir.TypeProtocol | None, known: Dims | None) -> ir.Value:
+        """Of the dims, the fixed lengths are declared."""
+        shape = None if known is None else ir.Shape([dim if isinstance(dim, int) else None for dim in known])
+        value = ir.Value(name=self.names.fresh(stem), type=kind, shape=shape)
+        values.record(value, known)
+        self.journal.append(graph.inputs, value)
+        return value
+
+    def set_inputs(self, graph: ir.Graph, inputs: Sequence[ir.Value]) -> None:
+        """Those that are left out have to be weights, or unread by the end of the edit."""
+        self.journal.set_list(graph.inputs, inputs)
+
+    def add_output(self, graph: ir.Graph, value: ir.Value) -> None:
+        self.journal.append(graph.outputs, self._returnable(graph, value))
+
+    def set_output(self, graph: ir.Graph, index: int, value: ir.Value) -> None:
+        """Changes what a subgraph returns."""
+        self._maybe_unread.append(graph.outputs[index])
+        self.journal.set_item(graph.outputs, index, self._returnable(graph, value))
+
+    def set_outputs(self, graph: ir.Graph, outputs: Sequence[ir.Value]) -> None:
+        """They are returned as they are, so they have to be the graph's own."""
+        self._maybe_unread.extend(graph.outputs)
+        self.journal.set_list(graph.outputs, outputs)
+
+    def succeed(self, old: ir.Value, new: ir.Value) -> None:
+        """`new` takes the name, the declaration and the place among outputs of `old`, which keeps its readers."""
+        name = old.name
+        self.journal.assign(old, "name", self.names.fresh("result"))
+        self.journal.assign(new, "name", name)
+        self.journal.assign(new, "doc_string", old.doc_string)
+        self.declare(new, old.type, old.shape)
+        assert new.graph is not None
+        self._return_instead(new.graph, old, new)
+        self.stale.update(node for node in (old.producer(), new.producer()) if node is not None)
+
+    def declare(self, value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> None:
+        """What the file will say of the value. After a change to an input of the model, call `restart`."""
+        self.journal.assign(value, "type", kind)
+        self.journal.assign(value, "shape", shape)
+
+    def tag(self, owner: ir.Node | ir.Value | ir.Model, metadata: Mapping[str, str]) -> None:
+        if metadata:
+            self.journal.set_entries(owner.metadata_props, {**owner.metadata_props, **metadata})
+
+    def make_opaque(self, node: ir.Node, known: Dims | None) -> None:
+        """From now on passes take the node for an unknown op, whose output has these dims."""
+        self.journal.assign(node, "version", None)
+        self.journal.record(node.outputs[0], known)
+
+    # Moving
+
+    def move(self, node: ir.Node) -> None:
+        """Moves a node to the cursor. The caller answers for the order."""
+        self.journal.move(node, self.graph, self._before)
+
+    def move_weights(self, source: ir.Graph, weights: Sequence[ir.Value]) -> None:
+        """Moves initializers of `source` to the cursor's graph."""
+        moved = set(weights)
+        left = {name: value for name, value in source.initializers.items() if value not in moved}
+        self.journal.set_entries(source.initializers, left)
+        for value in weights:
+            self.journal.add_weight(self.graph, value)
+
+    def take_attributes(self, node: ir.Node) -> dict[str, ir.Attr]:
+        """For the node's successor. A subgraph can belong to one node only."""
+        attributes = dict(node.attributes)
+        self.journal.set_entries(node.attributes, {})
+        return attributes
+
+    def inline_functions(self) -> None:
+        """Replaces every call of a local function by its body. This cannot be undone."""
+        from onnx_ir.passes.common import InlinePass
+
+        model = self.model
+        own_domains = {function.domain for function in model.functions.values()}
+        InlinePass()(model)
+        model.functions.clear()
+        members = list(nodes.walk(model.graph))
+        for domain in own_domains - {node.domain for node in members} - {""}:
+            model.opset_imports.pop(domain, None)
+        self.inlined_nodes = len(members)
+        normalize.normalize(model)
+        self.restart()
+
+    # The end of an edit
+
+    def remove_unread(self) -> None:
+        """Removes the nodes that nothing reads. Weights wait for `finish`, so that `undo` keeps their order."""
         while self._maybe_unread:
             value = self._maybe_unread.pop()
-            if values.use_count(value) or value.is_graph_input() or (graph := value.graph) is None:
+            if values.use_count(value) or value.is_graph_input() or value.graph is None:
                 continue
             if (producer := value.producer()) is None:
-                del graph.initializers[values.name(value)]
+                self._unread_weights.append(value)
             elif not any(map(values.use_count, producer.outputs)):
-                graph.remove(producer)
-                self._detach(producer)
+                self._maybe_unread += nodes.reads(producer)
+                self.journal.drop_bodies(producer)
+                self.journal.remove(producer)
+                self.journal.set_inputs(producer, ())
+
+    def finish(self) -> list[ir.Node]:
+        """Ends an edit: removes what nothing reads, and returns the nodes that were added."""
+        self.remove_unread()
+        for value in self._unread_weights:
+            if value.graph is not None and not values.use_count(value):
+                del value.graph.initializers[values.name(value)]
         created = [node for node in self._created if node.graph is not None]
-        self._created.clear()
-        self._new_values.clear()
+        self._end_edit()
         return created
 
-    def _detach(self, node: ir.Node) -> None:
-        self.stale.discard(node)
-        for member in (node, *(inner for body in nodes.bodies(node) for inner in nodes.walk(body))):
-            self._maybe_unread += [v for v in nodes.present(member) if member is node or v.graph is not member.graph]
-            member.resize_inputs(0)
+    def undo(self) -> None:
+        """Ends an edit by taking back all of it."""
+        self.journal.undo()
+        self.stale.update(self.journal.touched)  # what was inferred from the edit has to be inferred again
+        self.at_end(self.model.graph)
+        self._end_edit()
 
-    def _replace_output(self, old: ir.Value, new: ir.Value) -> None:
-        graph, producer = old.graph, old.producer()
-        assert graph is not None
-        assert producer is not None
-        if new.producer() is None or new.graph is not graph or new.is_graph_output():
-            with self.keeping_cursor():
-                new = self.before(producer).op("Identity", new)
+    def restart(self) -> None:
+        """Catches up with changes that were made to the model from outside."""
+        self.names = Names(nodes.graphs(self.model.graph))
+        self.stale.clear()
+        self.commits += 1
+        infer.infer_model(self.model)
+
+    def _end_edit(self) -> None:
+        self.stale.difference_update(node for node in self.journal.touched if node.graph is None)
+        self.journal.clear()
+        self.commits += 1
+        self._created.clear()
+        self._new_values.clear()
+        self._maybe_unread.clear()
+        self._unread_weights.clear()
+
+    def _returnable(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
+        """Each output needs a node of its own in its graph."""
+        if _can_be_returned(graph, value):
+            return value
+        return self.at_end(graph).op("Identity", value)
+
+    def _return_instead(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
         for index, output in enumerate(graph.outputs):
             if output is old:
-                graph.outputs[index] = new
-        new.type, new.shape = old.type, old.shape
+                self.journal.set_item(graph.outputs, index, new)
+
+    def _replace_output(self, old: ir.Value, new: ir.Value) -> None:
+        graph = old.graph
+        producer = old.producer()
+        assert graph is not None
+        assert producer is not None
+        if not _can_be_returned(graph, new):
+            with self.keeping_cursor():
+                new = self.before(producer).op("Identity", new)
+        self._return_instead(graph, old, new)
+        self.declare(new, old.type, old.shape)
         self._hand_over_name(old, new)
 
     def _hand_over_name(self, old: ir.Value, new: ir.Value) -> None:
         """The tensor keeps the name that users know it by, and its node keeps its name and metadata."""
-        name, old.name = old.name, self.names.fresh("replaced")
-        new.name, new.doc_string = name, old.doc_string
-        new.metadata_props.update(old.metadata_props)
+        name = old.name
+        self.journal.assign(old, "name", self.names.fresh("replaced"))
+        self.journal.assign(new, "name", name)
+        self.journal.assign(new, "doc_string", old.doc_string)
+        if new.shape is None:
+            self.journal.assign(new, "shape", old.shape)
+        self.tag(new, old.metadata_props)
         self._new_values.discard(new)
-        before, after = old.producer(), new.producer()
+        before = old.producer()
+        after = new.producer()
         if after is not None:
             self.stale.add(after)
         if before is not None and after in self._created and after.op_type == before.op_type:
-            before.name, after.name = after.name, before.name
-            after.metadata_props.update({**before.metadata_props, **after.metadata_props})
+            node_name = before.name
+            self.journal.assign(before, "name", after.name)
+            self.journal.assign(after, "name", node_name)
+            self.tag(after, {**before.metadata_props, **after.metadata_props})
+
+
+def _can_be_returned(graph: ir.Graph, value: ir.Value) -> bool:
+    return value.producer() is not None and value.graph is graph and not value.is_graph_output()
 
 
 def _attribute(name: str, value: Any) -> ir.Attr:

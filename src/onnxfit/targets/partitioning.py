@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, tags, values
 from onnxfit.qdq import selectors
 from onnxfit.qdq.units import Unit, UnitGraph
-from onnxfit.targets.conditions import Refusal
+from onnxfit.targets.conditions import Objection
 from onnxfit.targets.target import Target
 
 HOST = "host"
@@ -48,7 +48,7 @@ class Placement:
 
     graph: UnitGraph
     parts: list[Part]
-    refused: dict[Unit, Refusal]
+    refused: dict[Unit, Objection]
 
     @property
     def partitions(self) -> list[Part]:
@@ -62,13 +62,13 @@ class Placement:
 
 def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Placement:
     units, rules = UnitGraph(graph, target.manager), target.partitioning
-    refused: dict[Unit, Refusal] = {}
+    refused: dict[Unit, Objection] = {}
     stopped: dict[Unit, ir.Node] = {}
     for unit in units.units:
         above = (stopped[producer] for producer in units.producers[unit] if producer in stopped)
         if (stop := unit.node if nodes.op(unit.node) in rules.stop_ops else next(above, None)) is not None:
             stopped[unit] = stop
-            refused[unit] = Refusal("stop op", f"{target.name} stops at {stop.op_type} '{nodes.label(stop)}'")
+            refused[unit] = Objection("stop op", f"{target.name} stops at {stop.op_type} '{nodes.label(stop)}'")
             continue
         found = [r for r in target.refusals(unit.node, unit.group) if not as_if_static or r.cause != "dynamic shape"]
         if found:
@@ -80,14 +80,14 @@ def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Pla
         lone = len(taken) == 1 and nodes.op(taken[0].node) in rules.trivial_ops
         if lone or sum(len(unit.nodes) for unit in taken) < rules.min_nodes:
             on_host += taken
-            refused.update(dict.fromkeys(taken, Refusal("trivial partition", "its partition is too small to pay")))
+            refused.update(dict.fromkeys(taken, Objection("trivial partition", "its partition is too small to pay")))
         elif taken:
             parts += [Part.of(HOST, on_host), Part.of(target.name, taken)]
             on_host = []
     return Placement(units, [part for part in (*parts, Part.of(HOST, on_host)) if part.units], refused)
 
 
-def _rounds(units: UnitGraph, refused: dict[Unit, Refusal]) -> list[tuple[list[Unit], list[Unit]]]:
+def _rounds(units: UnitGraph, refused: dict[Unit, Objection]) -> list[tuple[list[Unit], list[Unit]]]:
     """Each round takes every unit that it can. A refused one that waits for the open partition is deferred."""
     waiting = {unit: len(units.producers[unit]) for unit in units.units}
     deferred = [unit for unit in units.units if not waiting[unit]]

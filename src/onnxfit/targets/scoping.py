@@ -13,7 +13,7 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Exactness, Optimizer, Selection, Stage
 from onnxfit.targets import partitioning
 from onnxfit.targets.partitioning import Part
-from onnxfit.targets.target import Request, Target
+from onnxfit.targets.target import PassRequest, Target
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Scoped(Optimizer):
     """The inner optimizer's selection, intersected with the target's filter and with each partition."""
 
     inner: Optimizer
-    request: Request
+    request: PassRequest
     target: Target
 
     @property

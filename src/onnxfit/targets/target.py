@@ -13,7 +13,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.ops import families, permutations
 from onnxfit.qdq import selectors
 from onnxfit.qdq.groups import Group
-from onnxfit.targets.conditions import Conditions, Refusal, type_name
+from onnxfit.targets.conditions import Conditions, Objection, type_name
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Filter:
 
 
 @dataclass(frozen=True)
-class Request:
+class PassRequest:
     """One `[[optimizers]]` entry."""
 
     name: str
@@ -64,7 +64,7 @@ class Target:
     ops: Mapping[str, Conditions] = field(default_factory=dict)
     without_ops: tuple[str, ...] = ()
     partitioning: Partitioning = field(default_factory=Partitioning)
-    optimizers: tuple[Request, ...] = ()
+    optimizers: tuple[PassRequest, ...] = ()
 
     @property
     def channels_last(self) -> bool:
@@ -106,13 +106,13 @@ class Target:
         refusals = self.refusals(node, self.manager.group(node))
         return refusals[0].reason if refusals else None
 
-    def refusals(self, node: ir.Node, group: Group | None) -> list[Refusal]:
+    def refusals(self, node: ir.Node, group: Group | None) -> list[Objection]:
         """Every condition that the node fails, itself or in its bodies."""
         op = nodes.op(node)
         if node.op_type in ("QuantizeLinear", "DequantizeLinear") and not self.lists(op):
             op = node.op_type  # either domain
         if (conditions := self.conditions(op)) is None:
-            return [Refusal("op type", f"{self.name} has no {op.removeprefix(':')}")]
+            return [Objection("op type", f"{self.name} has no {op.removeprefix(':')}")]
         found = list(conditions.refusals(node, group))
         if found and op == "Transpose" and self.channels_last and meets_own_layout_change(node):
             found = [refusal for refusal in found if refusal.cause != "element type"]
@@ -120,7 +120,7 @@ class Target:
             if reason := self.refusal(member):
                 return [
                     *found,
-                    Refusal("subgraph", f"its body holds {member.op_type} '{nodes.label(member)}': {reason}"),
+                    Objection("subgraph", f"its body holds {member.op_type} '{nodes.label(member)}': {reason}"),
                 ]
         return found
 

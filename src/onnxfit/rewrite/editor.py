@@ -387,14 +387,14 @@ class Editor:
         self.journal.assign(old, "name", self.names.fresh("replaced"))
         self.journal.assign(new, "name", name)
         self.journal.assign(new, "doc_string", old.doc_string)
-        if new.shape is None:
-            self.journal.assign(new, "shape", old.shape)
         self.tag(new, old.metadata_props)
         self._new_values.discard(new)
         before = old.producer()
         after = new.producer()
         if after is not None:
             self.stale.add(after)
+            if new.shape is None and after.version:  # for an unknown op, inference would trust it
+                self.journal.assign(new, "shape", old.shape)
         if before is not None and after in self._created and after.op_type == before.op_type:
             node_name = before.name
             self.journal.assign(before, "name", after.name)

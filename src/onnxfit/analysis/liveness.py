@@ -8,10 +8,24 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfit.analysis.buffers import Buffers
-from onnxfit.graph import nodes
+from onnxfit.graph import nodes, values
 from onnxfit.qdq import quantization, selectors
 from onnxfit.qdq.units import Unit, UnitGraph
+
+
+class Buffers:
+    """On paper: every tensor has a buffer of its own, of its own size."""
+
+    def owner(self, value: ir.Value) -> ir.Value:
+        """The input whose buffer the value reuses, or else the value."""
+        return value
+
+    def size(self, value: ir.Value) -> int:
+        return values.nominal_bytes(value)
+
+    def scratch(self, unit: Unit) -> int:
+        """What the unit holds while it runs, beside its inputs and outputs."""
+        return 0
 
 
 @dataclass(frozen=True)

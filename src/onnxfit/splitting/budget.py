@@ -8,8 +8,8 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnxfit.analysis import cost, liveness, memory
-from onnxfit.analysis.buffers import Buffers, SessionBuffers
+from onnxfit.analysis import cost, cost_models, liveness, memory
+from onnxfit.analysis.cost_model import Bands
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, tags, values
 from onnxfit.quantities import format_bytes
@@ -75,7 +75,7 @@ def fit(editor: Editor, budget: Budget, notes: list[str]) -> tuple[list[SplitReg
         return [], None if budget.limit is None else Shortfall(memory.session_estimate(graph), cause)
     unsplit = memory.session_estimate(graph) if budget.use_loops else liveness.liveness(graph).peak
     staged = reductions.stage(editor, planner.row_map(graph))
-    search = Planner(graph, SessionBuffers() if budget.use_loops else Buffers(), budget.use_loops)
+    search = Planner(graph, cost_models.STOCK_SESSION if budget.use_loops else cost_models.PLAIN, budget.use_loops)
     chosen, shortfall = _choose(search, budget, _candidates(search, budget, editor, unsplit))
     if chosen.plan.choices:
         placing.reorder(graph, search.order)
@@ -113,7 +113,9 @@ def _candidates(search: Planner, budget: Budget, editor: Editor, unsplit: int) -
         else:
             own = sum(search.work.weight_bytes[layer.unit] for choice in plan.choices for layer in choice.region.layers)
             for enclosed in (False, True) if enclosure.can_enclose(editor) else (False,):
-                needs = memory.banded_session_bytes(plan.peak, own + enclosed * all_weights, enclosed=enclosed)
+                needs = cost_models.STOCK_SESSION.banded_bytes(
+                    Bands(plan.peak, plan.peak, own + enclosed * all_weights, enclosed)
+                )
                 found.append(_Candidate(plan, enclosed, math.ceil(budget.correction * needs)))
     return found
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.analysis import cost
-from onnxfit.analysis.buffers import Buffers
+from onnxfit.analysis.liveness import Buffers
 from onnxfit.graph import values
 from onnxfit.graph.tensors import Array
 from onnxfit.qdq.units import Unit

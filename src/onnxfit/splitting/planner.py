@@ -12,7 +12,7 @@ from fractions import Fraction
 import onnx_ir as ir
 
 from onnxfit.analysis import liveness
-from onnxfit.analysis.buffers import Buffers
+from onnxfit.analysis.liveness import Buffers
 from onnxfit.graph import nodes, values
 from onnxfit.splitting import options
 from onnxfit.splitting.options import Option, Unrolled, Work

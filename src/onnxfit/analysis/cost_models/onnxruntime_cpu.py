@@ -1,12 +1,19 @@
-"""The buffers that tensors take: on paper, and in a stock ONNX Runtime session on a CPU."""
+"""The costs of a stock ONNX Runtime session on an x86-64 CPU."""
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
+import operator
+from collections import defaultdict
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.analysis import liveness
+from onnxfit.analysis.cost_model import Bands, CostModel, TimeCosts
+from onnxfit.analysis.liveness import Liveness
+from onnxfit.graph import nodes, tags, values
 from onnxfit.ops import families, parameters, windows
 from onnxfit.qdq import quantization
 from onnxfit.qdq.groups import Group
@@ -20,24 +27,34 @@ _INTEGER_KERNELS = families.RESHAPING | {
 }
 # Float convolutions run on channels in blocks of 8, or of 16 with AVX-512.
 _CHANNEL_BLOCK = 16
+# What a stock session holds for each byte of its live peak. Its arena fragments, more so around Loops,
+# and outside an enclosing Loop it keeps the first run's tensors beside the block that later runs use.
+_PLAIN_FACTOR, _BANDED_FACTOR, _ENCLOSED_FACTOR = 2.0, 2.6, 1.8
+_SESSION_BASE = 1 << 19
+# For each byte of a weight inside a subgraph, of which a session keeps the stored form as well.
+_BODY_WEIGHT_FACTOR = 1.3
 
 
-class Buffers:
-    """On paper: every tensor has a buffer of its own, of its own size."""
+class OnnxRuntimeCpu(CostModel):
+    time = TimeCosts(split_overhead=1.0)
+    gains_from_enclosure = True
+    is_measurable = True
 
-    def owner(self, value: ir.Value) -> ir.Value:
-        """The input whose buffer the value reuses, or else the value."""
-        return value
+    def run_bytes(self, graph: ir.Graph) -> int:
+        """What a stock session adds to its process by running the model."""
+        body = tags.enclosed(graph)
+        run = liveness.liveness(graph if body is None else body, buffers=self)
+        if not any(tags.LOOP in node.metadata_props for node in graph):
+            return math.ceil(_PLAIN_FACTOR * _peak_with_kept_buffers(run)) + _SESSION_BASE
+        stored = sum(values.nominal_bytes(v) for inner in nodes.graphs(graph)[1:] for v in inner.initializers.values())
+        has_bands = any(unit.node.metadata_props.get(tags.LOOP) == tags.BANDS for unit in run.units)
+        peak = run.peak if has_bands else _peak_with_kept_buffers(run)
+        return self.banded_bytes(Bands(peak, peak, stored, is_enclosed=body is not None))
 
-    def size(self, value: ir.Value) -> int:
-        return values.nominal_bytes(value)
+    def banded_bytes(self, bands: Bands) -> int:
+        factor = _ENCLOSED_FACTOR if bands.is_enclosed else _BANDED_FACTOR
+        return math.ceil(factor * bands.live_peak + _BODY_WEIGHT_FACTOR * bands.body_weights) + _SESSION_BASE
 
-    def scratch(self, unit: Unit) -> int:
-        """What the unit holds while it runs, beside its inputs and outputs."""
-        return 0
-
-
-class SessionBuffers(Buffers):
     def owner(self, value: ir.Value) -> ir.Value:
         if (producer := value.producer()) is None or value.is_graph_output():
             return value
@@ -77,6 +94,19 @@ class SessionBuffers(Buffers):
         freed = self.size(x) if values.use_count(x) == 1 and x.producer() is not None else 0
         before = plain_in * (self.size(x) - (self.size(y) if freed else 0))
         return max(0, min(before, self.size(x)), plain_out * (values.nominal_bytes(y) - freed))
+
+
+def _peak_with_kept_buffers(run: Liveness) -> int:
+    """A freed buffer stays allocated until the next tensor of the same shape takes it."""
+    freed: defaultdict[object, list[int]] = defaultdict(list)
+    changes = [0] * (len(run.live) + 2)
+    for value, (first, last) in run.spans.items():
+        ends = freed[values.dtype(value), values.dims(value)]
+        if earlier := bisect.bisect_left(ends, first):
+            changes[ends.pop(earlier - 1) + 1] += run.sizes[value]
+            changes[first] -= run.sizes[value]
+        bisect.insort(ends, last)
+    return max(map(operator.add, run.live, itertools.accumulate(changes)), default=0)
 
 
 def _is_blocked_conv(node: ir.Node | None) -> bool:

@@ -1,0 +1,63 @@
+"""What a runtime's memory and time cost. A target's profile names the model that holds for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfit.analysis import liveness
+
+
+@dataclass(frozen=True)
+class FormCosts:
+    """What it costs to give an op another op as its form, as a share of one Transpose of its tensor."""
+
+    # A norm and two layers together stay under 2, so that they give way to the pair of Transposes around them.
+    # The six layers of a transformer block stay over 1, so that they do not give way to a single one.
+    layer: float = 0.25
+    layer_norm: float = 0.75
+    batch_norm: float = 0.5
+    resize: float = 1.0
+
+
+@dataclass(frozen=True)
+class TimeCosts:
+    """Time is counted in multiply-adds."""
+
+    per_byte: float = 1.5
+    per_node: float = 60_000
+    # For each run of neighbouring elements that a Gather copies.
+    per_pick: float = 100
+    # The share of a split's copies and extra nodes that is really paid. An accelerator compiles most of them away.
+    split_overhead: float = 0.05
+
+
+@dataclass(frozen=True)
+class Bands:
+    """What the memory of a run depends on, once it has Loops over bands."""
+
+    live_peak: int
+    # The most that is alive outside the Loops, without what they return.
+    outer_peak: int
+    body_weights: int
+    is_enclosed: bool
+
+
+class CostModel(liveness.Buffers):
+    """On paper: nodes run in the file's order, and every tensor has a buffer of its own size while it is needed."""
+
+    forms = FormCosts()
+    time = TimeCosts()
+    # Whether a model takes less memory inside a Loop of one step, and with its shapes hidden.
+    gains_from_enclosure = False
+    # Whether `run_bytes` can be checked by running the model here.
+    is_measurable = False
+
+    def run_bytes(self, graph: ir.Graph) -> int:
+        """The memory that a budget is about."""
+        return liveness.liveness(graph, buffers=self).peak
+
+    def banded_bytes(self, bands: Bands) -> int:
+        """The same, for a plan that is not written yet."""
+        return bands.live_peak

@@ -1,0 +1,28 @@
+"""The cost models that a profile's `cost_model` can name."""
+
+from typing import Protocol
+
+from onnxfit.analysis.cost_model import CostModel
+from onnxfit.analysis.cost_models.onnxruntime_cpu import OnnxRuntimeCpu
+
+PLAIN = CostModel()
+STOCK_SESSION = OnnxRuntimeCpu()
+
+BY_NAME: dict[str, CostModel] = {"plain": PLAIN, "onnxruntime-cpu": STOCK_SESSION}
+
+
+class Priced(Protocol):
+    """A target, as far as its costs go."""
+
+    @property
+    def cost_model(self) -> str: ...
+
+    @property
+    def loops(self) -> bool: ...
+
+
+def of(target: Priced) -> CostModel:
+    """A profile that names none means a stock ONNX Runtime session if it takes Loops, and an accelerator if not."""
+    if target.cost_model:
+        return BY_NAME[target.cost_model]
+    return STOCK_SESSION if target.loops else PLAIN

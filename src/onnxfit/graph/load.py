@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -13,23 +12,29 @@ from google.protobuf.message import DecodeError
 
 from onnxfit import limits
 from onnxfit.errors import ModelError
-from onnxfit.graph import nodes, normalize, tensors
+from onnxfit.graph import disguises, nodes, normalize, tensors
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 
-# (offset, magic bytes, what the file then is)
+
+class _Format(NamedTuple):
+    offset: int
+    magic: bytes
+    description: str
+
+
 _OTHER_FORMATS = (
-    (0, b"version https://git-lfs", "a Git LFS pointer, not the model; fetch the model with 'git lfs pull'"),
-    (4, b"TFL3", "a TFLite model; convert it to ONNX first, for example with tf2onnx"),
-    (4, b"ORTM", "in ONNX Runtime's .ort format; pass the .onnx file that it was made from"),
-    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras checkpoint; export it to ONNX first"),
-    (0, b"\x89HDF", "an HDF5 file, such as a Keras model; export it to ONNX first"),
-    (0, b"\x1f\x8b", "gzip-compressed; unpack it first"),
-    (0, b"GGUF", "a GGUF model, not an ONNX model"),
-    (0, b"<!DOCTYPE", "a web page, not a model; download the raw file"),
-    (0, b"<!doctype", "a web page, not a model; download the raw file"),
+    _Format(0, b"version https://git-lfs", "a Git LFS pointer, not the model; fetch the model with 'git lfs pull'"),
+    _Format(4, b"TFL3", "a TFLite model; convert it to ONNX first, for example with tf2onnx"),
+    _Format(4, b"ORTM", "in ONNX Runtime's .ort format; pass the .onnx file that it was made from"),
+    _Format(0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras checkpoint; export it to ONNX first"),
+    _Format(0, b"\x89HDF", "an HDF5 file, such as a Keras model; export it to ONNX first"),
+    _Format(0, b"\x1f\x8b", "gzip-compressed; unpack it first"),
+    _Format(0, b"GGUF", "a GGUF model, not an ONNX model"),
+    _Format(0, b"<!DOCTYPE", "a web page, not a model; download the raw file"),
+    _Format(0, b"<!doctype", "a web page, not a model; download the raw file"),
 )
 
 
@@ -42,7 +47,7 @@ def load(source: ModelSource) -> ir.Model:
         proto.CopyFrom(source)
         model = _deserialize(proto, None)
     elif isinstance(source, str | os.PathLike):
-        model = _deserialize(_read(Path(source)), Path(source).absolute().parent)
+        model = _deserialize(_read(Path(source)), Path(source).absolute())
     else:
         raise ModelError(f"expected a path, onnx.ModelProto or onnx_ir.Model, not {type(source).__name__}")
     normalize.normalize(model)
@@ -83,76 +88,90 @@ def _parse_text(path: Path) -> onnx.ModelProto:
         raise ModelError(f"{path} is not valid ONNX text: {' '.join(str(detail).split())[:300]}") from error
 
 
-def _deserialize(proto: onnx.ModelProto, folder: Path | None) -> ir.Model:
+def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError("the model has no graph or no opset; it is truncated, or is not an ONNX model")
     if proto.training_info:
         raise ModelError("the model holds training graphs, which would be lost; export it for inference")
-    sparse = _set_sparse_weights_aside(proto)
+    _check_size(proto.graph)
+    for graph in disguises.graphs_of(proto.graph):
+        _let_inputs_keep_their_types(graph)
+    disguises.hide_maps(proto)
     try:
+        sparse = disguises.set_sparse_aside(proto)
         model = ir.serde.deserialize_model(proto)
-    except (ir.serde.SerdeError, ValueError) as error:
+    except (ir.serde.SerdeError, ValueError, IndexError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise ModelError(f"the model is malformed: {str(cause)[:300]}") from error
-    for tensor in _stored_tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            _locate(tensor, folder)
-    for graph in nodes.graphs(model.graph) if sparse else ():
-        for name in sparse.keys() & graph.initializers.keys():
-            graph.initializers[name].const_value = sparse[name]
+    _locate_all(model, path)
+    disguises.fill_placeholders(model, sparse)
     return model
 
 
-def _set_sparse_weights_aside(proto: onnx.ModelProto) -> dict[str, tensors.SparseWeight]:
-    """Leaves a dense placeholder for each. This one walk of the proto also enforces the size limits."""
-    sparse = {}
+def _check_size(root: onnx.GraphProto) -> None:
+    """Refuses a model past the limits before any time goes into reading it."""
     count = 0
-    pending = [(proto.graph, 0)]
+    pending = [(root, 0)]
     while pending:
         graph, depth = pending.pop()
         count += len(graph.node)
         normalize.check_size(count, depth)
-        stored = [(weight.values.name, weight) for weight in graph.sparse_initializer]
-        for node in list(graph.node):
-            for attr in node.attribute:
-                if attr.type == onnx.AttributeProto.GRAPH:
-                    pending.append((attr.g, depth + 1))
-                elif attr.type == onnx.AttributeProto.SPARSE_TENSOR and node.op_type == "Constant":
-                    stored.append((node.output[0], attr.sparse_tensor))
-                    graph.node.remove(node)
-        for name, weight in stored:
-            sparse[name] = tensors.SparseWeight(weight)
-            graph.initializer.add(name=name, data_type=weight.values.data_type, dims=weight.dims)
-    return sparse
+        pending += [(attr.g, depth + 1) for node in graph.node for attr in node.attribute if attr.HasField("g")]
 
 
-def _stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+def _let_inputs_keep_their_types(graph: onnx.GraphProto) -> None:
+    """onnx-ir keeps the last description of a value, but runtimes go by what an input itself declares."""
+    declared = {info.name: info.type for info in graph.input if info.HasField("type")}
+    for info in (*graph.output, *graph.value_info):
+        if info.name in declared:
+            info.type.CopyFrom(declared[info.name])
+
+
+def _locate_all(model: ir.Model, path: Path | None) -> None:
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in nodes.graphs(root):
-            yield from graph.initializers.tensors()
+            for value in graph.initializers.values():
+                if isinstance(value.const_value, ir.ExternalTensor):
+                    value.const_value = _located(value.const_value, path)
             for node in graph:
-                for attr in node.attributes.data.values():
-                    if attr.type is ir.AttributeType.TENSOR and attr.value is not None:
-                        yield attr.value
+                for attr in list(node.attributes.values()):
+                    if isinstance(attr.value, ir.ExternalTensor):
+                        node.attributes[attr.name] = ir.AttrTensor(attr.name, _located(attr.value, path))
 
 
-def _locate(tensor: ir.ExternalTensor, folder: Path | None) -> None:
-    if folder is None:
+def _located(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.ExternalTensor:
+    """The tensor at the place where its file really is."""
+    if model_path is None:
         raise ModelError("the ModelProto refers to external data that is not loaded; pass the model's path")
-    path = folder / tensor.location
-    if not path.resolve().is_relative_to(folder.resolve()):
+    path = Path(os.path.realpath(model_path.parent / tensor.location))
+    # In a model hub's cache, the model and its data are both links into one other folder.
+    allowed = (model_path.parent.resolve(), model_path.resolve().parent)
+    folder = next((candidate for candidate in allowed if path.is_relative_to(candidate)), None)
+    if folder is None:
         raise ModelError(f"external data '{tensor.location}' lies outside the model's folder; copy it there")
     if not path.is_file():
-        raise ModelError(f"external data file '{tensor.location}' is missing; it belongs in {folder}")
-    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise ModelError(f"external data file '{tensor.location}' is missing; it belongs in {model_path.parent}")
+    start = 0 if tensor.offset is None else tensor.offset
+    if path.stat().st_size < start + tensor.nbytes:
         raise ModelError(f"external data file '{tensor.location}' is truncated: '{tensor.name}' is cut off")
-    tensor.base_dir = folder
+    located = ir.ExternalTensor(
+        path.relative_to(folder).as_posix(),
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=tensor.name,
+        doc_string=tensor.doc_string,
+        metadata_props=tensor.metadata_props,
+        base_dir=folder,
+    )
     try:
-        tensors.read(tensor)  # maps the file without reading it, and applies onnx-ir's own path rules
+        tensors.read(located)  # maps the file without reading it, and applies onnx-ir's own path rules
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read external data '{tensor.location}': {error}") from error
+    return located
 
 
 def _copy(source: ir.Model) -> ir.Model:

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from onnxfit.graph import values
 
-_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+_GRAPH = ir.AttributeType.GRAPH
+_GRAPHS = ir.AttributeType.GRAPHS
 
 
 def op(node: ir.Node) -> str:

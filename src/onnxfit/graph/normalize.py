@@ -1,7 +1,7 @@
 """Checks a loaded model and brings it to the one form that every pass assumes.
 
-Nodes are sorted, constants are initializers, names are unique across all graphs, and
-`node.version` is set on exactly the ops whose meaning is known.
+Nodes are sorted, constants are initializers, and `node.version` is set on exactly the ops whose meaning is
+known. Names are unique across all graphs, but for the inputs and outputs of the bodies of unknown ops.
 """
 
 from __future__ import annotations
@@ -91,7 +91,8 @@ def _check_tree(root: ir.Graph) -> None:
 def _lift_constant(node: ir.Node, graph: ir.Graph) -> None:
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise ModelError(f"Constant '{nodes.label(node)}' is malformed: it needs one value and one output")
-    (attr,), (old,) = node.attributes.values(), node.outputs
+    (attr,) = node.attributes.values()
+    (old,) = node.outputs
     if attr.name == "value":
         tensor = tensors.stand_in(attr.value)
     elif attr.name in _PLAIN_CONSTANTS:
@@ -153,16 +154,25 @@ def _is_sorted(graph: ir.Graph, defined: set[ir.Value]) -> bool:
 def _make_names_unique(all_graphs: list[ir.Graph]) -> None:
     """Sibling subgraphs may reuse names, which would clash once one is inlined."""
     names = Names(all_graphs)
+    fixed = _named_by_contract(all_graphs)
     seen: set[str] = set()
     node_names: Counter[str] = Counter()
     for graph in all_graphs:
         written = [value for node in graph for value in nodes.results(node)]
         for value in dict.fromkeys([*graph.inputs, *graph.initializers.values(), *written]):
-            if value.name in seen:
+            if value.name in seen and value not in fixed:
                 value.name = names.fresh(values.name(value))
             seen.add(values.name(value))
+        if graph is all_graphs[0]:
+            seen.update(map(values.name, fixed))
         for node in graph:
             if node.name:
                 node_names[node.name] += 1
                 if node_names[node.name] > 1:
                     node.name = names.fresh(node.name)
+
+
+def _named_by_contract(all_graphs: list[ir.Graph]) -> set[ir.Value]:
+    """An unknown op may find its body's inputs and outputs by name, as BeamSearch and GreedySearch do."""
+    bodies = (body for graph in all_graphs for node in graph if not node.version for body in nodes.bodies(node))
+    return {value for body in bodies for value in (*body.inputs, *body.outputs)}

@@ -13,10 +13,13 @@ import onnx_ir as ir
 
 from onnxfit import files, limits
 from onnxfit.errors import UsageError
-from onnxfit.graph import nodes, tensors, values
+from onnxfit.graph import disguises, nodes, tensors, values
 from onnxfit.graph.load import TEXT_SUFFIXES
 
 _PAGE = 4096
+_WORD = 16
+# Runtimes map a tensor of this size, which needs it to start on a page.
+_MAPPED_BYTES = 1 << 20
 _ROOM_FOR_NODES = 128 << 20
 
 
@@ -57,7 +60,7 @@ def save(model: ir.Model, path: Path, spare: frozenset[Path] = frozenset()) -> N
 
     `spare` holds files that another model still needs; the data file then takes another name.
     """
-    path = path.resolve()
+    path = _destination(model, path)
     files.check_writable(path)
     with files.staged(path.parent, path.name) as folder:
         stored = write(model, folder / path.name, _data_name(path, spare))
@@ -65,6 +68,13 @@ def save(model: ir.Model, path: Path, spare: frozenset[Path] = frozenset()) -> N
         tensor.base_dir = path.parent
         if value.const_value is not None and tensors.is_on_disk(value.const_value):
             value.const_value = tensor
+
+
+def _destination(model: ir.Model, path: Path) -> Path:
+    """A link is written through, unless a reader would then look for the data in the wrong folder."""
+    as_named = path.parent.resolve() / path.name
+    real = path.resolve()
+    return as_named if real.parent != as_named.parent and needs_data_file(model) else real
 
 
 def write(model: ir.Model, path: Path, data_name: str) -> dict[ir.Value, ir.ExternalTensor]:
@@ -87,14 +97,12 @@ def write(model: ir.Model, path: Path, data_name: str) -> dict[ir.Value, ir.Exte
 
 def _data_name(path: Path, spare: frozenset[Path]) -> str:
     names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
-    return next(name for name in names if path.with_name(name) not in spare)
+    return next(name for name in names if path.with_name(name).resolve() not in spare)
 
 
 def _append(file: BinaryIO, tensor: ir.TensorProtocol, location: str, name: str) -> ir.ExternalTensor:
-    if tensor.nbytes >= 1 << 20:  # runtimes map large tensors, which needs aligned offsets
-        file.write(bytes(-file.tell() % _PAGE))
-    else:
-        file.write(bytes(-file.tell() % 16))
+    alignment = _PAGE if tensor.nbytes >= _MAPPED_BYTES else _WORD
+    file.write(bytes(-file.tell() % alignment))
     offset = file.tell()
     if isinstance(tensor, ir.ExternalTensor):
         tensor.tofile(file)
@@ -120,24 +128,18 @@ def _serialize(model: ir.Model) -> onnx.ModelProto:
     sparse = {value: t for value, t in weights(model).items() if isinstance(t, tensors.SparseWeight)}
     with _swapped({value: ir.tensor([0]) for value in sparse}):
         proto = ir.serde.serialize_model(model)
-    by_name = {value.name: tensor.proto for value, tensor in sparse.items()}
     informative = {  # an initializer states its own type and shape, and a known op's type goes without saying
         value.name
         for node in nodes.walk(model.graph)
         for value in node.outputs
         if value.shape is not None or not node.version or value.doc_string or value.metadata_props
     }
-    pending = [proto.graph]
-    while pending:
-        graph = pending.pop()
+    for graph in disguises.graphs_of(proto.graph):
         described = [info for info in graph.value_info if info.name in informative]
         del graph.value_info[:]
         graph.value_info.extend(described)
-        for tensor in [tensor for tensor in graph.initializer if tensor.name in by_name]:
-            graph.sparse_initializer.append(by_name[tensor.name])
-            graph.sparse_initializer[-1].values.name = tensor.name
-            graph.initializer.remove(tensor)
-        pending += [a.g for node in graph.node for a in node.attribute if a.type == onnx.AttributeProto.GRAPH]
+    disguises.restore_sparse(proto, {values.name(value): tensor for value, tensor in sparse.items()})
+    disguises.restore_maps(proto)
     return proto
 
 

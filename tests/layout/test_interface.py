@@ -87,7 +87,7 @@ def test_camera_frames(padded, bgr):
         "bgr": bgr,
     }
     result = onnxfit.optimize(plain(padded), **options)
-    assert ops(result) == ["Transpose", "Cast", *["Sub"] * padded, "Conv"]
+    assert ops(result) == ["Cast", "Transpose", *["Sub"] * padded, "Conv"]
     assert result.report.verification.status == "verified"
     rgb = np.random.default_rng(0).integers(0, 256, (1, 5, 7, 3), np.uint8)
     scaled = ((rgb - np.float32([124, 116, 104])) / np.float32([58, 57, 59])).transpose(0, 3, 1, 2)

@@ -43,7 +43,7 @@ def _reshapes(node: ir.Node, context: Context) -> Decision:
     x, after = nodes.required(inner), values.dims(node.outputs[0])
     if after is not None and values.dims(x) == after:
         return Selection.bypassing(node, x)
-    if after is not None and build.reshape_operand(values.dims(x), after) is not None and context.can_write("Reshape"):
+    if after is not None and build.can_reshape(values.dims(x), after) and context.can_write("Reshape"):
         return Selection.replacing(node, lambda editor: build.reshape(editor, x, after))
     if nodes.op(node) == "Reshape":
         target = shape_rules.shape_operand(node.inputs[1]) or [None]

@@ -48,11 +48,18 @@ def _padded(node: ir.Node, _: Context) -> Decision:
             nodes.attribute(node, "dilations", [1])
         ) != {1}:
             return Declined(pad, "a window would lie wholly in the padding")
+        if not _is_never_empty_image(x):
+            return Declined(pad, "the image may be empty, and a pool takes that only once it is padded")
     if op == "AveragePool":
         if any(own) and not nodes.attribute(node, "count_include_pad"):
             return Declined(pad, "the pool leaves its own padding out of the average")
         changed["count_include_pad"] = 1
     return Selection.replacing(node, lambda editor: editor.copy(node, [x, *node.inputs[1:]], **changed).outputs)
+
+
+def _is_never_empty_image(value: ir.Value) -> bool:
+    known = values.dims(value)
+    return known is not None and all(map(symbolic.never_zero, known[2:]))
 
 
 def _is_never_negative(value: ir.Value) -> bool:
@@ -112,10 +119,7 @@ def _between_reshapes(node: ir.Node, context: Context) -> Decision:
     if values.dtype(x) is not ir.DataType.FLOAT or not context.can_write("Gemm", "Reshape"):
         return Declined(matmul, "it is not float32, or the target does not take Gemm")
     rows = symbolic.product(before[:-1])
-    if (
-        build.reshape_operand(before, (rows, weight[0])) is None
-        or build.reshape_operand((rows, weight[1]), end) is None
-    ):
+    if not build.can_reshape(before, (rows, weight[0])) or not build.can_reshape((rows, weight[1]), end):
         return Declined(matmul, "no constant shape restores its batch axes")
 
     def write(editor: Editor) -> ir.Value:

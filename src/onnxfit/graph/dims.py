@@ -53,7 +53,7 @@ class Atom:
     from_data: bool = field(default=False, compare=False, repr=False)
     may_be_negative: bool = field(default=False, compare=False, repr=False)
     depth: int = field(default=0, compare=False, repr=False)
-    never_zero: bool = field(default=False, compare=False, repr=False)
+    least: int | None = field(default=0, compare=False, repr=False)
 
 
 class Term(NamedTuple):
@@ -96,12 +96,12 @@ Dim: TypeAlias = int | Symbol
 Dims: TypeAlias = tuple[Dim, ...]
 
 
-def input_dim(name: str, axis: int, about: int | None = None, *, never_zero: bool = False) -> Symbol:
+def input_dim(name: str, axis: int, about: int | None = None, *, least: int = 0) -> Symbol:
     """Each input axis is its own unknown: exporters give one name to axes that differ in length.
 
-    `never_zero` is for an axis on which the model fails if it is empty.
+    The model fails wherever the axis is shorter than `least`.
     """
-    return symbol_of(replace(_axis_atom(Kind.INPUT, Axis(name, axis), about), never_zero=never_zero))
+    return symbol_of(replace(_axis_atom(Kind.INPUT, Axis(name, axis), about), least=least))
 
 
 def unknown_dim(name: str, axis: int, about: int | None = None) -> Symbol:
@@ -221,10 +221,7 @@ def never_zero(dim: Dim) -> bool:
     """True only if that is proven."""
     if isinstance(dim, int):
         return dim != 0
-    return never_negative(dim - 1) or (
-        all(factor > 0 and not any(atom.may_be_negative for atom in atoms) for atoms, factor in dim.terms)
-        and any(all(map(_is_positive, term.atoms)) for term in dim.terms)
-    )
+    return _least(dim) > 0 or never_negative(dim - 1)
 
 
 def substitute(dim: Dim, lengths: Mapping[Axis, Dim]) -> Dim:
@@ -284,9 +281,10 @@ def _function(kind: Kind, *arguments: Dim) -> Symbol:
     from_data = any(map(depends_on_data, arguments))
     key = _digest(kind.name, arguments)
     depth = 1 + max(map(_depth, arguments))
+    least = _least_of_function(kind, arguments, is_natural)
     if depth > _MAX_DEPTH:
-        return symbol_of(Atom(key, Kind.OPAQUE, about, None, (), from_data, not is_natural))
-    return symbol_of(Atom(key, kind, about, None, arguments, from_data, not is_natural, depth))
+        return symbol_of(Atom(key, Kind.OPAQUE, about, None, (), from_data, not is_natural, least=least))
+    return symbol_of(Atom(key, kind, about, None, arguments, from_data, not is_natural, depth=depth, least=least))
 
 
 def _lower_bounds(dim: Dim) -> Iterable[Dim]:
@@ -304,10 +302,34 @@ def _lower_bounds(dim: Dim) -> Iterable[Dim]:
             yield rest * divisor + (atom.arguments[0] - remainder) * factor + (divisor - 1)
 
 
-def _is_positive(atom: Atom) -> bool:
-    if atom.kind in (Kind.BROADCAST, Kind.MINIMUM):
-        return all(never_negative(argument) and never_zero(argument) for argument in atom.arguments)
-    return atom.never_zero
+def _least(dim: Dim) -> float:
+    """A bound from below, from those of the atoms."""
+    total = 0.0
+    for atoms, factor in terms_of(dim):
+        bounds = [_least_of_atom(atom) for atom in atoms]
+        if atoms and (factor < 0 or (len(atoms) > 1 and min(bounds) < 0)):
+            return -math.inf
+        total += factor * math.prod(bounds)
+    return total
+
+
+def _least_of_atom(atom: Atom) -> float:
+    if atom.least is None or (atom.kind is Kind.OPAQUE and atom.may_be_negative):
+        return -math.inf
+    return atom.least
+
+
+def _least_of_function(kind: Kind, arguments: Dims, is_natural: bool) -> int | None:
+    bounds = [_least(argument) for argument in arguments]
+    if kind is not Kind.FLOOR:
+        bound = max(bounds) if kind is Kind.MAXIMUM else min(bounds)
+    elif isinstance(divisor := arguments[1], int) and math.isfinite(bounds[0]):
+        bound = bounds[0] // divisor
+    else:
+        bound = -math.inf
+    if is_natural:
+        bound = max(bound, 0)
+    return int(bound) if math.isfinite(bound) else None
 
 
 def _is_never_one(length: Dim) -> bool:

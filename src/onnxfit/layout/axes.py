@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxfit.ops import reshapes
 from onnxfit.ops.permutations import Perm
 
 
@@ -15,6 +14,3 @@ def with_axes(perm: Perm, added: Sequence[int]) -> Perm:
     for axis in sorted(added):
         result.insert(axis, axis)
     return tuple(result)
-
-
-through_reshape = reshapes.carried_permutation

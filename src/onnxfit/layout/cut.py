@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.layout.forms import Change
-from onnxfit.layout.region import Plan, Region
+from onnxfit.layout.region import Cut, CutRegion
 from onnxfit.layout.transforms import Reshapes, Transform, Transposes
 from onnxfit.layout.units import Place, Units
 from onnxfit.qdq import integers, propagation, quantization, selectors
@@ -38,7 +39,9 @@ class CutReshapes(Optimizer):
 
 
 def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
-    units, manager = Units(transform, context), selectors.tolerant()
+    units = Units(transform, context)
+    manager = selectors.tolerant()
+    visits: Counter[Place] = Counter()
     searched: set[tuple[Place, Change]] = set()
     for node in list(nodes.walk(graph)):
         if node.graph is None or (change := transform.change_made_by(node)) is None:
@@ -46,19 +49,19 @@ def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> 
         x = nodes.required(node)
         if (Place(x, node.graph), change) in searched or quantization.is_weight(x):
             continue
-        region = Region(units, manager, node)
-        searched.update((place, change) for place, (change, _) in region.members.items())
-        if (plan := region.plan()) is not None:
-            yield Selection(tuple(plan.transforms), partial(_apply, transform, plan))
+        region = CutRegion(units, manager, node, visits)
+        searched.update((place, standing.change) for place, standing in region.members.items())
+        if (cut := region.cut()) is not None:
+            yield Selection(tuple(cut.transforms), partial(_apply, transform, cut))
 
 
-def _apply(transform: Transform[Change], plan: Plan[Change], editor: Editor) -> None:
+def _apply(transform: Transform[Change], cut: Cut[Change], editor: Editor) -> None:
     # Captures name the values that they carry, so they go before any op replaces one.
-    flips = sorted(plan.flips, key=lambda unit: not isinstance(unit.key, Place))
+    flips = sorted(cut.flips, key=lambda unit: not isinstance(unit.key, Place))
     made = [value.producer() for unit in flips for value in unit.flip(editor)]
-    candidates = dict.fromkeys(node for node in (*plan.transforms, *made) if node is not None)
+    candidates = dict.fromkeys(node for node in (*cut.transforms, *made) if node is not None)
     left = transform.settle(editor, [node for node in candidates if transform.change_made_by(node) is not None])
-    for node in left if plan.wraps_integers else ():
+    for node in left if cut.wraps_integers else ():
         q = integers.witness(node.outputs[0]) if values.dtype(node.outputs[0]) in quantization.NARROW else None
         if q is not None and (on := quantization.sound_grid(q)) is not None and values.use_count(node.outputs[0]):
             editor.replace_node(node, propagation.wrapped(editor.before(node), node, on, q.domain))

@@ -159,7 +159,7 @@ def _layer_norm(entry: Entry) -> Form[Perm] | None:
         return None
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
-        return build.layer_norm(editor, x, moved, nodes.attribute(node, "epsilon", 1e-5))
+        return build.layer_norm(editor, x, moved, nodes.attribute(node, "epsilon", 1e-5), mean_as_conv=True)
 
     cost = _LAYER_NORM_COST * values.nominal_bytes(node.outputs[0])
     return forms.same_rank(entry, write, range(len(nodes.present(node))), cost)

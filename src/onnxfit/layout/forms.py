@@ -11,7 +11,9 @@ from typing import Generic, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dim, Dims
 from onnxfit.ops import families, maps, parameters, permutations, reshapes
 from onnxfit.ops.index_map import IndexMap, Labels
 from onnxfit.ops.permutations import Perm, permuted
@@ -19,6 +21,7 @@ from onnxfit.qdq import quantization
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
+from onnxfit.shapes import nonempty
 
 Change = TypeVar("Change", bound=Hashable)
 Inputs: TypeAlias = Sequence[ir.Value | None]
@@ -250,12 +253,25 @@ def _reshape(entry: Entry) -> Form[Perm] | None:
     if incoming is None or outgoing is None:
         return None
     target = permuted(after, outgoing)
-    if build.reshape_operand(permuted(before, incoming), target) is not None:
+    if build.can_reshape(permuted(before, incoming), target):
         return Form({0: incoming}, {0: outgoing}, lambda editor, x: build.reshape(editor, first(x), target))
     operand = values.contents(nodes.operand(node, 1))
     if operand is None or 0 in operand.tolist():  # a 0 copies the length at its own position
         return None
+    if not nodes.attribute(node, "allowzero") and _loses_empty_inputs(before, operand.tolist(), incoming, outgoing):
+        return None
     return Form({0: incoming}, {0: outgoing}, lambda e, x: e.copy(node, [x[0], _reordered(e, x[1], outgoing)]).outputs)
+
+
+def _loses_empty_inputs(before: Dims, asked: Sequence[Dim], incoming: Perm, outgoing: Perm) -> bool:
+    """A dynamic length of 0 copies too. Whether that could give 0 before the change, and may not after it."""
+    for position, axis in enumerate(outgoing):
+        length = asked[axis]
+        worked = axis < len(before) and not symbolic.never_zero(length) and not symbolic.never_zero(before[axis])
+        is_same = incoming[position : position + 1] == (axis,)
+        if worked and not is_same and not nonempty.zero_is_copied(length, permuted(before, incoming), position):
+            return True
+    return False
 
 
 def _transpose(entry: Entry) -> Form[Perm] | None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import enum
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.layout.forms import Change
-from onnxfit.layout.units import Captured, Place, Read, Returned, Site, Unit, Units, Written
+from onnxfit.layout.units import Captured, Flippable, Place, Read, Returned, Site, Units, Written
 from onnxfit.mincut import SINK, SOURCE, Network
 from onnxfit.qdq import integers, quantization, selectors
 
@@ -18,78 +20,141 @@ from onnxfit.qdq import integers, quantization, selectors
 _BYTE = 1 << 32
 # How much worse a transform is on a tensor that the target would not take it on.
 _ON_THE_CPU = 64
+# Where many different permutations meet, each region would span the whole graph again. So once a tensor has been
+# in several regions it is worn, and a region grows from only a few worn tensors: those nearest to its seed.
+_WORN_AFTER = 6
+_WORN_PER_REGION = 8
+
+
+class Side(enum.Enum):
+    """Of the cut: the form that the seed reads, or the one that it writes."""
+
+    SOURCE = SOURCE
+    SINK = SINK
+
+    @property
+    def other(self) -> Side:
+        return Side.SINK if self is Side.SOURCE else Side.SOURCE
+
+
+@dataclass(frozen=True, slots=True)
+class Standing(Generic[Change]):
+    """The side that a value is on, and the change that takes it to the other."""
+
+    change: Change
+    side: Side
+
+
+class Contact(NamedTuple):
+    """Where a value is written or read."""
+
+    site: Site
+    place: Place
 
 
 @dataclass
-class Tensor(Generic[Change]):
+class Net(Generic[Change]):
     """Values that hold the same data in one of two forms, and the transforms between them."""
 
-    members: dict[Place, tuple[Change, bool]]  # the change to the other form, and the side
+    members: dict[Place, Standing[Change]]
     transforms: list[ir.Node] = field(default_factory=list)
-    sites: list[tuple[Site, Place]] = field(default_factory=list)
+    contacts: list[Contact] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Plan(Generic[Change]):
-    flips: list[Unit[Change]]
+class Movable(Generic[Change]):
+    """A unit, the side that it is on, and what it costs to move it to the other."""
+
+    unit: Flippable[Change]
+    side: Side
+    cost: int
+
+
+@dataclass(frozen=True)
+class Cut(Generic[Change]):
+    flips: list[Flippable[Change]]
     transforms: list[ir.Node]
     wraps_integers: bool
 
 
-class Region(Generic[Change]):
-    def __init__(self, units: Units[Change], manager: selectors.SelectorManager, seed: ir.Node) -> None:
-        self._units, self._transform, self._manager = units, units.transform, manager
-        self.tensors: list[Tensor[Change]] = []
-        self.members: dict[Place, tuple[Change, bool]] = {}
-        self._flexible: dict[Hashable, tuple[Unit[Change], bool, int]] = {}
+class CutRegion(Generic[Change]):
+    def __init__(
+        self, units: Units[Change], manager: selectors.SelectorManager, seed: ir.Node, visits: Counter[Place]
+    ) -> None:
+        """`visits` counts the regions that each tensor has been in, and gains this one."""
+        self._units = units
+        self._transform = units.transform
+        self._manager = manager
+        self.nets: list[Net[Change]] = []
+        self.members: dict[Place, Standing[Change]] = {}
+        self._movable: dict[Hashable, Movable[Change]] = {}
         self._owner: dict[Site, Hashable] = {}
         change = self._transform.change_made_by(seed)
         assert change is not None
         assert seed.graph is not None
-        self._add(self._tensor(Place(nodes.required(seed), seed.graph), change, False))
-        for tensor in self.tensors:
-            for site, place in tensor.sites:
-                if site not in self._owner and (unit := units.at(site, tensor.members[place][0])) is not None:
-                    self._admit(unit, site, tensor.members[place][1])
+        self._add(self._net(Place(nodes.required(seed), seed.graph), change, Side.SOURCE))
+        self._grow(visits)
 
-    def _add(self, tensor: Tensor[Change]) -> None:
-        self.tensors.append(tensor)
-        self.members.update(tensor.members)
+    def _grow(self, visits: Counter[Place]) -> None:
+        worn = 0
+        for net in self.nets:
+            root = next(iter(net.members))
+            if visits[root] >= _WORN_AFTER:
+                worn += 1
+                if worn > _WORN_PER_REGION:
+                    continue
+            visits[root] += 1
+            for site, place in net.contacts:
+                standing = net.members[place]
+                if site not in self._owner and (unit := self._units.at(site, standing.change)) is not None:
+                    self._admit(unit, site, standing.side)
 
-    def _tensor(self, place: Place, change: Change, side: bool) -> Tensor[Change]:
-        transform, (value, graph) = self._transform, place
+    def _add(self, net: Net[Change]) -> None:
+        self.nets.append(net)
+        self.members.update(net.members)
+
+    def _net(self, place: Place, change: Change, side: Side) -> Net[Change]:
+        transform = self._transform
+        value, graph = place
         while (producer := value.producer()) is not None and producer.graph is graph:
             made = transform.change_made_by(producer)
             if made is None or transform.undoing(made, nodes.required(producer)) != change:
                 break
-            value, change, side = nodes.required(producer), made, not side
-        queue = [Place(value, graph)]
-        tensor = Tensor({queue[0]: (change, side)}, sites=[(Written(queue[0]), queue[0])])
+            value = nodes.required(producer)
+            change = made
+            side = side.other
+        root = Place(value, graph)
+        net = Net({root: Standing(change, side)}, contacts=[Contact(Written(root), root)])
+        queue = [root]
         for member in queue:
-            change, side = tensor.members[member]
+            standing = net.members[member]
             for reader, index in member.value.uses():
                 if reader.graph is not graph:
                     if reader.graph is not None and member.value.graph is graph:
-                        tensor.sites.append((Captured(Place(member.value, reader.graph)), member))
-                elif index == 0 and transform.change_made_by(reader) == change:
-                    tensor.transforms.append(reader)
+                        net.contacts.append(Contact(Captured(Place(member.value, reader.graph)), member))
+                elif index == 0 and transform.change_made_by(reader) == standing.change:
+                    net.transforms.append(reader)
                     queue.append(Place(reader.outputs[0], graph))
-                    tensor.members[queue[-1]] = transform.undoing(change, member.value), not side
+                    back = transform.undoing(standing.change, member.value)
+                    net.members[queue[-1]] = Standing(back, standing.side.other)
                 else:
-                    tensor.sites.append((Read(reader, index), member))
+                    net.contacts.append(Contact(Read(reader, index), member))
             if member.value.is_graph_output() and member.value.graph is graph:
-                tensor.sites += [(Returned(graph, i), member) for i, v in enumerate(graph.outputs) if v is member.value]
-        return tensor
+                positions = (index for index, output in enumerate(graph.outputs) if output is member.value)
+                net.contacts += [Contact(Returned(graph, index), member) for index in positions]
+        return net
 
-    def _admit(self, unit: Unit[Change], entry: Site, side: bool) -> None:
+    def _admit(self, unit: Flippable[Change], entry: Site, side: Side) -> None:
         """A unit that would need one value in two forms stays fixed."""
-        if unit.key in self._flexible or entry not in unit.ports:
+        if unit.key in self._movable or entry not in unit.ports:
             return
-        found: list[Tensor[Change]] = []
-        claimed: dict[Place, tuple[Change, bool]] = {}
-        sites, private_cost = [], 0
+        found: list[Net[Change]] = []
+        claimed: dict[Place, Standing[Change]] = {}
+        sites = []
+        private_cost = 0
         for site, (place, change) in unit.ports.items():
-            weight, glued = self._transform.weight(change, place.value), self._is_glued(place.value)
+            weight = self._transform.weight(change, place.value)
+            glued = self._is_glued(place.value)
             known = self.members.get(place) or claimed.get(place)
             if not self._transform.fits(change, place.value) or not (weight or glued or known):
                 if glued:
@@ -97,18 +162,18 @@ class Region(Generic[Change]):
                 private_cost += weight * _BYTE * self._units.runs(place.graph) + 1
                 continue
             if known is None:
-                found.append(self._tensor(place, change, side))
+                found.append(self._net(place, change, side))
                 if any(member in self.members or member in claimed for member in found[-1].members):
                     return
                 claimed.update(found[-1].members)
-            elif known != (change, side):
+            elif known != Standing(change, side):
                 return
             sites.append(site)
         cost = round(unit.cost * self._units.runs(unit.graph) * _BYTE) + private_cost + 1
-        self._flexible[unit.key] = unit, side, cost
+        self._movable[unit.key] = Movable(unit, side, cost)
         self._owner.update(dict.fromkeys(sites, unit.key))
-        for tensor in found:
-            self._add(tensor)
+        for net in found:
+            self._add(net)
 
     def _is_glued(self, value: ir.Value) -> bool:
         """Whether the value runs inside a QDQ group, where no transform may be added."""
@@ -123,44 +188,53 @@ class Region(Generic[Change]):
                 return True
         return (group := self._manager.group(producer)) is not None and bool(group.qs)
 
-    def plan(self) -> Plan[Change] | None:
+    def cut(self) -> Cut[Change] | None:
         """None unless the cut is strictly cheaper than what is there."""
-        transforms = [node for tensor in self.tensors for node in tensor.transforms]
-        if not self._flexible and len(transforms) < 2:
+        transforms = [node for net in self.nets for node in net.transforms]
+        if not self._movable and len(transforms) < 2:
             return None
         # A model whose transforms all sit in groups compiles for NPUs, and has to stay that way.
         wraps = not any(values.dtype(node.outputs[0]) in quantization.NARROW for node in transforms)
         network = Network()
-        vertex = {key: network.vertex() for key in self._flexible}
+        vertex = {key: network.vertex() for key in self._movable}
         present = 0
-        for key, (_, side, cost) in self._flexible.items():
-            present += max(-cost, 0)
-            if side == (cost > 0):
-                network.edge(vertex[key], SINK, abs(cost))
+        for key, movable in self._movable.items():
+            present += max(-movable.cost, 0)
+            preferred = movable.side if movable.cost > 0 else movable.side.other
+            if preferred is Side.SINK:
+                network.edge(vertex[key], SINK, abs(movable.cost))
             else:
-                network.edge(SOURCE, vertex[key], abs(cost))
-        for tensor in self.tensors:
-            weight = self._weight(tensor, wraps)
-            present += (weight or 0) * len(tensor.transforms)
-            network.together(self._terminals(tensor, vertex), weight)
+                network.edge(SOURCE, vertex[key], abs(movable.cost))
+        for net in self.nets:
+            if (weight := self._weight(net, wraps)) is not None:
+                present += weight * len(net.transforms)
+            network.together(self._terminals(net, vertex), weight)
         least, on_sink_side = network.cut()
         if present - least < _BYTE // 2:
             return None
-        flips = [unit for key, (unit, side, _) in self._flexible.items() if on_sink_side[vertex[key]] != side]
-        return Plan(flips, transforms, wraps)
+        flips = [m.unit for key, m in self._movable.items() if on_sink_side[vertex[key]] != (m.side is Side.SINK)]
+        return Cut(flips, transforms, wraps)
 
-    def _terminals(self, tensor: Tensor[Change], vertex: dict[Hashable, int]) -> Iterator[int]:
-        for site, place in tensor.sites:
-            yield (vertex[self._owner[site]] if site in self._owner else SINK if tensor.members[place][1] else SOURCE)
+    def _terminals(self, net: Net[Change], vertex: dict[Hashable, int]) -> Iterator[int]:
+        for site, place in net.contacts:
+            yield vertex[self._owner[site]] if site in self._owner else net.members[place].side.value
 
-    def _weight(self, tensor: Tensor[Change], wraps: bool) -> int | None:
-        root, (change, _) = next(iter(tensor.members.items()))
-        if not tensor.transforms and self._is_glued(root.value):
+    def _weight(self, net: Net[Change], wraps: bool) -> int | None:
+        """None if no transform may be put on it."""
+        root, standing = next(iter(net.members.items()))
+        if not net.transforms and (self._is_glued(root.value) or _is_camera_frame(root.value)):
             return None
-        weight = self._transform.weight(change, root.value)
+        weight = self._transform.weight(standing.change, root.value)
         kind = values.dtype(root.value)
         if wraps and kind is not None and kind in quantization.NARROW and integers.witness(root.value):
-            weight = weight * 32 // kind.bitwidth if weight > 1 else weight  # it will run in float, inside a group
-        elif not tensor.transforms and not self._units.context.target.takes(self._transform.op, root.value):
+            if weight > 1:  # it will run in float, inside a group
+                weight = weight * ir.DataType.FLOAT.bitwidth // kind.bitwidth
+        elif not net.transforms and not self._units.context.target.takes(self._transform.op, root.value):
             weight *= _ON_THE_CPU
         return weight * _BYTE * self._units.runs(root.graph) + 1
+
+
+def _is_camera_frame(value: ir.Value) -> bool:
+    """TensorRT takes uint8 only as an input of the model that goes straight into a Cast."""
+    is_bytes = value.is_graph_input() and values.dtype(value) is ir.DataType.UINT8
+    return is_bytes and all(nodes.op(reader) == "Cast" for reader in value.consumers())

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph.dims import Dim, Dims
-from onnxfit.layout import axes
-from onnxfit.ops import permutations
+from onnxfit.ops import permutations, reshapes
 from onnxfit.ops.permutations import Perm, permuted
 
-# A factor of the element count. Keys sort in the order that the factors had in the first tensor.
-_Factor: TypeAlias = tuple[tuple[int, ...], Dim]
+
+class _Piece(NamedTuple):
+    """A factor of the element count. Keys sort in the order that the pieces had in the first tensor."""
+
+    key: tuple[int, ...]
+    length: Dim
 
 
 @dataclass(frozen=True)
@@ -30,56 +33,46 @@ class Shuffle:
 
 def combine(start: Dims, steps: Sequence[tuple[Dims, Perm]]) -> Shuffle | None:
     """The lowest-rank shuffle that equals these transposes, each of a tensor reshaped to the given dims."""
-    factors: list[_Factor] = [((0,), symbolic.product(start))]
+    pieces = [_Piece((0,), symbolic.product(start))]
     for view, perm in steps:
-        if 0 in view or (by_axis := _regrouped(_merged(factors), view)) is None:
+        if (by_axis := _regrouped(_merged(pieces), view)) is None:
             return None
-        factors = [factor for axis in perm for factor in by_axis[axis]]
-    factors = _merged(factors)
-    keys = sorted(key for key, _ in factors)
-    return Shuffle(tuple(dict(factors)[key] for key in keys), tuple(keys.index(key) for key, _ in factors))
+        pieces = [piece for axis in perm for piece in by_axis[axis]]
+    pieces = _merged(pieces)
+    at_start = sorted(pieces, key=lambda piece: piece.key)
+    return Shuffle(tuple(piece.length for piece in at_start), tuple(map(at_start.index, pieces)))
 
 
-def _merged(factors: list[_Factor]) -> list[_Factor]:
-    """Joins the factors that were neighbours at the start and still are."""
-    rank = {key: position for position, key in enumerate(sorted(key for key, _ in factors))}
-    result: list[_Factor] = []
-    for index, (key, size) in enumerate(factors):
-        if index and rank[key] == rank[factors[index - 1][0]] + 1:
-            result[-1] = result[-1][0], result[-1][1] * size
+def _merged(pieces: list[_Piece]) -> list[_Piece]:
+    """Joins the pieces that were neighbours at the start and still are."""
+    rank = {key: position for position, key in enumerate(sorted(piece.key for piece in pieces))}
+    result: list[_Piece] = []
+    for index, piece in enumerate(pieces):
+        if index and rank[piece.key] == rank[pieces[index - 1].key] + 1:
+            result[-1] = _Piece(result[-1].key, result[-1].length * piece.length)
         else:
-            result.append((key, size))
+            result.append(piece)
     return result
 
 
-def _regrouped(factors: list[_Factor], view: Dims) -> list[list[_Factor]] | None:
-    pending = factors[::-1]
-    by_axis: list[list[_Factor]] = []
-    for length in view:
-        by_axis.append([])
-        while length != 1:
-            if not pending:
-                return None
-            key, size = pending.pop()
-            if (rest := symbolic.quotient(length, size)) is not None:
-                by_axis[-1].append((key, size))
-                length = rest
-            elif (rest := symbolic.quotient(size, length)) is not None:
-                by_axis[-1].append(((*key, 0), length))
-                pending.append(((*key, 1), rest))
-                length = 1
-            else:
-                return None
-    return by_axis if all(size == 1 for _, size in pending) else None
+def _regrouped(pieces: list[_Piece], view: Dims) -> list[list[_Piece]] | None:
+    """The pieces that make up each axis of the view, cut where an axis ends."""
+    if (factors := reshapes.factors(tuple(piece.length for piece in pieces), view)) is None:
+        return None
+    by_axis: list[list[_Piece]] = [[] for _ in view]
+    for position, factor in enumerate(factors):
+        by_axis[factor.target].append(_Piece((*pieces[factor.source].key, position), factor.length))
+    return by_axis
 
 
 def spellings(shuffle: Shuffle, start: Dims, end: Dims) -> Iterator[Shuffle]:
     """The same shuffle on other views, including those that save the first or the last Reshape."""
     yield shuffle
-    if (perm := axes.through_reshape(shuffle.view, start, shuffle.perm)) is not None:
+    if (perm := reshapes.carried_permutation(shuffle.view, start, shuffle.perm)) is not None:
         yield Shuffle(start, perm)
-        moving, units = (a for a in perm if start[a] != 1), (a for a in perm if start[a] == 1)
+        moving = (a for a in perm if start[a] != 1)
+        units = (a for a in perm if start[a] == 1)
         if len(start) == len(end) and [start[a] for a in perm if start[a] != 1] == [d for d in end if d != 1]:
             yield Shuffle(start, tuple(next(units if dim == 1 else moving) for dim in end))
-    if (back := axes.through_reshape(shuffle.result, end, permutations.inverse(shuffle.perm))) is not None:
+    if (back := reshapes.carried_permutation(shuffle.result, end, permutations.inverse(shuffle.perm))) is not None:
         yield Shuffle(permuted(end, back), permutations.inverse(back))

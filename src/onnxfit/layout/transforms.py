@@ -150,7 +150,7 @@ class Reshapes:
         if weights.is_rearrangeable(value) and weights.channel_axis(value) is None:
             shape = [dim for dim in change if isinstance(dim, int)]
             return weights.rearranged(editor, value, shape, tuple(range(len(shape))), shape, None)
-        return editor.op("Reshape", value, editor.integers(build.reshape_operand(values.dims(value), change) or ()))
+        return build.reshape(editor, value, change)
 
     def settle(self, editor: Editor, made: Sequence[ir.Node]) -> list[ir.Node]:
         shared: dict[tuple[ir.Value, ir.Graph, Dims], ir.Value] = {}
@@ -171,7 +171,7 @@ class Reshapes:
 
 
 def _interchangeable(a: Dims, b: Dims) -> bool:
-    return a == b or (build.reshape_operand(a, b) is not None and build.reshape_operand(b, a) is not None)
+    return build.can_reshape(a, b) and build.can_reshape(b, a)
 
 
 def _trails(operand: Dims | None, dims: Dims) -> bool:

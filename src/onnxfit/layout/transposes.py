@@ -75,7 +75,7 @@ def _shortened(run: list[ir.Node], end: Dims, context: Context) -> Selection | N
     if start is None or len(steps) < len(transposes) or (whole := shuffles.combine(start, steps)) is None:
         return None
     if len(whole.perm) < 2:
-        if build.reshape_operand(start, end) is None:
+        if not build.can_reshape(start, end):
             return None
         return Selection.replacing(run[0], lambda editor: build.reshape(editor, x, end))
     # One Transpose may not replace several that a target takes, if its rank is higher than theirs.
@@ -97,9 +97,7 @@ def _shortened(run: list[ir.Node], end: Dims, context: Context) -> Selection | N
 
 
 def _is_writable(shuffle: Shuffle, start: Dims, end: Dims) -> bool:
-    return all(
-        a == b or build.reshape_operand(a, b) is not None for a, b in ((start, shuffle.view), (shuffle.result, end))
-    )
+    return build.can_reshape(start, shuffle.view) and build.can_reshape(shuffle.result, end)
 
 
 def _write(editor: Editor, x: ir.Value, steps: list[Shuffle], end: Dims) -> ir.Value:

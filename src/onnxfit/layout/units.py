@@ -65,9 +65,6 @@ class Flippable(Generic[Change]):
     cost: float = 0
 
 
-Unit = Flippable
-
-
 class Units(Generic[Change]):
     """Finds the unit at a site of a model."""
 

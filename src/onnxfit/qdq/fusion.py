@@ -163,14 +163,16 @@ def _write(editor: Editor, group: Group, fused: str) -> ir.Value:
     if node.op_type == "Softmax" and (schema := normalize.schema("Softmax", editor.opset)):
         attributes["opset"] = schema.since_version
         attributes.setdefault("axis", -1 if editor.opset >= 13 else 1)
-    return _described(editor.node(fused, inputs, attributes).outputs[0], like=(group.qs or [node])[0].outputs[0])
+    return _described(
+        editor, editor.node(fused, inputs, attributes).outputs[0], like=(group.qs or [node])[0].outputs[0]
+    )
 
 
-def _described(value: ir.Value, like: ir.Value) -> ir.Value:
-    """Inference has no rule for most com.microsoft ops and goes by what is declared."""
-    value.type = like.type
-    if (known := values.dims(like)) is not None:
-        value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in known])
+def _described(editor: Editor, value: ir.Value, like: ir.Value) -> ir.Value:
+    """Inference in other tools has no rule for com.microsoft ops and goes by what is declared."""
+    known = values.dims(like)
+    shape = None if known is None else ir.Shape([dim if isinstance(dim, int) else None for dim in known])
+    editor.declare(value, like.type, shape)
     return value
 
 
@@ -204,6 +206,6 @@ def _four_bit_matmul(node: ir.Node) -> Decision:
         fused = editor.op(
             "com.microsoft:MatMulNBits", a, data, scales, zeros, K=depth, N=width, bits=4, block_size=block
         )
-        return _described(fused, like=node.outputs[0])
+        return _described(editor, fused, like=node.outputs[0])
 
     return Selection.replacing(node, write)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,31 +16,70 @@ from onnxfit.ops import permutations
 from onnxfit.ops.parameters import Span
 from onnxfit.rewrite.editor import Editor
 
+# What the operand of a Reshape means by these.
+_COPY = 0
+_SOLVE = -1
+
 
 def reshape_operand(before: Dims | None, after: Sequence[Dim | None]) -> list[int] | None:
     """A constant `shape` that takes a tensor from one shape to the other, if there is one.
 
-    None in `after` is a length that is not known. -1 cannot be solved beside a length of 0, so it
-    is combined with a copied length only for the batch.
+    None in `after` is a length that is not known. -1 cannot be solved beside a length of 0, so it is
+    combined with copied lengths only if they are never 0.
     """
     if 0 in after:
         return None
-    dynamic = [axis for axis, dim in enumerate(after) if not isinstance(dim, int)]
-    solved = [axis for axis in dynamic if before is None or before[axis : axis + 1] != (after[axis],)]
-    if solved and len(dynamic) > 1:
-        batch = after[0]
-        if dynamic != [0, solved[-1]] or len(solved) > 1 or batch is None or symbolic.depends_on_data(batch):
-            return None
-    return [d if isinstance(d, int) else -1 if axis in solved else 0 for axis, d in enumerate(after)]
+    operand = []
+    copied = []
+    for axis, length in enumerate(after):
+        if isinstance(length, int):
+            operand.append(length)
+        elif before is not None and before[axis : axis + 1] == (length,):
+            operand.append(_COPY)
+            copied.append(before[axis])
+        else:
+            operand.append(_SOLVE)
+    solved = operand.count(_SOLVE)
+    return operand if not solved or (solved == 1 and all(map(symbolic.never_zero, copied))) else None
+
+
+def can_reshape(before: Dims | None, after: Dims) -> bool:
+    """Whether one node with constant operands does it, for empty tensors too."""
+    return before == after or _reshaper(before, after) is not None
 
 
 def reshape(editor: Editor, x: ir.Value, after: Sequence[Dim]) -> ir.Value:
-    """The caller has checked `reshape_operand`."""
+    """The caller has checked `can_reshape`."""
     if values.dims(x) == tuple(after):
         return x
-    operand = reshape_operand(values.dims(x), after)
-    assert operand is not None
-    return editor.op("Reshape", x, editor.integers(operand))
+    write = _reshaper(values.dims(x), tuple(after))
+    assert write is not None
+    return write(editor, x)
+
+
+def _reshaper(before: Dims | None, after: Dims) -> Callable[[Editor, ir.Value], ir.Value] | None:
+    if (operand := reshape_operand(before, after)) is not None:
+        return lambda editor, x: editor.op("Reshape", x, editor.integers(operand))
+    if before is None:
+        return None
+    if (added := _added_unit_axes(before, after)) is not None:
+        return lambda editor, x: unsqueeze(editor, x, added)
+    if (dropped := _added_unit_axes(after, before)) is not None:
+        return lambda editor, x: squeeze(editor, x, dropped)
+    matrices = [(symbolic.product(before[:axis]), symbolic.product(before[axis:])) for axis in range(len(before))]
+    if after in matrices:
+        return lambda editor, x: editor.op("Flatten", x, axis=matrices.index(after))
+    return None
+
+
+def _added_unit_axes(narrow: Dims, wide: Dims) -> list[int] | None:
+    """The axes of `wide` without which it is `narrow`, if they all have length 1."""
+    added: list[int] = []
+    for axis, length in enumerate(wide):
+        if narrow[axis - len(added) :][:1] != (length,):
+            added.append(axis)
+    fits = len(wide) - len(added) == len(narrow) and all(wide[axis] == 1 for axis in added)
+    return added if fits else None
 
 
 def transpose(editor: Editor, x: ir.Value, perm: Sequence[int]) -> ir.Value:
@@ -89,7 +128,9 @@ def pad(
     if editor.opset >= 11:
         return editor.op("Pad", x, editor.integers(pads), fill, **attributes)
     if fill is not None:
-        attributes["value"] = float(values.scalar(fill) or 0)
+        number = values.scalar(fill)
+        assert number is not None
+        attributes["value"] = float(number)
     return editor.op("Pad", x, pads=pads, **attributes)
 
 
@@ -114,16 +155,26 @@ def resize(editor: Editor, like: ir.Node, x: ir.Value, scales: Sequence[float]) 
     return editor.copy(like, [x, region, factors], axes=None).outputs[0]
 
 
-def layer_norm(editor: Editor, inputs: Sequence[ir.Value | None], axes: Sequence[int], epsilon: float) -> ir.Value:
-    """LayerNormalization of (x, scale, bias) over any axes, from plain ops."""
+def layer_norm(
+    editor: Editor,
+    inputs: Sequence[ir.Value | None],
+    axes: Sequence[int],
+    epsilon: float,
+    *,
+    mean_as_conv: bool = False,
+) -> ir.Value:
+    """LayerNormalization of (x, scale, bias) over any axes, from plain ops.
+
+    `mean_as_conv` is for ONNX Runtime, where a Conv takes the mean over a sequence's channels twice as fast as
+    ReduceMean. On images, the change to a blocked layout takes the gain back.
+    """
     x, scale, bias = (*inputs, None)[:3]
     assert x is not None
-    known = values.dims(x) or ()
+    channels = _channels_of_sequence(x) if mean_as_conv and list(axes) == [1] else None
 
     def mean(value: ir.Value, plus: float | None = None) -> ir.Value:
-        if list(axes) == [1] and len(known) == 3 and isinstance(known[1], int):
-            # Twice as fast as ReduceMean. On images, the change to a blocked layout takes the gain back.
-            taps = editor.constant_like(value, np.full([1, known[1], 1], 1 / known[1]))
+        if channels is not None:
+            taps = editor.constant_like(value, np.full([1, channels, 1], 1 / channels))
             return editor.op("Conv", value, taps, None if plus is None else editor.constant_like(value, [plus]))
         average = reduce(editor, "ReduceMean", value, axes)
         return average if plus is None else editor.op("Add", average, editor.constant_like(value, plus))
@@ -132,6 +183,14 @@ def layer_norm(editor: Editor, inputs: Sequence[ir.Value | None], axes: Sequence
     spread = editor.op("Sqrt", mean(editor.op("Mul", centred, centred), epsilon))
     scaled = editor.op("Mul", editor.op("Div", centred, spread), scale)
     return scaled if bias is None else editor.op("Add", scaled, bias)
+
+
+def _channels_of_sequence(x: ir.Value) -> int | None:
+    """Of a [batch, channels, length] tensor that a Conv takes: it refuses an empty sequence."""
+    match values.dims(x):
+        case (_, int(channels), length) if symbolic.never_zero(length):
+            return channels
+    return None
 
 
 def split(editor: Editor, x: ir.Value, axis: int, sizes: Sequence[int]) -> Sequence[ir.Value]:

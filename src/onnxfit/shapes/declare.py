@@ -5,10 +5,11 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, save, tags, values
-from onnxfit.graph.dims import Dim
+from onnxfit.shapes.labels import Labels
 
 _BYTES_PER_DECLARATION = 32
 _ALWAYS_AFFORDABLE = 6 << 10
+_AFFORDABLE_SHARE_OF_WEIGHTS = 0.02
 
 
 def declared_bytes(model: ir.Model) -> int:
@@ -18,37 +19,34 @@ def declared_bytes(model: ir.Model) -> int:
 
 def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
     """Inner shapes are left out where they would make a small model noticeably larger, and `after_bands`."""
-    names: dict[Dim, str | None] = {}
-    for value in model.graph.inputs:
-        for dim, stated in zip(values.dims(value) or (), value.shape or ()):
-            if isinstance(stated, ir.SymbolicDim):
-                names[dim] = stated.value
-
-    def spelled(value: ir.Value) -> ir.Shape | None:
-        known = values.dims(value)
-        return None if known is None else ir.Shape([d if isinstance(d, int) else names.get(d) for d in known])
-
     inner = _inner_values(model)
-    affordable = sum(map(_cost, inner)) <= allowance + _ALWAYS_AFFORDABLE + save.weight_bytes(model) // 50
+    labels = Labels(model.graph.inputs, inner)
+    room = allowance + _ALWAYS_AFFORDABLE + _AFFORDABLE_SHARE_OF_WEIGHTS * save.weight_bytes(model)
+    affordable = sum(map(_cost, inner)) <= room
     hidden = after_bands(model.graph)
     for value in inner:
         producer = value.producer()
         if producer is not None and producer.version:  # nothing else says what an unknown op writes
-            value.shape = spelled(value) if affordable and value not in hidden else None
-    for graph in nodes.graphs(model.graph)[1:]:
-        for value in (*graph.inputs, *graph.outputs):
-            if value.shape is not None and values.dims(value) is not None:
-                rank = len(values.dims(value) or ())
-                value.shape = ir.Shape([None] * rank) if value in hidden else spelled(value)
+            value.shape = labels.shape(value) if affordable and value not in hidden else None
+    # An unknown op may read what its bodies declare.
+    for body in (body for node in nodes.walk(model.graph) if node.version for body in nodes.bodies(node)):
+        for value in (*body.inputs, *body.outputs):
+            if value.shape is not None and (rank := values.rank(value)) is not None:
+                value.shape = ir.Shape([None] * rank) if value in hidden else labels.shape(value)
     for value in model.graph.outputs:
-        if (inferred := spelled(value)) is None or value.is_graph_input():
-            continue
-        pairs = zip(value.shape or (), inferred)
-        if not refine_outputs and not any(isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in pairs):
-            continue  # only a length that is declared wrongly is put right
-        if value.shape is not None and len(value.shape) == len(inferred):
-            inferred = ir.Shape([new if isinstance(new, int) else old for old, new in zip(value.shape, inferred)])
+        if (inferred := labels.shape(value)) is not None and not value.is_graph_input():
+            _declare_output(value, inferred, refine=refine_outputs)
+
+
+def _declare_output(value: ir.Value, inferred: ir.Shape, *, refine: bool) -> None:
+    """Unless it is to be refined, only a shape that is declared wrongly is put right."""
+    stated = value.shape
+    if stated is None:
+        value.shape = inferred if refine else None
+    elif len(stated) != len(inferred):
         value.shape = inferred
+    elif refine or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(stated, inferred)):
+        value.shape = ir.Shape([new if isinstance(new, int) else old for old, new in zip(stated, inferred)])
 
 
 def after_bands(graph: ir.Graph) -> set[ir.Value]:

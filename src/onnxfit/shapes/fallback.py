@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -9,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, normalize, tensors, values
-from onnxfit.graph.dims import Symbol
+from onnxfit.graph.dims import Dim, Dims, Symbol
 from onnxfit.shapes.rules import Partial
 
 Fact: TypeAlias = tuple[ir.TypeProtocol | None, Partial]
@@ -24,13 +25,80 @@ def declared(value: ir.Value) -> Fact:
     return value.type, [dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape]
 
 
+def of_unknown_op(node: ir.Node) -> list[Fact]:
+    """What the model declares, as far as it cannot be left over from other input shapes.
+
+    People edit the shapes of a model's inputs and leave the inner ones as they were.
+    """
+    operands = [value for value in nodes.present(node) if not values.is_constant(value)]
+    is_stale = any(map(_is_declared_wrongly, operands))
+    is_dynamic = any(values.static_shape(value) is None for value in operands)
+    facts: list[Fact] = []
+    for value in node.outputs:
+        kind, shape = declared(value)
+        if shape is not None and operands and (is_stale or is_dynamic or _departs_from(operands[0], shape)):
+            shape = _confirmed(shape, values.dims(operands[0]))
+            if is_stale and not value.is_graph_output():  # the evidence will be gone once the operands are declared
+                value.shape = ir.Shape([length if isinstance(length, int) else None for length in shape])
+        facts.append((kind, shape))
+    return facts
+
+
+def _is_declared_wrongly(value: ir.Value) -> bool:
+    stated = declared(value)[1]
+    known = values.static_shape(value)
+    if stated is None or known is None:
+        return False
+    return len(stated) != len(known) or any(a is not None and a != b for a, b in zip(stated, known))
+
+
+def _departs_from(operand: ir.Value, shape: Sequence[Dim | None]) -> bool:
+    """Whether the batch differs from the operand's, or any length from that of one of the model's inputs."""
+    known = values.dims(operand)
+    if known is None or len(known) != len(shape):
+        return False
+    compared = len(known) if operand.is_graph_input() else 1
+    return tuple(shape[:compared]) != known[:compared]
+
+
+def _confirmed(shape: Sequence[Dim | None], operand: Dims | None) -> list[Dim | None]:
+    """The lengths that the op's first operand has too."""
+    if operand is None or len(operand) != len(shape):
+        return [None] * len(shape)
+    return [length if length == other else None for length, other in zip(shape, operand)]
+
+
 def by_onnx(node: ir.Node) -> Sequence[Fact]:
+    facts = _by_standard(node)
+    if node.op_type not in _RANK_ONLY:
+        return facts
+    return [(kind, None if shape is None else [None] * len(shape)) for kind, shape in facts]
+
+
+def standard_bytes(node: ir.Node) -> float:
+    """The size that the standard gives the results, which is close to the runtime's. Infinite if it gives none."""
+    try:
+        facts = _by_standard(node)
+    except ValueError:
+        return math.inf
+    total = 0
+    for value, (kind, shape) in zip(node.outputs, facts):
+        if not value.name:
+            continue
+        if not isinstance(kind, ir.TensorType) or shape is None or not all(isinstance(dim, int) for dim in shape):
+            return math.inf
+        total += math.prod(dim for dim in shape if isinstance(dim, int)) * math.ceil(kind.dtype.itemsize)
+    return total
+
+
+def _by_standard(node: ir.Node) -> Sequence[Fact]:
     unknown: list[Fact] = [(value.type, None) for value in node.outputs]
     schema = normalize.schema(node.op_type, nodes.opset(node))
     if schema is None or any(value.type is None for value in nodes.present(node)):
         return unknown
     symbols: dict[Symbol, str] = {}
-    types, data = {}, {}
+    types = {}
+    data = {}
     for value in nodes.present(node):
         name = values.name(value)
         types[name] = _type_proto(value, symbols)
@@ -56,8 +124,6 @@ def by_onnx(node: ir.Node) -> Sequence[Fact]:
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else by_name.get(d.dim_param)
             for d in found.tensor_type.shape.dim
         ]
-        if node.op_type in _RANK_ONLY:
-            shape = [None] * len(shape)
         element = ir.TensorType(ir.DataType(found.tensor_type.elem_type))
         facts.append((element, shape if found.tensor_type.HasField("shape") else None))
     return facts
@@ -72,6 +138,7 @@ def _type_proto(value: ir.Value, symbols: dict[Symbol, str]) -> onnx.TypeProto:
     if (element := values.dtype(value)) is None:
         assert value.type is not None
         return ir.serde.serialize_type(value.type)
-    known = values.dims(value)
-    spelled = [d if isinstance(d, int) else symbols.setdefault(d, f"s{len(symbols)}") for d in known or ()]
-    return onnx.helper.make_tensor_type_proto(element.value, None if known is None else spelled)
+    if (known := values.dims(value)) is None:
+        return onnx.helper.make_tensor_type_proto(element.value, None)
+    spelled = [d if isinstance(d, int) else symbols.setdefault(d, f"s{len(symbols)}") for d in known]
+    return onnx.helper.make_tensor_type_proto(element.value, spelled)

@@ -13,7 +13,7 @@ from onnxfit.graph.dims import Axis, Dim, Dims
 from onnxfit.ops import maps
 from onnxfit.ops.index_map import IndexMap
 from onnxfit.ops.misfit import MisfitError
-from onnxfit.shapes import contents, element_types, fallback, rules, wellformed
+from onnxfit.shapes import contents, element_types, fallback, nonempty, rules, wellformed
 from onnxfit.shapes.fallback import Fact
 from onnxfit.shapes.rules import Partial
 
@@ -22,6 +22,7 @@ _STAND_INS = "onnxfit.stand_ins"
 # A Loop's body is inferred until its carried shapes settle, which multiplies with each level of nesting.
 _MAX_SETTLING_DEPTH = 3
 _STAND_IN_TRIPS = 8
+_KEEP_THEIR_AXES = frozenset({"Slice", "Pad", "Tile", "Expand", "Resize", "Upsample", "Split", "TopK", "Compress"})
 
 
 def assume_lengths(model: ir.Model, lengths: Mapping[Axis, int]) -> None:
@@ -34,6 +35,12 @@ def _stand_ins(graph: ir.Graph | None) -> Mapping[Axis, int]:
 
 
 def infer_model(model: ir.Model) -> None:
+    _infer_from_inputs(model, {})
+    if least := nonempty.least_lengths(model.graph):
+        _infer_from_inputs(model, least)
+
+
+def _infer_from_inputs(model: ir.Model, least: Mapping[Axis, int]) -> None:
     assumed = _stand_ins(model.graph)
     for value in model.graph.inputs:
         _, shape = fallback.declared(value)
@@ -41,7 +48,8 @@ def infer_model(model: ir.Model) -> None:
         if shape is None:
             values.record(value, None)
             continue
-        unknowns = (symbolic.input_dim(name, axis, assumed.get(Axis(name, axis))) for axis in range(len(shape)))
+        axes = (Axis(name, position) for position in range(len(shape)))
+        unknowns = (symbolic.input_dim(*axis, assumed.get(axis), least=least.get(axis, 0)) for axis in axes)
         values.record(value, tuple(unknown if d is None else d for d, unknown in zip(shape, unknowns)))
     infer_graph(model.graph)
 
@@ -72,7 +80,7 @@ def infer_node(node: ir.Node, loop_depth: int = 0) -> bool:
     before = [_summary(value) for value in node.outputs]
     try:
         for value, (kind, shape) in zip(node.outputs, _facts(node, loop_depth), strict=True):
-            _record(value, kind, shape)
+            _record(value, kind, shape, _likeness(node, value) if shape is not None and None in shape else None)
         first = node.outputs[0]
         values.record(first, values.dims(first), contents.of_result(node))
         node.meta.data.pop(_UNSOUND, None)
@@ -90,7 +98,28 @@ def _summary(value: ir.Value) -> object:
     return values.dtype(value), values.dims(value), None if elements is None else elements.tolist()
 
 
-def _record(value: ir.Value, kind: ir.TypeProtocol | None, shape: Partial) -> None:
+def _likeness(node: ir.Node, result: ir.Value) -> Partial:
+    """Lengths that stand in for the result's unknown ones.
+
+    They have to move with their axes. Else a tensor would seem to shrink when its layout changes, and the
+    layout cut would go on changing it for ever.
+    """
+    op = nodes.op(node)
+    index = node.outputs.index(result)
+    if op == "If":
+        return values.dims(nodes.bodies(node)[0].outputs[index])
+    if op == "Loop":
+        (body,) = nodes.bodies(node)
+        if 2 + index < len(node.inputs):
+            return values.dims(body.inputs[2 + index])
+        step = values.dims(body.outputs[1 + index])
+        return None if step is None else [None, *step]
+    if op in _KEEP_THEIR_AXES:
+        return values.dims(node.inputs[0])
+    return None if node.version else fallback.declared(result)[1]
+
+
+def _record(value: ir.Value, kind: ir.TypeProtocol | None, shape: Partial, like: Partial = None) -> None:
     if kind is not None and not (value.type is not None and value.is_graph_output()):
         value.type = kind
     if shape is None or not isinstance(value.type, ir.TensorType | None):
@@ -98,8 +127,14 @@ def _record(value: ir.Value, kind: ir.TypeProtocol | None, shape: Partial) -> No
         return
     name = values.name(value)
     assumed = _stand_ins(value.graph) if None in shape else {}
-    known = (symbolic.unknown_dim(name, a, assumed.get(Axis(name, a))) if d is None else d for a, d in enumerate(shape))
-    values.record(value, tuple(known))
+    if like is None or len(like) != len(shape):
+        like = [None] * len(shape)
+
+    def unknown(axis: int, similar: Dim | None) -> Dim:
+        about = None if similar is None else symbolic.nominal(similar)
+        return symbolic.unknown_dim(name, axis, assumed.get(Axis(name, axis), about))
+
+    values.record(value, tuple(unknown(axis, like[axis]) if d is None else d for axis, d in enumerate(shape)))
 
 
 def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
@@ -124,7 +159,7 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
                 _record(value, value.type, None)
             infer_graph(body, loop_depth)
         return [(value.type, None) for value in node.outputs]
-    return fallback.by_onnx(node) if node.version else [fallback.declared(value) for value in node.outputs]
+    return fallback.by_onnx(node) if node.version else fallback.of_unknown_op(node)
 
 
 def _from_index_map(node: ir.Node, described: IndexMap) -> list[Fact]:
@@ -157,7 +192,7 @@ def _loop(node: ir.Node, loop_depth: int) -> list[Fact]:
     _count_steps(body.inputs[0])
     while True:
         for value, start, shape in zip(body.inputs[2:], initial, shapes, strict=True):
-            _record(value, start.type if start else None, shape)
+            _record(value, start.type if start else None, shape, values.dims(start))
         infer_graph(body, loop_depth + 1)
         settled = [_common(shape, values.dims(end)) for shape, end in zip(shapes, body.outputs[1:])]
         if settled == [None if shape is None else list(shape) for shape in shapes]:

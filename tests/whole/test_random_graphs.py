@@ -2,22 +2,42 @@
 
 import onnx
 import pytest
-from support.random_graphs import assert_close, random_model
+from support.random_graphs import ANY, WINDOWLESS, assert_close, other_sizes, random_model, regroup, unary
 
 import onnxfit
 from onnxfit.targets.loading import BUILT_IN
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(2400 if metafunc.config.getoption("--exhaustive") else 160))
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(2400 if metafunc.config.getoption("--exhaustive") else 160))
+
+
+def drawn_model(seed):
+    """Every other model has a dynamic height, and half of those can take an empty one."""
+    quantize = seed % 3 == 0
+    if seed % 4 < 2:
+        return random_model(seed, quantize=quantize)
+    dynamic_axes = [[2], [0, 2], [0, 2, 3]][seed // 4 % 3]
+    if seed % 4 == 2:
+        return random_model(seed, [*ANY, regroup], quantize=quantize, dynamic_axes=dynamic_axes)
+    return random_model(seed, WINDOWLESS, quantize=quantize, first=unary, dynamic_axes=dynamic_axes)
 
 
 @pytest.mark.filterwarnings("error")
 def test_random_graph_keeps_its_outputs(seed):
-    model, feeds = random_model(seed, quantize=seed % 3 == 0)
-    for target in dict.fromkeys(("generic", BUILT_IN[seed % len(BUILT_IN)])):
+    model, feeds = drawn_model(seed)
+    inputs = [feeds, *other_sizes(model, feeds)]
+    for target in dict.fromkeys(("generic", BUILT_IN[seed // 4 % len(BUILT_IN)])):
         result = onnxfit.optimize(model, target=target, verify=False)
         assert result.report.rolled_back == []
         onnx.checker.check_model(result.model, full_check=True)
-        assert_close(model, result.model, feeds)
+        for each in inputs:
+            assert_close(model, result.model, each)
         assert onnxfit.optimize(result.model, target=target, verify=False).model == result.model
+
+
+def test_the_graphs_run_on_empty_batches_and_on_empty_and_other_heights():
+    shapes = [feeds["x"].shape for seed in range(16) for feeds in other_sizes(*drawn_model(seed))]
+    assert any(shape[0] == 0 for shape in shapes)
+    assert {0, 1, 16} <= {shape[2] for shape in shapes}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.cleanup import activations
+from onnxfit.cleanup import activations, precision
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters, windows
@@ -20,7 +20,8 @@ from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer
 
 _AFFINE_OPS = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_HALF_PRECISION_RANGE = (2.0**-6, 2.0**6)
+# A bias that is this many times larger than the layer's weights is there to cancel a large input.
+_DOMINANT = 1024
 
 
 class FoldAffine(NodeOptimizer):
@@ -80,16 +81,58 @@ def _obstacle(affine: Affine, weight: ir.Value, bias: ir.Value | None) -> str | 
         return "the layer's weights are not constant"
     if values.dtype(weight) not in families.FLOATS:
         return "the layer is not in floating point"
-    if not (np.abs(affine.scale) < 1e15).all() or not (np.abs(affine.shift) < 1e30).all():
-        return "its constants are not finite, or would overflow the weights"
-    if values.dtype(weight) is ir.DataType.FLOAT16:
-        low, high = _HALF_PRECISION_RANGE
-        if (
-            not ((low <= np.abs(affine.scale)) & (np.abs(affine.scale) <= high)).all()
-            or (np.abs(affine.shift) > 1e4).any()
-        ):
-            return "float16 weights would lose precision or overflow"
+    if not np.isfinite(affine.scale).all() or not np.isfinite(affine.shift).all():
+        return "its constants are not finite"
     return "the layer's weight is shared, and would be stored twice" if rescales and weights.is_shared(weight) else None
+
+
+def _by_output_channel(layer: ir.Node) -> Callable[[Array], Array]:
+    """Views the layer's weight as [groups, before, output channels of one group, after]."""
+    groups = nodes.attribute(layer, "group", 1)
+    if nodes.op(layer) == "ConvTranspose":  # [inputs, outputs of one group, kernel...]
+        return lambda w: w.reshape(groups, len(w) // groups, w.shape[1], math.prod(w.shape[2:]))
+    if nodes.op(layer) == "Conv" or nodes.attribute(layer, "transB"):
+        return lambda w: w.reshape(1, 1, len(w), math.prod(w.shape[1:]))
+    return lambda w: w.reshape(1, *w.shape, 1)
+
+
+def _scaled_bias(layer: ir.Node, bias: ir.Value | None, affine: Affine) -> Array:
+    held = np.zeros(1) if bias is None else np.asarray(values.array(bias), np.float64)
+    return np.asarray(held * nodes.attribute(layer, "beta", 1.0) * affine.scale)
+
+
+def _loss_after_layer(layer: ir.Node, bias: ir.Value | None, affine: Affine) -> str | None:
+    held = _by_output_channel(layer)(np.asarray(values.array(layer.inputs[1])))
+    rescales = bool((affine.scale != 1).any())
+    if rescales and (fault := precision.range_fault(held, affine.scale)):
+        return fault
+    old_bias = _scaled_bias(layer, bias, affine)
+    new_bias = old_bias + affine.shift
+    if not precision.fits(new_bias, held):
+        return "the bias would overflow"
+    old_size = np.abs(old_bias).max(initial=0)
+    new_size = np.abs(new_bias).max(initial=0)
+    if max(old_size, new_size) <= precision.largest_term(held):
+        return None
+    weight_size = (np.abs(held).max((1, 3), initial=0).reshape(-1) * np.abs(affine.scale)).max(initial=0)
+    if old_size > _DOMINANT * max(new_size, weight_size):
+        return "its shift cancels a large bias, and the rounding between them would be lost"
+    if rescales and new_size > _DOMINANT * weight_size:
+        return "a large bias cancels the layer's sum, and would magnify the rounding of scaled weights"
+    return None
+
+
+def _loss_before_conv(grouped: Array, affine: Affine) -> str | None:
+    """`grouped` is the weight as [groups, outputs of one group, inputs of one group, kernel]."""
+    if (affine.scale != 1).any() and (fault := precision.range_fault(grouped, affine.scale)):
+        return fault
+    if not affine.shift.any():
+        return None
+    terms = grouped * affine.shift.reshape(len(grouped), 1, -1, 1)
+    largest = max(np.abs(affine.shift).max(), np.sqrt(np.square(terms).sum((2, 3))).max(initial=0))
+    if grouped.dtype == np.float16 or largest > precision.largest_term(grouped):
+        return "the shift is so large for its type that the Conv's sum would cancel"
+    return None
 
 
 def _after_layer(node: ir.Node, context: Context) -> Decision:
@@ -114,28 +157,29 @@ def _after_layer(node: ir.Node, context: Context) -> Decision:
     bias = pair[1] if pair else nodes.operand(layer, 2)
     if pair and bias_add and (values.dims(pair[0]) != values.dims(x) or channels != shape[1]):
         return None
-    if reason := _obstacle(affine, weight, bias):
+    if reason := _obstacle(affine, weight, bias) or _loss_after_layer(layer, bias, affine):
         return Declined(node, reason)
     return Selection.replacing(node, lambda editor: _rescaled_layer(editor, layer, bias, affine))
 
 
 def _rescaled_layer(editor: Editor, layer: ir.Node, bias: ir.Value | None, affine: Affine) -> ir.Value:
-    op, weight, scale = nodes.op(layer), nodes.required(layer, 1), affine.scale
-    groups, by_rows = nodes.attribute(layer, "group", 1), op == "Conv" or nodes.attribute(layer, "transB")
+    weight = nodes.required(layer, 1)
+    view = _by_output_channel(layer)
 
     def rescale(w: Array) -> Array:
-        factors = scale.astype(np.promote_types(w.dtype, np.float32))
-        if op == "ConvTranspose":  # [inputs, outputs of one group, kernel...]
-            return np.asarray(w.reshape(groups, len(w) // groups, w.shape[1], -1) * factors.reshape(groups, 1, -1, 1))
-        return np.asarray(w.reshape(len(w), -1) * factors[:, None] if by_rows else w * factors)
+        grouped = view(w)
+        # The product is taken in float64 only where the factor alone does not fit the usual type.
+        usual = np.promote_types(w.dtype, np.float32)
+        exponents = np.abs(np.frexp(affine.scale)[1])
+        factors = affine.scale.astype(usual) if (exponents < -np.finfo(usual).minexp).all() else affine.scale
+        return np.asarray(grouped * factors.reshape(len(grouped), 1, -1, 1))
 
-    if (scale != 1).any():
+    if (affine.scale != 1).any():
         weight = editor.derived([weight], rescale)
     new_bias = None
     if bias is not None or affine.shift.any():
-        old = 0.0 if bias is None else np.asarray(values.array(bias), np.float64) * nodes.attribute(layer, "beta", 1.0)
-        new_bias = editor.constant_like(weight, old * scale + affine.shift)
-    if op == "MatMul":
+        new_bias = editor.constant_like(weight, _scaled_bias(layer, bias, affine) + affine.shift)
+    if nodes.op(layer) == "MatMul":
         product = editor.op("MatMul", layer.inputs[0], weight)
         return product if new_bias is None else editor.op("Add", product, new_bias)
     return editor.copy(layer, [layer.inputs[0], weight, new_bias], beta=None).outputs[0]
@@ -153,14 +197,16 @@ def _before_conv(conv: ir.Node, _: Context) -> Decision:
         return Declined(node, "it ends a spelled-out Gelu, which runtimes fuse only while it is whole")
     weight, bias, groups = nodes.required(conv, 1), nodes.operand(conv, 2), nodes.attribute(conv, "group", 1)
     affine = _affine(node, x, 1, shape[1] * groups)
-    if isinstance(affine, str) or (reason := _obstacle(affine, weight, bias)):
-        return Declined(node, affine if isinstance(affine, str) else reason or "")
+    if isinstance(affine, str):
+        return Declined(node, affine)
+    if reason := _obstacle(affine, weight, bias):
+        return Declined(node, reason)
     resolved = windows.windows(conv)
     if affine.shift.any() and (resolved is None or any(windows.pads_attribute(resolved))):
         return Declined(node, "the Conv after it pads with zeros, which a folded shift would not reach")
-    if affine.shift.any() and values.dtype(weight) is ir.DataType.FLOAT16:
-        return Declined(node, "in float16 the folded shift would cancel badly")
-    grouped = (groups, shape[0] // groups, shape[1], -1)
+    grouped = (groups, shape[0] // groups, shape[1], math.prod(shape[2:]))
+    if reason := _loss_before_conv(np.asarray(values.array(weight)).reshape(grouped), affine):
+        return Declined(node, reason)
     scale, shift = (vector.reshape(groups, 1, -1, 1) for vector in (affine.scale, affine.shift))
 
     def build(editor: Editor) -> ir.Value:

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfit import limits
+from onnxfit.cleanup import evaluation
 from onnxfit.graph import nodes, tensors, values
-from onnxfit.graph.dims import Symbol, never_negative
+from onnxfit.graph.dims import Dims, Symbol, never_zero
 from onnxfit.ops import families, kernels, permutations
 from onnxfit.qdq import quantization, weights
 from onnxfit.quantities import format_bytes
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import ANY_OP, Context, Decision, Declined, NodeOptimizer, Rule, Selection
+from onnxfit.shapes import nonempty
 
 # A fold may always add this much, about what the nodes that it saves would take.
 _FREE_BYTES = 512
 # Beyond that, one fold and all folds together may add these shares of the model's weights.
-_SHARE_PER_FOLD, _SHARE_IN_ALL = 0.005, 0.03
+_SHARE_PER_FOLD = 0.005
+_SHARE_IN_ALL = 0.03
+# A result that may be smaller than its bound is computed, to learn its size, if the bound is no more than this.
+_TRIAL_BYTES = 16 << 20
+# Taking a shape apart and putting it together again takes no more nodes than this.
+_LONGEST_ROUND_TRIP = 4
 _LONGEST_SEARCH = 200
 
 
@@ -50,19 +58,31 @@ def _fold(node: ir.Node, context: Context) -> Decision:
     written = nodes.results(node)
     if any(values.dtype(value) in (None, ir.DataType.STRING) for value in (*nodes.present(node), *written)):
         return None
-    if all(values.static_shape(value) is not None for value in written):
-        size = sum(map(values.nominal_bytes, written))
-        if reason := _too_large(node, size, context):
-            return Declined(node, reason)
-        if (kernel := kernels.kernel(node)) is not None and _indices_in_range(node):
-            shape, kind = values.static_shape(written[0]), values.dtype(written[0])
+    bound = evaluation.most_bytes(node)
+    if math.isinf(bound):
+        return Declined(node, "the size of its result is not known beforehand")
+    is_exact = all(values.static_shape(value) is not None for value in written)
+    if (is_exact or bound > _TRIAL_BYTES) and (reason := _too_large(node, int(bound), context)):
+        return Declined(node, reason)
+    if is_exact and not evaluation.needs_float32(node) and (selection := _by_numpy(node, context)):
+        return selection
+    return _by_runtime(node, context)
 
-            def compute(editor: Editor) -> ir.Value:
-                context.folded_growth += _growth(node, size)
-                return editor.derived(nodes.present(node), kernel, shape, kind)
 
-            return Selection.replacing(node, compute)
-    if _divides_by_zero(node) or (results := context.evaluate(node)) is None:
+def _by_numpy(node: ir.Node, context: Context) -> Selection | None:
+    if (kernel := kernels.kernel(node)) is None or not _indices_in_range(node):
+        return None
+    result = node.outputs[0]
+
+    def compute(editor: Editor) -> ir.Value:
+        context.folded_growth += _growth(node, values.nominal_bytes(result))
+        return editor.derived(nodes.present(node), kernel, values.static_shape(result), values.dtype(result))
+
+    return Selection.replacing(node, compute)
+
+
+def _by_runtime(node: ir.Node, context: Context) -> Decision:
+    if evaluation.traps(node) or (results := evaluation.results(node, context)) is None:
         return Declined(node, "ONNX Runtime cannot compute it")
     size = sum(result.nbytes for result in results)
     if reason := _too_large(node, size, context):
@@ -70,8 +90,8 @@ def _fold(node: ir.Node, context: Context) -> Decision:
 
     def apply(editor: Editor) -> None:
         context.folded_growth += _growth(node, size)
-        for value, result in zip(written, results):
-            editor.replace(value, editor.before(node).weight(tensors.as_tensor(result)))
+        for value, result in zip(nodes.results(node), results):
+            editor.replace(value, editor.before(node).weight(result))
 
     return Selection((node,), apply)
 
@@ -79,14 +99,9 @@ def _fold(node: ir.Node, context: Context) -> Decision:
 def _indices_in_range(node: ir.Node) -> bool:
     if nodes.op(node) != "Gather":
         return True
-    length = (values.static_shape(node.inputs[0]) or ())[nodes.attribute(node, "axis", 0)]
-    return all(-length <= index < length for index in values.integers(node.inputs[1]) or ())
-
-
-def _divides_by_zero(node: ir.Node) -> bool:
-    """An integer division by zero can end the whole process."""
-    divisor = values.array(node.inputs[1]) if nodes.op(node) in ("Div", "Mod") else None
-    return divisor is not None and divisor.dtype.kind in "iu" and not divisor.all()
+    length = values.nominal_shape(nodes.required(node))[nodes.attribute(node, "axis", 0)]
+    indices = np.asarray(values.array(node.inputs[1]))
+    return bool(((-length <= indices) & (indices < length)).all())
 
 
 def _growth(node: ir.Node, size: int) -> int:
@@ -134,7 +149,6 @@ class FoldShapes(NodeOptimizer):
             ANY_OP: _known_contents,
             "Reshape": _reshape,
             "Shape": _shape,
-            "Equal": _equal,
             "CastLike": _cast_like,
         }
 
@@ -153,7 +167,7 @@ def _same_as_ancestor(node: ir.Node) -> Decision:
     """Exporters take shapes apart, cast them, and put the same ones together again."""
     result = node.outputs[0]
     wanted, x = values.contents(result), nodes.operand(node, 0)
-    for _ in range(4):
+    for _ in range(_LONGEST_ROUND_TRIP):
         if x is None or wanted is None or (held := values.contents(x)) is None:
             return None
         if values.dtype(x) is values.dtype(result) and np.array_equal(held, wanted):
@@ -181,21 +195,6 @@ def _first_with_same_dims(x: ir.Value) -> ir.Value:
     return x
 
 
-def _equal(node: ir.Node, _: Context) -> Decision:
-    """PyTorch's `expand` compares each length with -1, which none can be."""
-    left, right = values.contents(node.inputs[0]), values.contents(node.inputs[1])
-    if left is None or right is None or _has_constant_inputs(node):
-        return None
-    gaps = np.asarray(left - right, object)
-    if not all(isinstance(gap, int) or _never_zero(gap) for gap in gaps.flat):
-        return None
-    return Selection.replacing(node, lambda editor: editor.constant(gaps == 0, np.bool_))
-
-
-def _never_zero(gap: Symbol) -> bool:
-    return never_negative(gap - 1) or never_negative(-gap - 1)
-
-
 def _cast_like(node: ir.Node, context: Context) -> Decision:
     if (kind := values.dtype(node.inputs[1])) is None or not context.can_write("Cast"):
         return None
@@ -205,9 +204,24 @@ def _cast_like(node: ir.Node, context: Context) -> Decision:
 def _reshape(node: ir.Node, context: Context) -> Decision:
     if (known := _known_contents(node, context)) is not None or values.is_constant(node.inputs[1]):
         return known
-    x, after = nodes.required(node), values.dims(node.outputs[0])
-    if after is None:
+    x = nodes.required(node)
+    if (after := values.dims(node.outputs[0])) is None:
         return None
-    if (operand := build.reshape_operand(values.dims(x), after)) is None:
-        return Declined(node, "more than one of its lengths is known only at run time")
-    return Selection.replacing(node, lambda editor: editor.op("Reshape", x, editor.integers(operand)))
+    if not build.can_reshape(values.dims(x), after):
+        return Declined(node, "no constant shape gives its dynamic lengths, if any of them may be 0")
+    if _solves_beside_a_stray_copy(node, after):
+        return Declined(node, "a length of 0 would copy another axis, which no constant shape does")
+    return Selection.replacing(node, lambda editor: build.reshape(editor, x, after))
+
+
+def _solves_beside_a_stray_copy(node: ir.Node, after: Dims) -> bool:
+    """Reshaping [N, T, C] to (N * T, -1) gives [N, 0], and not [0, C], if T is 0."""
+    before = values.dims(node.inputs[0])
+    operand = values.contents(node.inputs[1])
+    if before is None or operand is None or nodes.attribute(node, "allowzero"):
+        return False
+    asked = operand.reshape(-1).tolist()
+    return -1 in asked and any(
+        asked[axis] != -1 and not never_zero(length) and not nonempty.zero_is_copied(length, before, axis)
+        for axis, length in enumerate(after[: len(before)])
+    )

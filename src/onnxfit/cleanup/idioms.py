@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +18,11 @@ from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer
 from onnxfit.shapes import rules as shape_rules
 
 _MAX_SIBLINGS = 64
+_FILL_TYPES = (
+    families.FLOATS | {ir.DataType.BOOL} | {kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth >= 8}
+)
+_LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)
+_FREE_BRANCH_SHAPES_SINCE = 11
 _KEEPS_A_FILL = families.RESHAPING | {"Transpose", "Slice", "Expand", "Tile", "Cast", "ReduceSum"}
 
 
@@ -30,7 +36,8 @@ class SimplifyIdioms(NodeOptimizer):
             **dict.fromkeys(_KEEPS_A_FILL, _moved_fill),
             **dict.fromkeys(families.BROADCASTING - {"PRelu"}, _expanded_operand),
             **dict.fromkeys(("Squeeze", "Unsqueeze"), lambda n, c: _moved_fill(n, c) or _keepdims(n)),
-            "Slice": lambda node, context: _moved_fill(node, context) or _tiling_slices(node, context),
+            "Slice": lambda n, c: _open_reversal(n) or _moved_fill(n, c) or _tiling_slices(n, c),
+            "If": _branches_of_two_shapes,
             "SequenceAt": _sequence_element,
             "ConcatFromSequence": _sequence_concat,
             "Range": _scalar_bounds,
@@ -48,7 +55,7 @@ def _moved_fill(node: ir.Node, _: Context) -> Decision:
     element = np.zeros(1, np.float32) if given is None else given.numpy()
     if nodes.op(node) in ("Cast", "ReduceSum"):
         exact = (0, 1) if nodes.op(node) == "Cast" else (0,)
-        if element.item() not in exact or kind.numpy().kind not in "biuf":
+        if element.item() not in exact or kind not in _FILL_TYPES:
             return None
     value = tensors.as_tensor(element.astype(kind.numpy()).reshape(1))
     return Selection.replacing(node, lambda editor: editor.op("ConstantOfShape", editor.integers(shape), value=value))
@@ -129,6 +136,9 @@ def _sequence_element(node: ir.Node, _: Context) -> Decision:
         in_range = -len(maker.inputs) <= index < len(maker.inputs)
         return Selection.bypassing(node, nodes.present(maker)[index]) if in_range else None
     x, axis, split = nodes.required(maker), parameters.axis_of(maker), nodes.operand(maker, 1)
+    drops_axis = not nodes.attribute(maker, "keepdims", 1)
+    if drops_axis and split is not None:
+        return Declined(node, "runtimes disagree on keepdims=0 beside a split")
     sizes = [1] if split is None else values.integers(split)
     if axis is None or not sizes or not isinstance(length := (values.dims(x) or ())[axis], int):
         return Declined(node, "the pieces of the sequence are not known")
@@ -140,7 +150,7 @@ def _sequence_element(node: ir.Node, _: Context) -> Decision:
     if not -len(ends) <= index < len(ends):
         return None
     span = parameters.Span([0, *ends][index % len(ends)], ends[index])
-    dropped = [axis] if split is None and not nodes.attribute(maker, "keepdims", 1) else []
+    dropped = [axis] if drops_axis else []
     return Selection.replacing(
         node, lambda editor: build.squeeze(editor, build.slice_(editor, x, {axis: span}), dropped)
     )
@@ -176,3 +186,57 @@ def _scalar_bounds(node: ir.Node, _: Context) -> Decision:
         return editor.copy(node, bounds).outputs[0]
 
     return Selection.replacing(node, write)
+
+
+def _open_reversal(node: ir.Node) -> Decision:
+    """ONNX Runtime reads a negative step with the largest integer as its end as "to the front".
+
+    Shape inference reads it as "nothing", and would refuse the model once another shape became known.
+    """
+    ends = values.array(nodes.operand(node, 2))
+    steps = values.array(nodes.operand(node, 4))
+    if ends is None or steps is None or ends.shape != steps.shape:
+        return None
+    if not (is_open := (steps < 0) & np.isin(ends, _LARGEST_INTEGERS)).any():
+        return None
+
+    def write(editor: Editor) -> ir.Value:
+        to_the_front = editor.constant(np.where(is_open, np.iinfo(ends.dtype).min, ends), ends.dtype)
+        return editor.copy(node, [*node.inputs[:2], to_the_front, *node.inputs[3:]]).outputs[0]
+
+    return Selection.replacing(node, write)
+
+
+def _branches_of_two_shapes(node: ir.Node, _: Context) -> Decision:
+    """Before opset 11 an If does not load if inference sees its branches differ, and folding lets it see more."""
+    if nodes.opset(node) >= _FREE_BRANCH_SHAPES_SINCE:
+        return None
+    first, second = nodes.bodies(node)
+    for index, (one, other) in enumerate(zip(first.outputs, second.outputs)):
+        if _visibly_differ(one, other):
+            body = first if values.rank(one) else second
+            return Selection((node,), partial(_hide_shape, body, index))
+    return None
+
+
+def _visibly_differ(one: ir.Value, other: ir.Value) -> bool:
+    producers = (value.producer() for value in (one, other))
+    if any(producer is not None and tags.VEIL in producer.metadata_props for producer in producers):
+        return False
+    if (mine := values.dims(one)) is None or (theirs := values.dims(other)) is None:
+        return False
+    clashes = (isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(mine, theirs))
+    return len(mine) != len(theirs) or any(clashes)
+
+
+def _hide_shape(body: ir.Graph, index: int, editor: Editor) -> None:
+    """A Reshape that copies every length, by an operand that inference does not take for a constant."""
+    result = body.outputs[index]
+    rank = values.rank(result)
+    assert rank is not None
+    editor.at_end(body).tagging({tags.VEIL: "shape"})
+    copy_all = editor.node("Identity", [editor.integers([0] * rank)], {})
+    editor.make_opaque(copy_all, (rank,))
+    veil = editor.node("Reshape", [result, copy_all.outputs[0]], {})
+    editor.make_opaque(veil, values.dims(result))
+    editor.set_output(body, index, veil.outputs[0])

@@ -10,7 +10,7 @@ from onnxfit.ops.permutations import Perm
 from onnxfit.report import RemainingTranspose
 from onnxfit.rewrite.optimizer import Context
 
-_LONGEST_SEARCH = 200
+_LONGEST_SEARCH = 40
 
 
 def remaining_transposes(context: Context) -> list[RemainingTranspose]:

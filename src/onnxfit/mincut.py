@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-SOURCE, SINK = 0, 1
+SOURCE = 0
+SINK = 1
 
 
 class Network:
@@ -36,7 +37,8 @@ class Network:
             self.edge(distinct[0], distinct[1], cost)
             self.edge(distinct[1], distinct[0], cost)
         elif len(distinct) > 2:
-            entry, leave = self.vertex(), self.vertex()
+            entry = self.vertex()
+            leave = self.vertex()
             self.edge(entry, leave, cost)
             for member in distinct:
                 self.edge(member, entry, None)
@@ -48,7 +50,9 @@ class Network:
         Of the cuts with that cost this is the one with the smallest sink side, which is unique.
         FIFO push-relabel with global relabelling; the preflow alone settles the cut.
         """
-        arcs, head, count = self._arcs, self._head, len(self._arcs)
+        arcs = self._arcs
+        head = self._head
+        count = len(self._arcs)
         infinite = 1 + sum(capacity for capacity in self._capacity if capacity)
         residual = [infinite if capacity is None else capacity for capacity in self._capacity]
         excess = [0] * count
@@ -83,7 +87,8 @@ class Network:
                     height[vertex] = lowest + 1
                     relabels += 1
             if relabels > count // 2:
-                height, relabels = self._distances_to_sink(residual), 0
+                height = self._distances_to_sink(residual)
+                relabels = 0
         return excess[SINK], [distance < count for distance in self._distances_to_sink(residual)]
 
     def _distances_to_sink(self, residual: list[int]) -> list[int]:

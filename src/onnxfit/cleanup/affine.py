@@ -50,7 +50,9 @@ def _variable(node: ir.Node) -> ir.Value | None:
 
 def _affine(node: ir.Node, x: ir.Value, axis: int, channels: int) -> Affine | str:
     """What the node does to `x` along the axis, or why that is not a scale and a shift."""
-    ones, zeros, op = np.ones(channels), np.zeros(channels), nodes.op(node)
+    ones = np.ones(channels)
+    zeros = np.zeros(channels)
+    op = nodes.op(node)
     if op == "Neg":
         return Affine(-ones, zeros)
     if op == "BatchNormalization":
@@ -62,7 +64,8 @@ def _affine(node: ir.Node, x: ir.Value, axis: int, channels: int) -> Affine | st
             scale = gamma / np.sqrt(variance + nodes.attribute(node, "epsilon", 1e-5))
             return Affine(scale, beta - mean * scale)
     constant = next(value for value in nodes.present(node) if value is not x)
-    shape, rank = values.static_shape(constant) or (), values.rank(x) or 0
+    shape = values.known_shape(constant)
+    rank = len(values.known_dims(x))
     padded = (1,) * (rank - len(shape)) + shape
     if len(shape) > rank or math.prod(shape) != padded[axis] or padded[axis] not in (1, channels):
         return "its constant does not run along the layer's channels"
@@ -143,13 +146,14 @@ def _after_layer(node: ir.Node, context: Context) -> Decision:
     layer = nodes.source(x, *_LAYERS) or (pair and nodes.private_source(pair[0], "MatMul"))
     if not layer or (rank := values.rank(x)) is None or (shape := values.static_shape(layer.inputs[1])) is None:
         return None
-    op, weight = nodes.op(layer), nodes.required(layer, 1)
+    op = nodes.op(layer)
+    weight = nodes.required(layer, 1)
     if op == "MatMul" and (len(shape) != 2 or (pair is None and nodes.op(node) in ("Add", "Sub"))):
         return None
     if not values.sole_reader(x):
         return Declined(node, "the layer's output has other readers")
     axis = rank - 1 if op in ("Gemm", "MatMul") else 1
-    if not isinstance(channels := (values.dims(x) or ())[axis], int):
+    if not isinstance(channels := values.known_dims(x)[axis], int):
         return None
     affine = _affine(node, x, axis, channels)
     if isinstance(affine, str):
@@ -195,7 +199,9 @@ def _before_conv(conv: ir.Node, _: Context) -> Decision:
         return None
     if activations.ends_gelu(node):
         return Declined(node, "it ends a spelled-out Gelu, which runtimes fuse only while it is whole")
-    weight, bias, groups = nodes.required(conv, 1), nodes.operand(conv, 2), nodes.attribute(conv, "group", 1)
+    weight = nodes.required(conv, 1)
+    bias = nodes.operand(conv, 2)
+    groups = nodes.attribute(conv, "group", 1)
     affine = _affine(node, x, 1, shape[1] * groups)
     if isinstance(affine, str):
         return Declined(node, affine)
@@ -210,7 +216,8 @@ def _before_conv(conv: ir.Node, _: Context) -> Decision:
     scale, shift = (vector.reshape(groups, 1, -1, 1) for vector in (affine.scale, affine.shift))
 
     def build(editor: Editor) -> ir.Value:
-        new_weight, new_bias = weight, bias
+        new_weight = weight
+        new_bias = bias
         if (scale != 1).any():
             new_weight = editor.derived([weight], lambda w: w.reshape(grouped) * scale)
         if shift.any():
@@ -225,7 +232,9 @@ def _before_conv(conv: ir.Node, _: Context) -> Decision:
 
 
 def _reordered_channels(conv: ir.Node, gather: ir.Node) -> Decision:
-    x, weight, order = nodes.required(gather), nodes.required(conv, 1), values.integers(gather.inputs[1])
+    x = nodes.required(gather)
+    weight = nodes.required(conv, 1)
+    order = values.integers(gather.inputs[1])
     if order is None or parameters.axis_of(gather) != 1 or values.dims(x) != values.dims(gather.outputs[0]):
         return None
     if sorted(order) != list(range(len(order))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,9 @@ from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer
 from onnxfit.shapes import rules as shape_rules
 
 _T = ir.DataType
+_MOST_CONCAT_INPUTS = 64
+# Two factors within this of 1 have a product that is far from the limits of float32.
+_TAME_FACTOR = 1e12
 
 
 class MergeChains(NodeOptimizer):
@@ -40,14 +44,16 @@ class MergeChains(NodeOptimizer):
 def _reshapes(node: ir.Node, context: Context) -> Decision:
     if (inner := nodes.source(node.inputs[0], *families.RESHAPING)) is None:
         return None
-    x, after = nodes.required(inner), values.dims(node.outputs[0])
+    x = nodes.required(inner)
+    after = values.dims(node.outputs[0])
     if after is not None and values.dims(x) == after:
         return Selection.bypassing(node, x)
     if after is not None and build.can_reshape(values.dims(x), after) and context.can_write("Reshape"):
         return Selection.replacing(node, lambda editor: build.reshape(editor, x, after))
     if nodes.op(node) == "Reshape":
-        target = shape_rules.shape_operand(node.inputs[1]) or [None]
-        if nodes.attribute(node, "allowzero") or all(isinstance(d, int) and d != 0 for d in target):
+        target = shape_rules.shape_operand(node.inputs[1])
+        copies_nothing = target is not None and all(isinstance(d, int) and d != 0 for d in target)
+        if nodes.attribute(node, "allowzero") or copies_nothing:
             return Selection.replacing(node, lambda editor: editor.copy(node, [x, node.inputs[1]]).outputs)
     elif nodes.op(node) == nodes.op(inner) != "Flatten" and (axes := _merged_axes(inner, node)) is not None:
         write = build.squeeze if nodes.op(node) == "Squeeze" else build.unsqueeze
@@ -59,7 +65,8 @@ def _merged_axes(inner: ir.Node, outer: ir.Node) -> list[int] | None:
     """Counted in the highest-rank tensor of the chain, as both ops count them."""
     wide, narrow = (inner, outer) if nodes.op(inner) == "Squeeze" else (outer, inner)
     rank = values.rank(wide.inputs[0] if wide is inner else wide.outputs[0])
-    first, second = parameters.listed(wide, "axes", 1), parameters.listed(narrow, "axes", 1)
+    first = parameters.listed(wide, "axes", 1)
+    second = parameters.listed(narrow, "axes", 1)
     if rank is None or not first or not second:
         return None
     first = parameters.positive(first, rank)
@@ -72,12 +79,14 @@ def _slices(node: ir.Node, _: Context) -> Decision:
         return _slice_of_concat(node)
     if (inner := nodes.private_source(node.inputs[0], "Slice")) is None:
         return None
-    x, first, second = nodes.required(inner), parameters.slice_spans(inner), parameters.slice_spans(node)
+    x = nodes.required(inner)
+    first = parameters.slice_spans(inner)
+    second = parameters.slice_spans(node)
     if first is None or second is None:
         return Declined(node, "its bounds are not constant")
     merged = first | second
     for axis in first.keys() & second.keys():
-        length = (values.dims(x) or ())[axis]
+        length = values.known_dims(x)[axis]
         if first[axis].start == 0 and first[axis].step == 1 and first[axis].is_open_ended:
             continue
         if second[axis].start == 0 and second[axis].step == 1 and second[axis].is_open_ended:
@@ -96,7 +105,8 @@ def _borders(concat: ir.Node, axis: int) -> dict[range, ir.Value] | None:
     """The stretch of the axis that each input fills."""
     if parameters.axis_of(concat) != axis:
         return None
-    stretches, start = {}, 0
+    stretches = {}
+    start = 0
     for value in nodes.present(concat):
         if (known := values.dims(value)) is None or not isinstance(length := known[axis], int) or not length:
             return None
@@ -106,7 +116,8 @@ def _borders(concat: ir.Node, axis: int) -> dict[range, ir.Value] | None:
 
 
 def _slice_of_concat(node: ir.Node) -> Decision:
-    concat, spans = nodes.source(node.inputs[0], "Concat"), parameters.slice_spans(node)
+    concat = nodes.source(node.inputs[0], "Concat")
+    spans = parameters.slice_spans(node)
     if concat is None or spans is None or len(spans) != 1:
         return None
     ((axis, span),) = spans.items()
@@ -117,7 +128,8 @@ def _slice_of_concat(node: ir.Node) -> Decision:
 
 
 def _split_of_concat(node: ir.Node, _: Context) -> Decision:
-    concat, axis = nodes.source(node.inputs[0], "Concat"), parameters.axis_of(node)
+    concat = nodes.source(node.inputs[0], "Concat")
+    axis = parameters.axis_of(node)
     if concat is None or axis is None or (parts := _borders(concat, axis)) is None:
         return None
     if shape_rules.split_sizes(node) != list(map(len, parts)):
@@ -125,7 +137,12 @@ def _split_of_concat(node: ir.Node, _: Context) -> Decision:
     return Selection.replacing(node, lambda _: list(parts.values()))
 
 
-_FLOAT_WIDTHS = {_T.FLOAT16: (11, 5), _T.BFLOAT16: (8, 8), _T.FLOAT: (24, 8), _T.DOUBLE: (53, 11)}
+class _Bits(NamedTuple):
+    significand: int
+    exponent: int
+
+
+_FLOAT_WIDTHS = {_T.FLOAT16: _Bits(11, 5), _T.BFLOAT16: _Bits(8, 8), _T.FLOAT: _Bits(24, 8), _T.DOUBLE: _Bits(53, 11)}
 
 
 def _holds_every(wide: ir.DataType | None, narrow: ir.DataType | None) -> bool:
@@ -138,7 +155,7 @@ def _holds_every(wide: ir.DataType | None, narrow: ir.DataType | None) -> bool:
     if not narrow.is_integer():
         return False
     if wide in _FLOAT_WIDTHS:
-        return narrow.bitwidth <= _FLOAT_WIDTHS[wide][0]
+        return narrow.bitwidth <= _FLOAT_WIDTHS[wide].significand
     return wide.is_integer() and int(wide.min) <= int(narrow.min) and int(wide.max) >= int(narrow.max)
 
 
@@ -146,7 +163,9 @@ def _casts(node: ir.Node, _: Context) -> Decision:
     if (inner := nodes.source(node.inputs[0], "Cast")) is None:
         return None
     x = nodes.required(inner)
-    first, middle, last = values.dtype(x), values.dtype(inner.outputs[0]), values.dtype(node.outputs[0])
+    first = values.dtype(x)
+    middle = values.dtype(inner.outputs[0])
+    last = values.dtype(node.outputs[0])
     # Out of range, a float converts to an integer differently from how an integer does.
     if not _holds_every(middle, first) or not (_holds_every(last, first) or last in _FLOAT_WIDTHS or last is _T.BOOL):
         return Declined(node, "the type in between changes some values")
@@ -159,9 +178,13 @@ def _concats(node: ir.Node, _: Context) -> Decision:
     parts: list[ir.Value] = []
     for value in nodes.present(node):
         inner = nodes.private_source(value, "Concat")
-        if inner is not None and parameters.axis_of(inner) == axis and len(inner.inputs) + len(node.inputs) <= 64:
+        if (
+            inner is not None
+            and parameters.axis_of(inner) == axis
+            and len(inner.inputs) + len(node.inputs) <= _MOST_CONCAT_INPUTS
+        ):
             parts += nodes.present(inner)
-        elif (values.dims(value) or ())[axis : axis + 1] != (0,):
+        elif (known := values.dims(value)) is None or known[axis] != 0:
             parts.append(value)
     if not parts or parts == nodes.present(node):
         return None
@@ -171,7 +194,9 @@ def _concats(node: ir.Node, _: Context) -> Decision:
 def _pads(node: ir.Node, _: Context) -> Decision:
     if (inner := nodes.private_source(node.inputs[0], "Pad")) is None:
         return None
-    first, second, fill = parameters.pad_widths(inner), parameters.pad_widths(node), parameters.pad_fill(node)
+    first = parameters.pad_widths(inner)
+    second = parameters.pad_widths(node)
+    fill = parameters.pad_fill(node)
     if not first or not second or fill is None or fill != parameters.pad_fill(inner) or np.min(first + second) < 0:
         return Declined(node, "only constant, non-negative Pads with one fill value add up")
     widths = [(a + c, b + d) for (a, b), (c, d) in zip(first, second)]
@@ -182,28 +207,37 @@ def _pads(node: ir.Node, _: Context) -> Decision:
     )
 
 
-def _bounds(node: ir.Node | None) -> tuple[ir.Value, float, float] | None:
+class _Clamp(NamedTuple):
+    x: ir.Value
+    low: float
+    high: float
+
+
+def _bounds(node: ir.Node | None) -> _Clamp | None:
     if node is None:
         return None
     if nodes.op(node) in ("Relu", "Clip"):
         bounds = parameters.clip_bounds(node)
-        return None if bounds is None else (nodes.required(node), *bounds)
+        return None if bounds is None else _Clamp(nodes.required(node), *bounds)
     if (pair := patterns.with_scalar(node)) is None or math.isnan(pair[1]):
         return None
-    return (pair[0], pair[1], math.inf) if nodes.op(node) == "Max" else (pair[0], -math.inf, pair[1])
+    x, bound = pair
+    return _Clamp(x, bound, math.inf) if nodes.op(node) == "Max" else _Clamp(x, -math.inf, bound)
 
 
 def _clips(node: ir.Node, context: Context) -> Decision:
     ops = ("Relu", "Clip", "Min", "Max")
     if not any(nodes.source(value, *ops) for value in node.inputs[:2]) or (outer := _bounds(node)) is None:
         return None
-    if (inner := _bounds(nodes.private_source(outer[0], *ops))) is None:
+    if (inner := _bounds(nodes.private_source(outer.x, *ops))) is None:
         return None
-    x, low, high = inner[0], max(inner[1], outer[1]), min(inner[2], outer[2])
+    x = inner.x
+    low = max(inner.low, outer.low)
+    high = min(inner.high, outer.high)
     if low > high:
         return Declined(node, "the two ranges do not overlap")
-    if (low, high) == inner[1:]:
-        return Selection.bypassing(node, outer[0])
+    if (low, high) == (inner.low, inner.high):
+        return Selection.bypassing(node, outer.x)
     # An absent bound of Clip is the largest finite number, which would change an infinity.
     if values.dtype(x) not in (_T.FLOAT, _T.FLOAT16) or math.isinf(high - low) or not context.can_write("Clip"):
         return None
@@ -215,8 +249,9 @@ def _scalings(node: ir.Node, _: Context) -> Decision:
         return None
     if (inner := patterns.with_scalar(nodes.private_source(outer[0], "Mul"))) is None:
         return None
-    x, factor = inner[0], inner[1] * outer[1]
-    if not all(1e-12 < abs(number) < 1e12 for number in (inner[1], outer[1])):
+    x = inner[0]
+    factor = inner[1] * outer[1]
+    if not all(1 / _TAME_FACTOR < abs(number) < _TAME_FACTOR for number in (inner[1], outer[1])):
         return Declined(node, "a factor is so extreme that the order of the products matters")
     return Selection.replacing(node, lambda editor: editor.op("Mul", x, editor.constant_like(x, factor)))
 

@@ -131,7 +131,8 @@ def _too_large(node: ir.Node, size: int, context: Context) -> str | None:
 
 
 def _quantized_transpose(node: ir.Node) -> Decision:
-    x, perm = nodes.required(node), permutations.perm_of(node)
+    x = nodes.required(node)
+    perm = permutations.perm_of(node)
     if perm is None or not quantization.dq_of(x) or not weights.is_rearrangeable(x):
         return None
     if weights.is_shared(x):
@@ -166,7 +167,8 @@ def _known_contents(node: ir.Node, _: Context) -> Decision:
 def _same_as_ancestor(node: ir.Node) -> Decision:
     """Exporters take shapes apart, cast them, and put the same ones together again."""
     result = node.outputs[0]
-    wanted, x = values.contents(result), nodes.operand(node, 0)
+    wanted = values.contents(result)
+    x = nodes.operand(node, 0)
     for _ in range(_LONGEST_ROUND_TRIP):
         if x is None or wanted is None or (held := values.contents(x)) is None:
             return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +24,8 @@ _FILL_TYPES = (
 )
 _LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)
 _FREE_BRANCH_SHAPES_SINCE = 11
+_COMPRESS_SINCE = 9
+_BROADCASTING_SINCE = 8  # for Max, Min, Sum and Mean
 _KEEPS_A_FILL = families.RESHAPING | {"Transpose", "Slice", "Expand", "Tile", "Cast", "ReduceSum"}
 
 
@@ -47,7 +50,8 @@ class SimplifyIdioms(NodeOptimizer):
 
 def _moved_fill(node: ir.Node, _: Context) -> Decision:
     """A tensor of one value that is too large to store is still one after it is moved about."""
-    fill, shape = nodes.source(node.inputs[0], "ConstantOfShape"), values.static_shape(node.outputs[0])
+    fill = nodes.source(node.inputs[0], "ConstantOfShape")
+    shape = values.static_shape(node.outputs[0])
     kind = values.dtype(node.outputs[0])
     if fill is None or shape is None or kind is None:
         return None
@@ -63,7 +67,7 @@ def _moved_fill(node: ir.Node, _: Context) -> Decision:
 
 def _expanded_operand(node: ir.Node, _: Context) -> Decision:
     for index, value in enumerate(node.inputs):
-        if (expand := nodes.private_source(value, "Expand")) is None or nodes.opset(node) < 8:
+        if (expand := nodes.private_source(value, "Expand")) is None or nodes.opset(node) < _BROADCASTING_SINCE:
             continue
         inputs = [expand.inputs[0] if position == index else other for position, other in enumerate(node.inputs)]
         result = shape_rules.broadcast([values.dims(other) for other in inputs])
@@ -78,7 +82,8 @@ def _with_inputs(node: ir.Node, inputs: list[ir.Value | None]) -> Selection:
 
 def _keepdims(node: ir.Node) -> Decision:
     reduction = nodes.private_source(node.inputs[0], *families.REDUCE, *families.ARG_REDUCE)
-    axes, keep = parameters.listed(node, "axes", 1), int(nodes.op(node) == "Unsqueeze")
+    axes = parameters.listed(node, "axes", 1)
+    keep = int(nodes.op(node) == "Unsqueeze")
     if reduction is None or not axes or nodes.attribute(reduction, "keepdims", 1) == keep:
         return None
     rank = values.rank(node.outputs[0] if keep else node.inputs[0])
@@ -87,13 +92,21 @@ def _keepdims(node: ir.Node) -> Decision:
     return Selection.replacing(node, lambda editor: editor.copy(reduction, reduction.inputs, keepdims=keep).outputs)
 
 
-def _stretch(node: ir.Node) -> tuple[int, range] | None:
-    spans, known = parameters.slice_spans(node), values.dims(node.inputs[0])
+class _Stretch(NamedTuple):
+    """What a Slice takes of the one axis that it cuts."""
+
+    axis: int
+    taken: range
+
+
+def _stretch(node: ir.Node) -> _Stretch | None:
+    spans = parameters.slice_spans(node)
+    known = values.dims(node.inputs[0])
     if nodes.op(node) != "Slice" or spans is None or len(spans) != 1 or known is None:
         return None
     ((axis, span),) = spans.items()
     length = known[axis]
-    return (axis, span.indices(length)) if isinstance(length, int) and span.step == 1 else None
+    return _Stretch(axis, span.indices(length)) if isinstance(length, int) and span.step == 1 else None
 
 
 def _tiling_slices(node: ir.Node, context: Context) -> Decision:
@@ -102,15 +115,16 @@ def _tiling_slices(node: ir.Node, context: Context) -> Decision:
         return None
     if not 1 < values.use_count(x) <= _MAX_SIBLINGS or (own := _stretch(node)) is None or quantization.dq_of(x):
         return None
-    axis, parts = own[0], {}
+    axis = own.axis
+    parts = {}
     for reader in x.consumers():
         if nodes.op(reader) == "Slice" and reader.graph is node.graph and reader.inputs[0] is x:
             found = _stretch(reader)
-            if found is not None and found[0] == axis and found[1]:
-                parts[found[1]] = reader
+            if found is not None and found.axis == axis and found.taken:
+                parts[found.taken] = reader
     ordered = sorted(parts, key=lambda part: part.start)
     ends = [0, *(part.stop for part in ordered)]
-    if len(parts) < 2 or ends != [*(part.start for part in ordered), (values.dims(x) or ())[axis]]:
+    if len(parts) < 2 or ends != [*(part.start for part in ordered), values.known_dims(x)[axis]]:
         return None
     if values.is_constant(x) or not context.target.takes("Split", x):
         return Declined(node, "it cuts a weight, or the target does not take Split")
@@ -125,22 +139,22 @@ def _tiling_slices(node: ir.Node, context: Context) -> Decision:
 
 
 def _sequence_element(node: ir.Node, _: Context) -> Decision:
-    maker, position = (
-        nodes.source(node.inputs[0], "SequenceConstruct", "SplitToSequence"),
-        values.scalar(node.inputs[1]),
-    )
+    maker = nodes.source(node.inputs[0], "SequenceConstruct", "SplitToSequence")
+    position = values.scalar(node.inputs[1])
     if maker is None or position is None:
         return None
     index = int(position)
     if nodes.op(maker) == "SequenceConstruct":
         in_range = -len(maker.inputs) <= index < len(maker.inputs)
         return Selection.bypassing(node, nodes.present(maker)[index]) if in_range else None
-    x, axis, split = nodes.required(maker), parameters.axis_of(maker), nodes.operand(maker, 1)
+    x = nodes.required(maker)
+    axis = parameters.axis_of(maker)
+    split = nodes.operand(maker, 1)
     drops_axis = not nodes.attribute(maker, "keepdims", 1)
     if drops_axis and split is not None:
         return Declined(node, "runtimes disagree on keepdims=0 beside a split")
     sizes = [1] if split is None else values.integers(split)
-    if axis is None or not sizes or not isinstance(length := (values.dims(x) or ())[axis], int):
+    if axis is None or not sizes or not isinstance(length := values.known_dims(x)[axis], int):
         return Declined(node, "the pieces of the sequence are not known")
     ends = (
         list(itertools.accumulate(sizes))
@@ -169,7 +183,8 @@ def _sequence_concat(node: ir.Node, _: Context) -> Decision:
 
 def _full_overwrite(node: ir.Node, _: Context) -> Decision:
     """`x[:] = y`"""
-    shape, indices = values.static_shape(node.inputs[0]), values.static_shape(node.inputs[1])
+    shape = values.static_shape(node.inputs[0])
+    indices = values.static_shape(node.inputs[1])
     if not shape or indices != (shape[0], 1) or nodes.attribute(node, "reduction", "none") != "none":
         return None
     overwrites_all = values.integers(node.inputs[1]) == list(range(shape[0]))
@@ -230,13 +245,17 @@ def _visibly_differ(one: ir.Value, other: ir.Value) -> bool:
 
 
 def _hide_shape(body: ir.Graph, index: int, editor: Editor) -> None:
-    """A Reshape that copies every length, by an operand that inference does not take for a constant."""
+    """Passes the result through an op that changes nothing, and that inference does not see through."""
     result = body.outputs[index]
-    rank = values.rank(result)
-    assert rank is not None
+    known = values.known_dims(result)
+    fixed = {axis: length for axis, length in enumerate(known) if isinstance(length, int)}
     editor.at_end(body).tagging({tags.VEIL: "shape"})
-    copy_all = editor.node("Identity", [editor.integers([0] * rank)], {})
-    editor.make_opaque(copy_all, (rank,))
-    veil = editor.node("Reshape", [result, copy_all.outputs[0]], {})
-    editor.make_opaque(veil, values.dims(result))
+    if fixed and editor.opset >= _COMPRESS_SINCE:
+        axis = min(fixed, key=fixed.__getitem__)
+        veil = editor.node("Compress", [result, editor.constant(np.ones(fixed[axis], bool))], {"axis": axis})
+    else:  # second best, since a runtime that folds constants does see through it
+        copy_all = editor.node("Identity", [editor.integers([0] * len(known))], {})
+        editor.make_opaque(copy_all, (len(known),))
+        veil = editor.node("Reshape", [result, copy_all.outputs[0]], {})
+    editor.make_opaque(veil, known)
     editor.set_output(body, index, veil.outputs[0])

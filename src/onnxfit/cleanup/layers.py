@@ -28,12 +28,15 @@ class FoldPads(NodeOptimizer):
 def _padded(node: ir.Node, _: Context) -> Decision:
     if (pad := nodes.source(node.inputs[0], "Pad")) is None:
         return None
-    widths, resolved, op = parameters.pad_widths(pad), windows.windows(node), nodes.op(node)
+    widths = parameters.pad_widths(pad)
+    resolved = windows.windows(node)
+    op = nodes.op(node)
     if widths is None or resolved is None:
         return Declined(pad, "the padding is not known")
     if widths[:2] != [(0, 0)] * 2 or min(map(min, widths)) < 0:
         return Declined(pad, "it crops, or pads the batch or the channels")
-    fill, x = parameters.pad_fill(pad), nodes.required(pad)
+    fill = parameters.pad_fill(pad)
+    x = nodes.required(pad)
     never_wins = fill == -math.inf or (fill == 0 and _is_never_negative(x))
     if not (never_wins if op == "MaxPool" else fill == 0):
         return Declined(pad, f"its fill is not what {op} pads with")
@@ -41,12 +44,10 @@ def _padded(node: ir.Node, _: Context) -> Decision:
     pads = [a + b for a, b in zip(own, [w[0] for w in widths[2:]] + [w[1] for w in widths[2:]])]
     changed: dict[str, object] = {"pads": pads, "auto_pad": None}
     if op != "Conv":
-        kernel = windows.kernel_shape(node) or ()
         if nodes.attribute(node, "ceil_mode") or len(nodes.results(node)) > 1:
             return Declined(pad, "the pool rounds up or returns indices, and both depend on its own padding")
-        if any(amount >= size for amount, size in zip(pads, kernel * 2)) or set(
-            nodes.attribute(node, "dilations", [1])
-        ) != {1}:
+        is_dilated = set(nodes.attribute(node, "dilations", [1])) != {1}
+        if is_dilated or any(amount >= window.size for amount, window in zip(pads, resolved * 2)):
             return Declined(pad, "a window would lie wholly in the padding")
         if not _is_never_empty_image(x):
             return Declined(pad, "the image may be empty, and a pool takes that only once it is padded")
@@ -64,7 +65,8 @@ def _is_never_empty_image(value: ir.Value) -> bool:
 
 def _is_never_negative(value: ir.Value) -> bool:
     clip = nodes.source(value, "Relu", "Clip")
-    return clip is not None and min(parameters.clip_bounds(clip) or (-1,)) >= 0
+    bounds = None if clip is None else parameters.clip_bounds(clip)
+    return bounds is not None and min(bounds) >= 0
 
 
 class FuseGemm(NodeOptimizer):
@@ -113,7 +115,9 @@ def _between_reshapes(node: ir.Node, context: Context) -> Decision:
     matmul = pair and nodes.private_source(pair[0], "MatMul")
     if not pair or not matmul or nodes.source(x := nodes.required(matmul), *families.RESHAPING) is None:
         return None
-    weight, before, end = values.static_shape(matmul.inputs[1]), values.dims(x), values.dims(node.outputs[0])
+    weight = values.static_shape(matmul.inputs[1])
+    before = values.dims(x)
+    end = values.dims(node.outputs[0])
     if not weight or len(weight) != 2 or not before or end is None or values.static_shape(pair[1]) != weight[1:]:
         return None
     if values.dtype(x) is not ir.DataType.FLOAT or not context.can_write("Gemm", "Reshape"):

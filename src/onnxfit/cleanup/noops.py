@@ -56,7 +56,18 @@ def _whole_slice(node: ir.Node) -> bool:
 
 def _unscaled(node: ir.Node) -> bool:
     mode = nodes.attribute(node, "coordinate_transformation_mode", "half_pixel")
-    return not mode.startswith("tf_") and set(parameters.resize_scales(node) or [0]) == {1}
+    scales = parameters.resize_scales(node)
+    return not mode.startswith("tf_") and scales is not None and set(scales) == {1}
+
+
+def _pads_nothing(node: ir.Node) -> bool:
+    widths = parameters.pad_widths(node)
+    return widths is not None and set(widths) == {(0, 0)}
+
+
+def _keeps_order(node: ir.Node) -> bool:
+    perm = permutations.perm_of(node)
+    return perm is not None and permutations.is_identity(perm)
 
 
 def _neutral(number: float, node: ir.Node) -> ir.Value | None:
@@ -104,9 +115,9 @@ _UNCHANGED_INPUT: dict[str, Callable[[ir.Node], ir.Value | None]] = {
     "Concat": _rejoined,
     "Dropout": _first_if(lambda node: not families.is_random(node)),
     "Identity": lambda node: node.inputs[0],
-    "Pad": _first_if(lambda node: set(parameters.pad_widths(node) or ()) == {(0, 0)}),
+    "Pad": _first_if(_pads_nothing),
     "Slice": _first_if(_whole_slice),
     "Split": _first_if(lambda node: len(node.outputs) == 1),
-    "Transpose": _first_if(lambda node: permutations.is_identity(permutations.perm_of(node) or (1, 0))),
+    "Transpose": _first_if(_keeps_order),
     "Where": _decided_where,
 }

@@ -30,14 +30,14 @@ class SettleCeilMode(NodeOptimizer):
 
 def _oversized(node: ir.Node, context: Context) -> Decision:
     """One window that overhangs the whole input is a global pool, and compilers take only that spelling."""
-    resolved, before, after = (
-        windows.windows(node),
-        values.static_shape(node.inputs[0]),
-        values.static_shape(node.outputs[0]),
-    )
+    resolved = windows.windows(node)
+    before = values.static_shape(node.inputs[0])
+    after = values.static_shape(node.outputs[0])
     if resolved is None or before is None or after is None or set(after[2:]) != {1} or len(nodes.results(node)) > 1:
         return None
-    sizes, op = windows.kernel_shape(node) or (), f"Global{node.op_type}"
+    sizes = windows.kernel_shape(node)
+    assert sizes is not None
+    op = f"Global{node.op_type}"
     plain = all(
         window.size == size and not window.pad_before + window.pad_after for window, size in zip(resolved, sizes)
     )
@@ -49,7 +49,8 @@ def _oversized(node: ir.Node, context: Context) -> Decision:
 
 
 def _dropped_window(node: ir.Node) -> Decision:
-    resolved, known = windows.windows(node), values.dims(node.inputs[0])
+    resolved = windows.windows(node)
+    known = values.dims(node.inputs[0])
     if not nodes.attribute(node, "ceil_mode") or nodes.opset(node) >= 22 or resolved is None or known is None:
         return None
     unread: dict[int, Span] = {}

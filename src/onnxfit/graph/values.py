@@ -72,6 +72,20 @@ def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
     return cast("tuple[int, ...]", known)
 
 
+def known_dims(value: ir.Value | None) -> Dims:
+    """For a caller that has already proven the rank to be known."""
+    known = dims(value)
+    assert known is not None
+    return known
+
+
+def known_shape(value: ir.Value | None) -> tuple[int, ...]:
+    """For a caller that has already proven the shape to be static, as a constant's is."""
+    shape = static_shape(value)
+    assert shape is not None
+    return shape
+
+
 def nominal_shape(value: ir.Value) -> tuple[int, ...]:
     """The shape with a stand-in for each dynamic length."""
     if (known := dims(value)) is None:

@@ -14,11 +14,13 @@ _LONGEST_SEARCH = 40
 
 
 def remaining_transposes(context: Context) -> list[RemainingTranspose]:
-    units, found = Units(Transposes(), context), []
+    units = Units(Transposes(), context)
+    found = []
     for node in nodes.walk(context.model.graph):
         if node.graph is None or (perm := units.transform.change_made_by(node)) is None:
             continue
-        source, result = Place(nodes.required(node), node.graph), Place(node.outputs[0], node.graph)
+        source = Place(nodes.required(node), node.graph)
+        result = Place(node.outputs[0], node.graph)
         size = units.transform.weight(perm, source.value) * units.runs(node.graph)
         above = _pin(units, source, perm, upstream=True)
         below = _pin(units, result, permutations.inverse(perm), upstream=False)
@@ -29,7 +31,8 @@ def remaining_transposes(context: Context) -> list[RemainingTranspose]:
 
 def _pin(units: Units[Perm], start: Place, perm: Perm, upstream: bool) -> str:
     """The nearest op that has no other form or would pay for it; else the last one that the search met."""
-    queue, seen = [(start, perm)], {start}
+    queue = [(start, perm)]
+    seen = {start}
     last: Site = Written(start)
     for place, change in queue:
         for last in [Written(place)] if upstream else _readers(place):

@@ -81,7 +81,8 @@ class Transposes:
         results: list[tuple[ir.Node, ir.Value]] = []
         exact: dict[tuple[ir.Value, ir.Graph, Perm], ir.Value] = {}
         for node, root, perm in plans:
-            graph, known = node.graph, values.dims(root)
+            graph = node.graph
+            known = values.dims(root)
             assert graph is not None
             if (root, graph, perm) not in exact:
                 order = tuple(axis for axis in perm if known is None or known[axis] != 1)
@@ -95,9 +96,12 @@ class Transposes:
         return [p for (root, _, _), value in exact.items() if value is not root and (p := value.producer())]
 
     def _origin(self, node: ir.Node) -> tuple[ir.Value, Perm]:
-        root, perm = nodes.required(node), self.change_made_by(node) or ()
+        root = nodes.required(node)
+        perm = self.change_made_by(node)
+        assert perm is not None
         while (inner := root.producer()) and inner.graph is node.graph and (earlier := self.change_made_by(inner)):
-            root, perm = nodes.required(inner), permuted(earlier, perm)
+            root = nodes.required(inner)
+            perm = permuted(earlier, perm)
         return root, perm
 
 
@@ -110,11 +114,12 @@ class Reshapes:
     def change_made_by(self, node: ir.Node) -> Dims | None:
         if nodes.op(node) not in families.RESHAPING:
             return None
-        before, after = values.dims(node.inputs[0]), values.dims(node.outputs[0])
+        before = values.dims(node.inputs[0])
+        after = values.dims(node.outputs[0])
         return after if before is not None and after is not None and _interchangeable(before, after) else None
 
     def undoing(self, change: Dims, value: ir.Value) -> Dims:
-        return values.dims(value) or ()
+        return values.known_dims(value)
 
     def fits(self, change: Dims, value: ir.Value) -> bool:
         return True
@@ -125,7 +130,8 @@ class Reshapes:
     def form(self, node: ir.Node, input_index: int | None, change: Dims, context: Context) -> Form[Dims] | None:
         op = nodes.op(node)
         if self.change_made_by(node) is not None:  # a Reshape to or from a third shape serves either side
-            before, after = values.dims(node.inputs[0]) or (), values.dims(node.outputs[0]) or ()
+            before = values.known_dims(node.inputs[0])
+            after = values.known_dims(node.outputs[0])
             if input_index is None and _interchangeable(before, change):
                 return Form({}, {0: change}, lambda e, x: build.reshape(e, forms.first(x), change))
             if input_index == 0 and _interchangeable(change, after):
@@ -156,10 +162,12 @@ class Reshapes:
         shared: dict[tuple[ir.Value, ir.Graph, Dims], ir.Value] = {}
         results = []
         for node in made:
-            root, after, graph = nodes.required(node), values.dims(node.outputs[0]) or (), node.graph
+            root = nodes.required(node)
+            after = values.known_dims(node.outputs[0])
+            graph = node.graph
             assert graph is not None
             while (inner := root.producer()) and inner.graph is graph and self.change_made_by(inner) is not None:
-                if not _interchangeable(values.dims(inner.inputs[0]) or (), after):
+                if not _interchangeable(values.known_dims(inner.inputs[0]), after):
                     break
                 root = nodes.required(inner)
             if (root, graph, after) not in shared:

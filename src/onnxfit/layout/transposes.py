@@ -35,10 +35,12 @@ class MergeTransposes(NodeOptimizer):
 
 def _pair(node: ir.Node) -> Decision:
     inner = nodes.source(node.inputs[0], "Transpose")
-    first, second = None if inner is None else permutations.perm_of(inner), permutations.perm_of(node)
+    first = None if inner is None else permutations.perm_of(inner)
+    second = permutations.perm_of(node)
     if inner is None or first is None or second is None:
         return None
-    x, perm = nodes.required(inner), permuted(first, second)
+    x = nodes.required(inner)
+    perm = permuted(first, second)
     if inner.graph is not node.graph and not permutations.is_identity(perm):
         return None  # the cut weighs how often each graph runs
     if not permutations.moves_data(second, values.dims(inner.outputs[0])) and not values.sole_reader(inner.outputs[0]):
@@ -68,7 +70,8 @@ def _run(node: ir.Node, context: Context) -> Decision:
 def _shortened(run: list[ir.Node], end: Dims, context: Context) -> Selection | None:
     """`run` lists the nodes from the last to the first."""
     x = nodes.required(run[-1])
-    start, transposes = values.dims(x), [node for node in reversed(run) if nodes.op(node) == "Transpose"]
+    start = values.dims(x)
+    transposes = [node for node in reversed(run) if nodes.op(node) == "Transpose"]
     steps = [
         (dims, perm) for n in transposes if (dims := values.dims(n.inputs[0])) and (perm := permutations.perm_of(n))
     ]
@@ -118,7 +121,8 @@ class LowerTransposeRank(NodeOptimizer):
 
 
 def _too_high(node: ir.Node, context: Context) -> Decision:
-    x, perm = nodes.required(node), permutations.perm_of(node)
+    x = nodes.required(node)
+    perm = permutations.perm_of(node)
     if perm is None or not context.target.refuses_rank(len(perm)):
         return None
     if (start := values.static_shape(x)) is None or (whole := shuffles.combine(start, [(start, perm)])) is None:
@@ -131,7 +135,8 @@ def _too_high(node: ir.Node, context: Context) -> Decision:
 
 def _axis_by_axis(whole: Shuffle) -> list[Shuffle]:
     """Moving one axis forward is a Transpose of rank 4 at most."""
-    order, steps = list(range(len(whole.perm))), []
+    order = list(range(len(whole.perm)))
+    steps = []
     for position, axis in enumerate(whole.perm):
         if (now := order.index(axis)) != position:
             view = permuted(whole.view, tuple(order))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -47,22 +48,23 @@ def _constant_q(q: ir.Node, _: Context) -> Decision:
     if kind not in quantization.NARROW or not plain or nodes.attribute(q, "precision"):
         return Declined(q, "only float32 to integers of up to 16 bits is computed offline")
     assert kind is not None
-    shape, along, block = _geometry(q)
+    spread = _spreader(q)
 
     def compute(x: Array, scale: Array, zero: Array | None = None) -> Array:
-        steps = np.rint(x / quantization.spread(scale, shape, along, block))
-        offset = 0 if zero is None else quantization.spread(zero.astype(np.float32), shape, along, block)
+        steps = np.rint(x / spread(scale))
+        offset = 0 if zero is None else spread(zero.astype(np.float32))
         return np.asarray(np.clip(steps + offset, kind.min, kind.max), np.int32)
 
     return Selection.replacing(q, lambda editor: editor.derived(nodes.present(q), compute, dtype=kind))
 
 
-def _geometry(node: ir.Node) -> tuple[tuple[int, ...], int, int]:
-    return (
-        values.static_shape(node.inputs[0]) or (),
-        quantization.axis(node) or 0,
-        quantization.block_size(node),
-    )
+def _spreader(node: ir.Node) -> Callable[[Array], Array]:
+    """Shapes a scale or a zero point to broadcast against the node's constant. It holds no reference to the graph."""
+    shape = values.known_shape(node.inputs[0])
+    along = quantization.axis(node)
+    if along is None:  # there is one scale, and no axis to lay it along
+        return lambda parameter: parameter.reshape(())
+    return partial(quantization.spread, shape=shape, along=along, block=quantization.block_size(node))
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ class ConstantFoldingDq(NodeOptimizer):
         return dict.fromkeys(families.DEQUANTIZE, self._constant_dq)
 
     def _constant_dq(self, dq: ir.Node, _: Context) -> Decision:
-        result, kind = dq.outputs[0], quantization.integer_type(dq)
+        result = dq.outputs[0]
+        kind = quantization.integer_type(dq)
         if not quantization.is_weight(result) or kind is None:
             return None
         if self.types and kind.name not in map(str.upper, self.types):
@@ -94,13 +97,13 @@ class ConstantFoldingDq(NodeOptimizer):
             return Declined(dq, "it is a graph output")
         if values.nominal_bytes(result) > limits.MAX_FOLDED_BYTES or quantization.fault(dq):
             return Declined(dq, quantization.fault(dq) or "the result is past the limit for a folded tensor")
-        shape, along, block = _geometry(dq)
+        spread = _spreader(dq)
         wide = np.int64 if kind.is_integer() else np.float32
 
         def compute(x: Array, scale: Array, zero: Array | None = None) -> Array:
-            offset = 0 if zero is None else quantization.spread(zero.astype(wide), shape, along, block)
+            offset = 0 if zero is None else spread(zero.astype(wide))
             steps = (x.astype(wide) - offset).astype(np.float32)
-            return np.asarray(steps * quantization.spread(scale.astype(np.float32), shape, along, block))
+            return np.asarray(steps * spread(scale.astype(np.float32)))
 
         return Selection.replacing(dq, lambda e: e.derived(nodes.present(dq), compute, dtype=values.dtype(result)))
 
@@ -120,24 +123,27 @@ class QuantizeWeights(NodeOptimizer):
 def output_channel_axis(node: ir.Node) -> int:
     """Of the weight."""
     if nodes.op(node) == "MatMul":
-        return (values.rank(node.inputs[1]) or 1) - 1
+        return len(values.known_dims(node.inputs[1])) - 1
     return int(nodes.op(node) == "ConvTranspose" or (nodes.op(node) == "Gemm" and not nodes.attribute(node, "transB")))
 
 
 def _float_weights(node: ir.Node, _: Context) -> Decision:
-    weight, bias = nodes.required(node, 1), nodes.operand(node, 2)
+    weight = nodes.required(node, 1)
+    bias = nodes.operand(node, 2)
     on = quantization.sound_grid(quantization.dq_of(node.inputs[0]))
     reader = values.sole_reader(node.outputs[0])
     while reader is not None and nodes.op(reader) in ("Relu", "Clip"):
         reader = values.sole_reader(reader.outputs[0])
     if on is None or not quantization.is_q(reader):
         return None
-    real_weight, real_bias = values.array(weight), values.array(bias)
+    real_weight = values.array(weight)
+    real_bias = values.array(bias)
     if real_weight is None and real_bias is None:
         return None
     new_grid = None
     if real_weight is not None:
-        low, high = min(float(real_weight.min()), 0.0), max(float(real_weight.max()), 0.0)
+        low = min(float(real_weight.min()), 0.0)
+        high = max(float(real_weight.max()), 0.0)
         if not np.isfinite(high - low):
             return Declined(node, "its weight holds NaN or infinity")
         step = float(np.float32((high - low) / 255)) or 1.0

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters
 from onnxfit.qdq import integers, quantization, selectors
@@ -38,7 +39,8 @@ class DropQdq(NodeOptimizer):
 def _drop(node: ir.Node, context: Context, manager: selectors.SelectorManager) -> Decision:
     if (group := manager.group(node)) is None or group.activation is not None:
         return None
-    op, on = nodes.op(node), quantization.sound_grid(group.dqs[0])
+    op = nodes.op(node)
+    on = quantization.sound_grid(group.dqs[0])
     if on is None or any(quantization.grid(other) != on for other in (*group.dqs, *group.qs)):
         return Declined(node, quantization.fault(group.dqs[0]) or "its DQ and Q do not have the same parameters")
     wide_enough = (
@@ -53,8 +55,8 @@ def _drop(node: ir.Node, context: Context, manager: selectors.SelectorManager) -
     bounds = parameters.clip_bounds(node) if op in ("Relu", "Clip") else None
     if op in ("Relu", "Clip") and bounds is None:
         return Declined(node, "its bounds are not constant")
-    if op in families.REDUCE and 0 in (values.dims(node.inputs[0]) or ()):
-        return Declined(node, "it reduces an empty tensor")
+    if op in families.REDUCE and _may_reduce_nothing(node):
+        return Declined(node, "an axis that it reduces may be empty")
 
     def apply(editor: Editor) -> None:
         editor.before(node)
@@ -68,3 +70,9 @@ def _drop(node: ir.Node, context: Context, manager: selectors.SelectorManager) -
             editor.replace_node(old, new)
 
     return Selection((node, *group.nodes), apply)
+
+
+def _may_reduce_nothing(node: ir.Node) -> bool:
+    if (axes := parameters.reduced_axes(node)) is None:
+        return True
+    return not all(symbolic.never_zero(values.known_dims(node.inputs[0])[axis]) for axis in axes)

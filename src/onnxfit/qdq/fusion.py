@@ -177,18 +177,27 @@ def _described(editor: Editor, value: ir.Value, like: ir.Value) -> ir.Value:
 
 
 def _four_bit_matmul(node: ir.Node) -> Decision:
-    a, b = nodes.required(node, 0), nodes.required(node, 1)
+    a = nodes.required(node, 0)
+    b = nodes.required(node, 1)
     dq = quantization.dq_of(b)
     if dq is None or (kind := quantization.integer_type(dq)) not in quantization.FOUR_BIT or quantization.dq_of(a):
         return None
-    shape, block = values.static_shape(b) or (), quantization.block_size(dq)
-    if not quantization.is_weight(b) or len(shape) != 2 or quantization.axis(dq) != 0 or quantization.fault(dq):
+    shape = values.static_shape(b)
+    block = quantization.block_size(dq)
+    if (
+        not quantization.is_weight(b)
+        or shape is None
+        or len(shape) != 2
+        or quantization.axis(dq) != 0
+        or quantization.fault(dq)
+    ):
         return Declined(node, quantization.fault(dq) or "its weight is not a constant matrix blocked on axis 0")
     if block < 16 or block & (block - 1) or block > 256:
         return Declined(node, "its block size is not a power of 2 from 16 to 256")
     if values.dtype(dq.inputs[1]) not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or weights.is_shared(b):
         return Declined(node, "its weight is shared, or its scales are neither float32 nor float16")
-    (depth, width), offset = shape, 8 if kind is ir.DataType.INT4 else 0
+    (depth, width) = shape
+    offset = 8 if kind is ir.DataType.INT4 else 0
     blocks = -(-depth // block)
 
     def packed(editor: Editor, source: ir.Value, length: int, result: tuple[int, ...]) -> ir.Value:

@@ -129,7 +129,8 @@ def _missing_dq(node: ir.Node, index: int, value: ir.Value) -> Refusal:
 def _with_qs(
     group: Group, selector: Selector, q_optional: bool, visible: Callable[[ir.Node | None], bool]
 ) -> Group | Refusal:
-    node, activation = group.target, None
+    node = group.target
+    activation = None
     written = nodes.results(node) if selector.outputs is None else [node.outputs[i] for i in selector.outputs]
     if selector.takes_activation and len(written) == 1:
         reader = values.sole_reader(written[0])
@@ -138,7 +139,8 @@ def _with_qs(
             if q is not None and visible(q) and quantization.is_q(q) and reader.inputs[0] is written[0]:
                 if not quantization.makes_redundant(q, reader):
                     return Refusal(f"the {reader.op_type} before its Q clips more than the Q does")
-                activation, written = reader, [reader.outputs[0]]
+                activation = reader
+                written = [reader.outputs[0]]
     qs = []
     for value in written:
         readers = [n for n, index in value.uses() if index == 0 and quantization.is_q(n) and visible(n)]

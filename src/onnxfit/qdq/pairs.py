@@ -97,7 +97,8 @@ def _double_pair(second_q: ir.Node, _: Context) -> Decision:
     readers = second_q.outputs[0].consumers()
     if first_q is None or second_q.outputs[0].is_graph_output() or not all(map(quantization.is_dq, readers)):
         return None
-    a, b = quantization.sound_grid(first_q), quantization.sound_grid(second_q)
+    a = quantization.sound_grid(first_q)
+    b = quantization.sound_grid(second_q)
     if a is None or b is None or a != quantization.grid(first_dq) or any(quantization.grid(r) != b for r in readers):
         return Declined(second_q, "each pair needs the same sound parameters on its Q and its DQ")
     if a.integer_type != b.integer_type or a.integer_type in quantization.FOUR_BIT:

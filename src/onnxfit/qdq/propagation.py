@@ -42,7 +42,8 @@ def _backward(q: ir.Node, _: Context) -> Decision:
 
 
 def _forward(mover: ir.Node, _: Context) -> Decision:
-    dq, result = quantization.dq_of(mover.inputs[0]), mover.outputs[0]
+    dq = quantization.dq_of(mover.inputs[0])
+    result = mover.outputs[0]
     if dq is None or len(nodes.results(mover)) > 1 or any(map(quantization.is_q, result.consumers())):
         return None
     if (on := quantization.sound_grid(dq)) is None or on.integer_type in quantization.FOUR_BIT:

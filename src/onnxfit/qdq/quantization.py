@@ -96,7 +96,9 @@ def grid(node: ir.Node | None) -> Grid | None:
     """An absent zero point is 0 of the integer type."""
     if node is None or nodes.op(node) not in families.QDQ or not is_per_tensor(node):
         return None
-    scale, kind, scale_type = values.scalar(node.inputs[1]), integer_type(node), values.dtype(node.inputs[1])
+    scale = values.scalar(node.inputs[1])
+    kind = integer_type(node)
+    scale_type = values.dtype(node.inputs[1])
     zero = 0 if (given := nodes.operand(node, 2)) is None else values.scalar(given)
     if scale is None or zero is None or kind is None or scale_type is None or not kind.is_integer():
         return None
@@ -127,7 +129,8 @@ def fault(node: ir.Node) -> str | None:
         return None
     if (along := axis(node)) is None or scale.ndim != (len(dims) if block_size(node) else 1):
         return f"its axis or its scales do not fit a tensor of rank {len(dims)}"
-    count, length = scale.shape[along if block_size(node) else 0], dims[along]
+    count = scale.shape[along if block_size(node) else 0]
+    length = dims[along]
     if isinstance(length, int) and count != -(-length // (block_size(node) or 1)):
         return f"it has {count} scales for an axis of length {length}"
     return None
@@ -161,12 +164,13 @@ def zero_point(editor: Editor, node: ir.Node) -> ir.Value:
         return given
     kind = integer_type(node)
     assert kind is not None
-    return editor.constant(np.zeros(values.static_shape(node.inputs[1]) or (), kind.numpy()))
+    return editor.constant(np.zeros(values.known_shape(node.inputs[1]), kind.numpy()))
 
 
 def makes_redundant(q: ir.Node, activation: ir.Node) -> bool:
     """Whether Q's saturation already does the work of the Relu or Clip before it."""
-    on, bounds = sound_grid(q), parameters.clip_bounds(activation)
+    on = sound_grid(q)
+    bounds = parameters.clip_bounds(activation)
     if on is None or bounds is None:
         return False
     return on.quantized(bounds[0]) <= on.limits[0] and on.quantized(bounds[1]) >= on.limits[1]

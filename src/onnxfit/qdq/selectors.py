@@ -11,7 +11,8 @@ from onnxfit.graph import nodes, normalize
 from onnxfit.qdq import groups, quantization
 from onnxfit.qdq.groups import Group, Refusal, Selector, Switches
 
-_INT8, _INT32 = ir.DataType.INT8, ir.DataType.INT32
+_INT8 = ir.DataType.INT8
+_INT32 = ir.DataType.INT32
 
 
 def _same_parameters(group: Group) -> Refusal | None:

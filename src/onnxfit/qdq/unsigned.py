@@ -16,7 +16,8 @@ from onnxfit.qdq.quantization import Grid
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Optimizer, Rule, Selection
 
-_INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
+_INT8 = ir.DataType.INT8
+_UINT8 = ir.DataType.UINT8
 _WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 

@@ -51,8 +51,9 @@ def rearranged(
 
 def transposed(editor: Editor, value: ir.Value, perm: Perm) -> ir.Value:
     """A lower-rank broadcast operand is first padded with 1s on the left."""
-    shape = values.static_shape(value) or ()
-    added, axis = len(perm) - len(shape), channel_axis(value)
+    shape = values.known_shape(value)
+    added = len(perm) - len(shape)
+    axis = channel_axis(value)
     view = (1,) * added + shape
     moved = None if axis is None else perm.index(axis + added)
     return rearranged(editor, value, view, perm, permutations.permuted(view, perm), moved)
@@ -62,7 +63,7 @@ def sliced(editor: Editor, value: ir.Value, axis: int, part: range) -> ir.Value:
     """With its per-channel scales and zero points."""
 
     def take(source: ir.Value, along: int) -> ir.Value:
-        shape = list(values.static_shape(source) or ())
+        shape = list(values.known_shape(source))
         shape[along] = len(part)
         return editor.derived([source], lambda w: np.take(w, part, along), shape)
 

@@ -27,7 +27,7 @@ def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
     for value in inner:
         producer = value.producer()
         if producer is not None and producer.version:  # nothing else says what an unknown op writes
-            value.shape = labels.shape(value) if affordable and value not in hidden else None
+            value.shape = labels.shape(value) if affordable and value.type is not None and value not in hidden else None
     # An unknown op may read what its bodies declare.
     for body in (body for node in nodes.walk(model.graph) if node.version for body in nodes.bodies(node)):
         for value in (*body.inputs, *body.outputs):

@@ -6,6 +6,9 @@ import onnx
 import pytest
 from support.models import all_nodes, draw, fit, ops, parse, run
 
+import onnxfit
+from onnxfit.layout import region
+
 SHAPES = pytest.mark.parametrize("shape", [(2, 4, 5, 6), (4, 4, 4, 4)], ids=["distinct", "equal"])
 LAST, FIRST = "Transpose <perm = [0,2,3,1]>", "Transpose <perm = [0,3,1,2]>"
 
@@ -275,3 +278,39 @@ def test_layer_norm_over_the_channels_of_a_sequence(shape):
     swap = "Transpose <perm = [0,2,1]>"
     result = fit(typed(f"t = {swap} (x)  n = LayerNormalization (t, $c, $c)  y = {swap} (n)", shape, c=(4,)))
     assert ops(result) == ["Conv", "Sub", "Mul", "Conv", "Sqrt", "Div", "Mul", "Add"]
+
+
+@pytest.mark.parametrize("perm", ["1, 2, 3, 0", "3, 0, 1, 2"])
+@pytest.mark.parametrize(
+    "unknown_lengths",
+    [
+        """If (c) <then_branch = a () => (float[?,?,?,?] p) { p = Concat <axis = 0> (x, x) },
+                   else_branch = b () => (float[?,?,?,?] q) { q = Relu (x) }>""",
+        """Loop ($two, , x) <body = b (int64 i, bool go, float[?,?,?,?] s) => (bool on, float[?,?,?,?] e) {
+            on = Identity (go)  e = Concat <axis = 0> (s, s) }>""",
+    ],
+)
+def test_the_cut_settles_where_lengths_are_not_known(unknown_lengths, perm):
+    fit(
+        f"""g (float[2,3,4,5] x, bool c) => (float[?,?,?,?] y) {{
+            u = {unknown_lengths}  t = Transpose <perm = [{perm}]> (u)  y = Tanh (t) }}""",
+        weights={"two": np.int64(2)},
+    )
+
+
+def test_regions_do_not_regrow_over_a_graph_of_many_permutations(monkeypatch):
+    grown = []
+    cut = region.CutRegion.cut
+    monkeypatch.setattr(region.CutRegion, "cut", lambda self: grown.append(len(self.nets)) or cut(self))
+
+    def nets_for(count):
+        perms = itertools.cycle(["0, 2, 3, 1", "0, 1, 3, 2", "0, 2, 1, 3"])
+        body = " ".join(
+            f"a{i} = Transpose <perm = [{perm}]> (t{i})  b{i} = Add (a{i}, t{max(i - 1, 0)})  t{i + 1} = Sin (b{i})"
+            for i, perm in zip(range(count), perms)
+        )
+        grown.clear()
+        onnxfit.optimize(parse(f"g (float[1,4,4,4] t0) => (float[1,4,4,4] t{count}) {{ {body} }}"), verify=False)
+        return sum(grown)
+
+    assert nets_for(240) < 5 * nets_for(60)

@@ -22,6 +22,11 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
 
 
+def is_same(first: Path, second: Path) -> bool:
+    """Whether writing one would change the other. Neither has to exist."""
+    return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
+
+
 @contextmanager
 def staged(folder: Path, last: str) -> Iterator[Path]:
     """Yields an empty folder whose files move into `folder` together once the block succeeds.

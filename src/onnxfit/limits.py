@@ -6,3 +6,15 @@ MAX_FOLDED_BYTES = 1 << 30
 MAX_DRAWN_BYTES = 2 << 30
 MAX_PROTOBUF_BYTES = (2 << 30) - 1
 MAX_SPLIT_PARTS = 1024
+
+# What one call may take in the child process. A run gets more in proportion to its estimated work and memory.
+LOAD_SECONDS = 600
+RUN_SECONDS = 20
+SLOWEST_MULTIPLY_ADDS_PER_SECOND = 10**8
+GIVEN_DATA_SECONDS = 600
+MEASURE_SECONDS = 1800
+COMPILE_SECONDS = 1800
+RUN_BYTES = 2 << 30
+
+# What the verifier spends on parts that a run of the whole model does not show.
+MAX_FORCED_BRANCHES = 16

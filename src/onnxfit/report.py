@@ -81,13 +81,20 @@ class OutputCheck:
 
 @dataclass(frozen=True)
 class Verification(Report):
-    """`status` is verified, differs, unverified (it could not be checked) or skipped (it was not asked for)."""
+    """`status` is verified, differs, unverified (`unchecked` names what had no evidence) or skipped (not asked for).
+
+    It is true only if the status is verified.
+    """
 
     status: str
     message: str
     runs: int = 0
     worst_error: float | None = None
     outputs: list[OutputCheck] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.status == "verified"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ import pytest
 from support.models import ops, parse
 
 import onnxfit
-from onnxfit.runtime import process
+from onnxfit.runtime import system
 
 MODEL = "g (float[N,3] x) => (float[N,3] y) { a = Identity (x)  s = Sin (a)  y = Relu (s) }"
 
@@ -39,20 +39,18 @@ def test_the_pass_at_fault_is_named_and_left_out(kind, reason):
     ("text", "cause"),
     [
         ("g (float[3] x) => (float[3] y) { y = vendor.Warp (x) }", "cannot load"),
-        ("g (float[3] x) => (float[3] y) { y = RandomNormalLike (x) }", "random"),
         ("g (string[3] x) => (string[3] y) { y = Identity (x) }", "--data"),
         ("g (float[n] x) => (float[7,11] y) { y = Reshape (x, $s) }", "--data"),
-        ("g (float[3] x) => (float[3] y) { d = Sub (x, x)  y = Div (d, d) }", "NaN"),
-        ("g (float[100000,100000] x) => (float[1,1] y) { y = ReduceMax (x) }", "limit"),
+        ("g (float[100000,100000] x) => (float[1,1] y) { y = ReduceMax (x) }", "larger machine"),
     ],
 )
 def test_a_check_that_cannot_happen_is_never_called_verified(text, cause):
     found = onnxfit.optimize(parse(text, s=[7, 11])).report.verification
-    assert (found.status, found.worst_error, cause in found.message) == ("unverified", None, True)
+    assert (found.status, bool(found.unchecked), cause in found.message) == ("unverified", True, True)
 
 
 def test_an_original_too_large_for_the_machine_is_not_run(monkeypatch):
-    monkeypatch.setattr(process, "available_memory", lambda: 10)
+    monkeypatch.setattr(system, "available_memory", lambda: 10)
     assert "too large to run" in onnxfit.optimize(parse(MODEL)).report.verification.message
 
 
@@ -106,8 +104,8 @@ def test_input_shape_and_outputs():
 def test_no_pass_is_blamed_for_outputs_that_rounding_alone_changes():
     text = "g (float[64] x) => (float[64] y) { a = Mul (x, $third)  b = Mul (a, $large)  y = Sin (b) }"
     report = onnxfit.optimize(parse(text, third=1 / 3, large=1e7)).report
-    assert (report.rolled_back, report.verification.status) == ([], "unverified")
-    assert "one part in a million" in report.verification.message
+    assert (report.rolled_back, report.verification.status) == ([], "verified")
+    assert "(rounding alone changes it); checked one by one, 1 rewritten piece" in report.verification.message
 
 
 def test_a_pinned_length_may_be_zero():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +13,9 @@ from onnxfit import quantities
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.layout import interface
 from onnxfit.pipeline.preparation import UNNAMED
-from onnxfit.runtime import draws
-from onnxfit.runtime.session import Feeds
+from onnxfit.runtime.base import Feeds
+from onnxfit.verifier import given as user_data
+from onnxfit.verifier.precision import Bounds
 
 Shape: TypeAlias = str | Sequence[int]
 Shapes: TypeAlias = Shape | Mapping[str, Shape] | None
@@ -60,4 +62,12 @@ def is_uint8(input_type: str | None) -> bool:
 
 
 def data(given: Data) -> Feeds | None:
-    return None if given is None else draws.read_data(Path(given) if isinstance(given, str | os.PathLike) else given)
+    return None if given is None else user_data.read(Path(given) if isinstance(given, str | os.PathLike) else given)
+
+
+def bounds(rtol: float | None, atol: float | None) -> Bounds | None:
+    if rtol is None and atol is None:
+        return None
+    if any(bound is not None and not 0 <= bound < math.inf for bound in (rtol, atol)):
+        raise UsageError("a tolerance has to be a number, 0 or more")
+    return Bounds(0.0 if rtol is None else rtol, 0.0 if atol is None else atol)

@@ -5,7 +5,6 @@ The options are the command's flags; docs/python-api.md lists the forms that eac
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,7 +16,6 @@ import onnx_ir as ir
 from onnxfit.api import arguments
 from onnxfit.api.arguments import Data, Layouts, Names, Numbers, Shapes
 from onnxfit.api.results import Outcome, Result
-from onnxfit.errors import UsageError
 from onnxfit.graph import save
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import interface
@@ -28,6 +26,7 @@ from onnxfit.registry import Registry
 from onnxfit.report import InspectReport, PartitionReport, Verification
 from onnxfit.targets import export as exporting
 from onnxfit.targets.loading import load_target
+from onnxfit.verifier.reference import Options
 
 TargetName = str | os.PathLike[str]
 
@@ -56,6 +55,8 @@ def optimize(
     data: Data = None,
     verify: bool = True,
     progress: Callable[[str], None] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> Result:
     """Fits the model to the target and checks that its outputs stay the same."""
     profile = load_target(target)
@@ -63,7 +64,7 @@ def optimize(
     optimizers = schedule.choose(
         registry or Registry(), profile, chosen, arguments.names(skip), arguments.names(enable), options
     )
-    request = interface.Request(
+    request = interface.Interface(
         input_layout=arguments.layouts(input_layout),
         output_layout=arguments.layouts(output_layout),
         current_layout=arguments.layouts(current_layout),
@@ -74,8 +75,18 @@ def optimize(
     )
     signature = Signature(arguments.shapes(input_shape), arguments.names(outputs), keep_initializer_inputs)
     budget = splitters.parse_budget(memory_budget, max_extra_work, profile)
-    job = Job(model, signature, profile, optimizers, request, budget, verify, arguments.data(data))
-    return _run(job, progress)
+    job = Job(
+        model,
+        signature,
+        profile,
+        optimizers,
+        request,
+        budget,
+        verify,
+        arguments.data(data),
+        bounds=arguments.bounds(rtol, atol),
+    )
+    return _run(job, progress, data)
 
 
 def split(
@@ -94,15 +105,15 @@ def split(
     request = splitters.parse_ratio(arguments.numbers(ratio, ":,"), axis, arguments.names(devices))
     signature, optimizers = Signature(arguments.shapes(input_shape)), schedule.choose(Registry(), profile)
     job = Job(model, signature, profile, optimizers, split=request, verify=verify, data=arguments.data(data))
-    return _run(job, progress)
+    return _run(job, progress, data)
 
 
-def _run(job: Job, progress: Callable[[str], None] | None) -> Result:
+def _run(job: Job, progress: Callable[[str], None] | None, data: Data) -> Result:
     attempt, report = optimization.run(job if progress is None else replace(job, progress=progress))
-    return Result(attempt.model, report, _path_of(job.source), attempt.data_files)
+    return Result(attempt.model, report, _path_of(job.source), attempt.data_files, _path_of(data))
 
 
-def _path_of(source: ModelSource) -> Path | None:
+def _path_of(source: ModelSource | Data) -> Path | None:
     return Path(source).resolve() if isinstance(source, str | os.PathLike) else None
 
 
@@ -130,9 +141,8 @@ def verify(
     atol: float | None = None,
 ) -> Outcome[Verification]:
     """Runs both models on the same inputs. `report.status` says whether their outputs agree."""
-    if any(bound is not None and not 0 <= bound < math.inf for bound in (rtol, atol)):
-        raise UsageError("a tolerance has to be a number, 0 or more")
-    return Outcome(comparison.compare(a, b, Signature(arguments.shapes(input_shape)), arguments.data(data), rtol, atol))
+    options = Options(arguments.data(data), bounds=arguments.bounds(rtol, atol))
+    return Outcome(comparison.compare(a, b, Signature(arguments.shapes(input_shape)), options))
 
 
 def partition(

@@ -6,9 +6,6 @@ Nothing heavy is imported until a command runs, so that `--help` is instant.
 from __future__ import annotations
 
 import argparse
-import os
-import signal
-import sys
 from collections.abc import Sequence
 
 from onnxfit.cli import inspect, listings, optimize, output, partition, split, startup, verify
@@ -42,15 +39,11 @@ def run(argv: Sequence[str] | None = None) -> int:
         return output.fail(arguments, "out of memory; nothing was written", 1)
     except KeyboardInterrupt:
         return output.fail(arguments, "interrupted", _INTERRUPTED)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except OSError as error:
         return output.fail(arguments, f"{error.filename or 'a file'}: {error.strerror or error}", 2)
 
 
 def main() -> int:
     """The entry point, which owns the process."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written files are removed
     startup.tune_process()
     return run()

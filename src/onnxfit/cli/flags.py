@@ -54,6 +54,11 @@ def add_verification(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-verify", action="store_true", help="do not run the result against the original")
 
 
+def add_tolerances(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rtol", type=float, metavar="X", help="allow X times each element of the original's outputs")
+    parser.add_argument("--atol", type=float, metavar="X", help="allow X for each element")
+
+
 def add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a self-contained page")
 

@@ -16,6 +16,7 @@ def add_to(commands: flags.Commands) -> None:
     parser.add_argument("--outputs", action="append", metavar="NAME,...", help="keep only these tensors as outputs")
     parser.add_argument("--keep-initializer-inputs", action="store_true", help="leave listed weights overridable")
     flags.add_verification(parser)
+    flags.add_tolerances(parser)
     flags.add_report(parser)
 
     camera = parser.add_argument_group("inputs and outputs")
@@ -42,7 +43,7 @@ def add_to(commands: flags.Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    output.check_destinations(arguments.input, arguments.output, arguments.report)
+    output.check_destinations(arguments.input, arguments.output, arguments.report, arguments.data)
     with output.progress() as progress:
         from onnxfit import api
 
@@ -67,6 +68,8 @@ def _run(arguments: argparse.Namespace) -> int:
             options=_pass_options(arguments.option or []),
             data=arguments.data,
             verify=not arguments.no_verify,
+            rtol=arguments.rtol,
+            atol=arguments.atol,
             progress=progress,
         )
     return output.deliver(arguments, result)

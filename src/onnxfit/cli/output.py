@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,8 +23,19 @@ if TYPE_CHECKING:
 _QUIET_SECONDS = 3
 
 
+@contextmanager
+def _reader_may_leave() -> Iterator[None]:
+    """A reader such as `head` may close the pipe. The exit status still has to tell the result."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail again
+
+
 def print_json(facts: dict[str, Any]) -> None:
-    print(json.dumps(facts, indent=2, allow_nan=False))
+    with _reader_may_leave():
+        print(json.dumps(facts, indent=2, allow_nan=False))
 
 
 def show(arguments: argparse.Namespace, report: Report) -> None:
@@ -32,7 +44,8 @@ def show(arguments: argparse.Namespace, report: Report) -> None:
     else:
         from onnxfit.render import terminal
 
-        terminal.show(report)
+        with _reader_may_leave():
+            terminal.show(report)
 
 
 def fail(arguments: argparse.Namespace, message: str, status: int) -> int:
@@ -64,12 +77,15 @@ def progress() -> Iterator[Callable[[str], None]]:
     yield log
 
 
-def check_destinations(model: Path, output: Path | None, page: Path | None) -> None:
+def check_destinations(model: Path, output: Path | None, page: Path | None, data: Path | None = None) -> None:
     for path in filter(None, (output, page)):
         files.check_writable(path)
-    if page is not None and (
-        page.suffix.lower() not in (".html", ".htm") or page.resolve() in map(Path.resolve, (model, output or model))
-    ):
+        if data is not None and files.is_same(path, data):
+            raise UsageError(f"cannot write {path}: it is the --data file")
+    if page is None:
+        return
+    is_taken = any(files.is_same(page, path) for path in (model, output) if path is not None)
+    if is_taken or page.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--report writes a web page, so it needs a file of its own that ends in .html, not {page}")
 
 

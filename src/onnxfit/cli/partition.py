@@ -30,4 +30,4 @@ def _run(arguments: argparse.Namespace) -> int:
             check=arguments.check,
         ).report
     output.show(arguments, report)
-    return 0
+    return 1 if report.check is not None and report.check.error else 0

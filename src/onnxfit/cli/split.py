@@ -19,7 +19,7 @@ def add_to(commands: flags.Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    output.check_destinations(arguments.input, arguments.output, arguments.report)
+    output.check_destinations(arguments.input, arguments.output, arguments.report, arguments.data)
     with output.progress() as progress:
         from onnxfit import api
 

@@ -14,8 +14,7 @@ def add_to(commands: flags.Commands) -> None:
     parser.add_argument("b", metavar="B", type=Path)
     flags.add_data(parser)
     flags.add_input_shape(parser)
-    parser.add_argument("--rtol", type=float, metavar="X", help="allow X times each element of A")
-    parser.add_argument("--atol", type=float, metavar="X", help="allow X for each element")
+    flags.add_tolerances(parser)
 
 
 def _run(arguments: argparse.Namespace) -> int:

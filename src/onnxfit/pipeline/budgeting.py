@@ -8,9 +8,10 @@ from onnxfit.analysis import memory
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes, values
 from onnxfit.pipeline.rewriting import Attempt, Job, attempt
-from onnxfit.runtime import draws, process
+from onnxfit.runtime import process, system
 from onnxfit.runtime.staging import runnable
 from onnxfit.splitting.budget import Budget
+from onnxfit.verifier import draws
 
 # Corrections move in steps this coarse so that the noise of a measurement does not change the plan.
 _STEP = 1.2
@@ -70,17 +71,13 @@ def _no_worse_than_unsplit(job: Job, result: Attempt) -> tuple[Job, Attempt, int
 
 def _measure(job: Job, result: Attempt, estimate: int) -> int | None:
     """On a batch of 1, as was planned. None where the model cannot be run here."""
-    if (free := process.available_memory()) is not None and 2 * estimate > free:
+    if (free := system.available_memory()) is not None and 2 * estimate > free:
         return None
     job.progress("measuring memory")
-    inputs = nodes.fed_inputs(result.model.graph)
+    shapes = {values.name(value): values.nominal_shape(value) for value in nodes.fed_inputs(result.model.graph)}
     try:
-        drawn = draws.draws(result.model)
-        feeds = next(
-            (f for f in drawn if all(f[values.name(v)].shape == values.nominal_shape(v) for v in inputs)),
-            None,
-        )
+        feeds = draws.feeds_for(result.model, shapes)
         with runnable(result.model) as model:
-            return None if feeds is None else process.measure(model, feeds)
+            return process.measure(model, feeds)
     except (draws.UndrawableError, UnmetError):
         return None

@@ -17,10 +17,12 @@ from onnxfit.pipeline import placement, preparation, verification
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.qdq import quantization
 from onnxfit.report import InspectReport, Tensor, Verification
-from onnxfit.runtime import draws, process
-from onnxfit.runtime.session import Feeds
+from onnxfit.runtime import process
+from onnxfit.runtime.base import Feeds
 from onnxfit.targets.conditions import type_name
 from onnxfit.targets.target import Target
+from onnxfit.verifier import draws, given, stock, verdicts
+from onnxfit.verifier.reference import Options, UnverifiableError, reference
 
 
 def inspect(
@@ -36,9 +38,9 @@ def inspect(
             f"{STAND_IN_LENGTH}. Pin them with --input-shape."
         )
     if quantization_facts is not None and run:
-        stock = _stock_session(source, model, data)
-        quantization_facts = replace(quantization_facts, stock_session_error=stock.worst_error)
-        warnings += filter(None, [_stock_warning(stock, graph)])
+        compared = _stock_session(source, model, data)
+        quantization_facts = replace(quantization_facts, stock_session_error=compared.worst_error)
+        warnings += filter(None, [_stock_warning(compared, graph)])
     if measure:
         usage = replace(usage, measured=_measured(source, model, data))
     return InspectReport(
@@ -68,32 +70,33 @@ def _tensor(value: ir.Value, is_input: bool) -> Tensor:
 
 
 def _stock_session(source: ModelSource, model: ir.Model, data: Feeds | None) -> Verification:
-    with verification.as_given(source, model) as runnable:
-        try:
-            return verification.reference(runnable, model, model, data).check(runnable, stock=True)
-        except verification.UnverifiableError as reason:
-            return Verification(verification.UNVERIFIED, str(reason))
+    try:
+        with verification.as_given(source, model) as subject, reference(subject, model, Options(data)) as held:
+            return stock.against_graph(held, subject.runnable)
+    except UnverifiableError as reason:
+        return verification.unverifiable(reason)
 
 
-def _stock_warning(stock: Verification, graph: ir.Graph) -> str | None:
-    if stock.status == verification.UNVERIFIED:
-        return f"A stock ONNX Runtime session was not compared with the graph as written: {stock.message}"
-    if stock.status == verification.VERIFIED:
+def _stock_warning(compared: Verification, graph: ir.Graph) -> str | None:
+    if compared.status == verdicts.UNVERIFIED:
+        return f"A stock ONNX Runtime session was not compared with the graph as written: {compared.message}"
+    if compared.status == verdicts.VERIFIED:
         return None
     signed = any(quantization.is_dq(n) and quantization.integer_type(n) is ir.DataType.INT8 for n in nodes.walk(graph))
     cure = (
         " Run optimize with --target cpu; if that does not cure it, the int8 kernels are saturating, "
         "so add --enable uint8-weights."
     )
-    return f"A stock ONNX Runtime session disagrees with the graph as written: {stock.message}.{cure if signed else ''}"
+    warning = f"A stock ONNX Runtime session disagrees with the graph as written: {compared.message}."
+    return warning + cure if signed else warning
 
 
 def _measured(source: ModelSource, model: ir.Model, data: Feeds | None) -> int:
     if data is None and any(values.static_shape(value) is None for value in nodes.fed_inputs(model.graph)):
         raise UnmetError("measuring memory needs fixed input shapes; pass --input-shape or --data")
     try:
-        feeds = next(draws.draws(model)) if data is None else draws.fitted(data, model)
+        feeds = draws.feeds_for(model) if data is None else given.fitted(data, model)
     except draws.UndrawableError as error:
         raise UnmetError(f"cannot measure the model's memory, since {error}; pass --data") from error
-    with verification.as_given(source, model) as runnable:
-        return process.measure(runnable, feeds)
+    with verification.as_given(source, model) as subject:
+        return process.measure(subject.runnable, feeds)

@@ -2,88 +2,41 @@
 
 from __future__ import annotations
 
-import bisect
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
 
 from onnxfit.analysis import cost, memory, quantized
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes
-from onnxfit.layout import interface, pins
-from onnxfit.pipeline import budgeting, placement, preparation, verification
-from onnxfit.pipeline.rewriting import Attempt, Job, attempt
-from onnxfit.pipeline.verification import DIFFERS, SKIPPED, UNVERIFIED, Reference, UnverifiableError
+from onnxfit.layout import pins
+from onnxfit.pipeline import budgeting, placement
+from onnxfit.pipeline.guard import Guard
+from onnxfit.pipeline.rewriting import Attempt, Job
 from onnxfit.report import Finding, OptimizeReport, PassRecord, RolledBack, Verification
 from onnxfit.rewrite.driver import PassError
 from onnxfit.rewrite.optimizer import Exactness
-from onnxfit.runtime.staging import runnable
 from onnxfit.splitting.budget import Budget
+from onnxfit.verifier.verdicts import DIFFERS
 
 
 def run(job: Job) -> tuple[Attempt, OptimizeReport]:
     rolled_back: list[RolledBack] = []
-    checker = _Checker(job)
-    while True:
-        try:
-            job, result, measured = budgeting.attempt_within_budget(job)
-            verdict = checker.verdict(job, result)
-            break
-        except PassError as error:
-            if error.name not in (optimizer.name for optimizer in job.optimizers):
-                raise UnmetError(f"the result would be wrong, so it was not written. {error}") from error
-            rolled_back.append(RolledBack(error.name, error.reason))
-            job = replace(job, optimizers=[o for o in job.optimizers if o.name != error.name])
+    with ExitStack() as stack:
+        guard = Guard(job, stack)
+        while True:
+            try:
+                job, result, measured = budgeting.attempt_within_budget(job)
+                verdict = guard.verdict(job, result)
+                break
+            except PassError as error:
+                if error.name not in (optimizer.name for optimizer in job.optimizers):
+                    raise UnmetError(f"the result would be wrong, so it was not written. {error}") from error
+                rolled_back.append(RolledBack(error.name, error.reason))
+                job = replace(job, optimizers=[o for o in job.optimizers if o.name != error.name])
+        if verdict.status != DIFFERS and (note := guard.stock_session_note(job, result)) is not None:
+            result.notes.append(note)
     return result, _report(job, result, verdict, rolled_back, measured)
-
-
-class _Checker:
-    def __init__(self, job: Job) -> None:
-        self._reference: Reference | None = None
-        self._stable_only = False
-        self._unchecked = None if job.verify else Verification(SKIPPED, "the result is unverified, as was asked")
-
-    def verdict(self, job: Job, result: Attempt) -> Verification:
-        """Raises PassError for the pass whose edit first makes the outputs differ."""
-        if self._unchecked is None and self._reference is None:
-            self._run_original(job, result)
-        if self._unchecked is not None:
-            return self._unchecked
-        job.progress("verifying")
-        found = self._check(result)
-        if found.status != DIFFERS:
-            return found
-        if found.outputs and not self._stable_only:  # before a pass is blamed, rule out the inputs
-            self._stable_only = True
-            self._run_original(job, result)
-            return self.verdict(job, result)
-        lossy = [o.name for o in job.optimizers if o.exactness is Exactness.LOSSY and o.name in result.driver.history]
-        if lossy and found.outputs:  # a difference was asked for, so only the other passes have to be right
-            exact = replace(job, optimizers=[o for o in job.optimizers if o.name not in lossy])
-            self.verdict(exact, attempt(exact))
-            return replace(found, message=f"the lossy {', '.join(lossy)} changed {found.message}")
-        job.progress("finding the pass at fault")
-        history = result.driver.history
-        first_wrong = bisect.bisect_left(
-            range(len(history)), True, key=lambda edits: self._check(attempt(job, edits)).status == DIFFERS
-        )
-        raise PassError(history[first_wrong - 1] if first_wrong else "preparation", found.message)
-
-    def _check(self, result: Attempt) -> Verification:
-        assert self._reference is not None
-        with runnable(result.model) as candidate:
-            return self._reference.check(candidate)
-
-    def _run_original(self, job: Job, result: Attempt) -> None:
-        job.progress("running the original")
-        original = preparation.prepare(job.source, job.signature)
-        front = original if job.interface == interface.Request() else result.model
-        try:
-            with runnable(original) if job.signature.outputs else verification.as_given(job.source, original) as model:
-                self._reference = verification.reference(
-                    model, original, front, job.data, stable_only=self._stable_only
-                )
-        except UnverifiableError as reason:
-            self._unchecked = Verification(UNVERIFIED, f"the result is unverified: {reason}")
 
 
 def _report(

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxfit.analysis import cost
 from onnxfit.cleanup.folding import FoldConstants, FoldShapes
-from onnxfit.errors import ModelError, UsageError
+from onnxfit.errors import ModelError, UsageError, unknown_name
 from onnxfit.graph import nodes, values
 from onnxfit.graph.load import ModelSource
 from onnxfit.graph.names import Names
@@ -18,8 +18,8 @@ from onnxfit.ops import families
 from onnxfit.pipeline import preparation
 from onnxfit.report import CompilerCheck, Finding, Partition, PartitionReport, PlacedUnit
 from onnxfit.rewrite.driver import Driver, PassError
-from onnxfit.runtime import qnn
-from onnxfit.runtime.session import RunError
+from onnxfit.runtime.base import RunError
+from onnxfit.runtime.compilers import COMPILERS
 from onnxfit.runtime.staging import runnable
 from onnxfit.shapes import declare
 from onnxfit.targets import decompositions, partitioning
@@ -116,7 +116,9 @@ def _placed_units(placed: Placement) -> list[PlacedUnit]:
 
 def checked(model: ir.Model, target: Target, placed: Placement, report: PartitionReport) -> PartitionReport:
     """Asks the target's compiler. Q and DQ nodes are not compared, since it copies and merges them freely."""
-    if target.compiler != qnn.COMPILER:
+    if target.compiler and target.compiler not in COMPILERS:
+        raise unknown_name("compiler", target.compiler, COMPILERS)
+    if not target.compiler:
         raise UsageError(f"--check needs a compiler that runs without a device, and {target.name} has none; qnn has")
     names = Names(nodes.graphs(model.graph))
     labels = {node: nodes.label(node) for node in model.graph}
@@ -124,7 +126,7 @@ def checked(model: ir.Model, target: Target, placed: Placement, report: Partitio
         node.name = node.name or names.fresh(node.op_type)
     try:
         with runnable(model) as compiled:
-            assignment = qnn.assign(compiled)
+            assignment = COMPILERS[target.compiler].assign(compiled)
     except RunError as error:
         return replace(report, check=CompilerCheck(None, 0, None, [], f"the model does not compile: {error}"))
     differences, compared = [], 0

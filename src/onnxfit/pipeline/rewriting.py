@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,12 +17,14 @@ from onnxfit.pipeline import preparation, splitters
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.report import Memory, Summary
 from onnxfit.rewrite.driver import Driver, EditLimitError
-from onnxfit.rewrite.optimizer import Optimizer
-from onnxfit.runtime.session import Feeds
+from onnxfit.rewrite.optimizer import Optimizer, Stage
+from onnxfit.runtime.base import Feeds
 from onnxfit.shapes import declare
 from onnxfit.splitting.budget import Budget
 from onnxfit.splitting.ratio import Ratio
 from onnxfit.targets.target import Target
+from onnxfit.verifier.draws import Shapes
+from onnxfit.verifier.precision import Bounds
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,14 @@ class Job:
     signature: Signature
     target: Target
     optimizers: Sequence[Optimizer]
-    interface: interface.Request = field(default_factory=interface.Request)
+    interface: interface.Interface = field(default_factory=interface.Interface)
     split: Budget | Ratio | None = None
     verify: bool = True
     data: Feeds | None = None
     progress: Callable[[str], None] = lambda _: None
+    bounds: Bounds | None = None
+    # Input shapes that verification has to try, beside those that it chooses.
+    shapes_to_try: Sequence[Shapes] = ()
 
 
 @dataclass(frozen=True)
@@ -48,21 +52,10 @@ class Attempt:
     split: splitters.Split
     notes: list[str]
     data_files: frozenset[Path]
+    # As the job's, for sizes that are known only once the model is rewritten.
+    shapes_to_try: Sequence[Shapes] = ()
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is a great many long-lived objects. Scanning them again and again takes a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
     """The same job always makes the same edits, so `edit_limit` replays it up to any one of them."""
     notes: list[str] = []
@@ -75,10 +68,11 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
         interface.apply(driver.editor, changes)
     split = splitters.Split()
     with suppress(EditLimitError):
-        driver.run(job.optimizers)
         if job.split is not None:
+            driver.run(job.optimizers, through=Stage.LOWERING)
             job.progress("splitting")
             split = splitters.split(driver, job.split, job.optimizers, notes)
+        driver.run(job.optimizers)
     driver.refresh()
     declare.declare(model, allowance=declared, refine_outputs=bool(job.signature.shapes))
     return Attempt(model, driver, before, memory_before, split, notes, data_files)

@@ -18,9 +18,15 @@ _ROWS_SHOWN = 12
 _STATUS_STYLE = {"verified": "green", "differs": "red"}
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would end the process with a status of its own."""
+        raise BrokenPipeError
+
+
 class _Screen:
     def __init__(self) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._console = _Console(markup=False, highlight=False, emoji=False)
         if not self._console.is_terminal:
             self._console.width = 160
 

@@ -1,6 +1,4 @@
-"""Running models. This is the only package that imports onnxruntime."""
+"""Running models, always in a child process. This is the only package that imports onnxruntime.
 
-import os
-
-# Read once, when onnxruntime starts. It would otherwise send telemetry, on Linux too.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+`session`, `serve` and `qnn_htp` run in the child, and the rest of onnxfit never imports them.
+"""

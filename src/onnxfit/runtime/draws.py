@@ -16,7 +16,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
 from onnxfit.quantities import format_bytes
-from onnxfit.runtime.session import Feeds
+from onnxfit.runtime.base import Feeds
 
 # (batch, first other dynamic length, step to the next). Distinct lengths come first, since they show
 # a swapped axis; the rest are sizes that models commonly insist on.

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.runtime.session import RunError, Session
+from onnxfit.runtime import isolated
+from onnxfit.runtime.base import RunError
 
 _IR_VERSION = 10
 
@@ -24,7 +25,7 @@ def evaluate(node: ir.Node) -> list[Array] | None:
     opsets = [onnx.helper.make_opsetid(node.domain, node.version or 1)]
     model = onnx.ModelProto(ir_version=_IR_VERSION, graph=graph, opset_import=opsets)
     try:
-        outputs = list(Session(model.SerializeToString(), threads=1).run({}).values())
+        outputs = list(isolated.run_once(model.SerializeToString()).values())
     except RunError:
         return None
     for value, output in zip(written, outputs):

@@ -1,21 +1,26 @@
-"""ONNX Runtime sessions, with its many exception types turned into one."""
+"""ONNX Runtime in this process. Only the child imports this; other code uses `isolated`."""
 
 from __future__ import annotations
 
+import ctypes
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from numpy.typing import NDArray
+from onnxfit.runtime import system
+from onnxfit.runtime.base import Feeds, OutOfMemoryError, Outputs, RunError, Runnable
 
-Runnable: TypeAlias = Path | bytes
-Feeds: TypeAlias = Mapping[str, NDArray[Any]]
+# Read once, when onnxruntime starts. It would otherwise send telemetry, on Linux too.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+import onnxruntime
 
-class RunError(Exception):
-    """The runtime could not load or run a model."""
+_LONGEST_MESSAGE = 400
+_MEASURED_RUNS = 3
+_FATAL_ONLY = 4
 
 
 @contextmanager
@@ -24,14 +29,15 @@ def translated_errors() -> Iterator[None]:
         yield
     except Exception as error:  # onnxruntime's exceptions share no base class
         message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
-        raise RunError(re.sub(r"/\S+\.(?:cc|h|cpp):\d+ (?:.*?\)(?: const)? )?", "", message)[:400]) from error
+        if isinstance(error, MemoryError) or re.search("bad_alloc|bad allocation|Failed to allocate", message):
+            raise OutOfMemoryError("it needs more memory than it may take") from error
+        message = re.sub(r"/\S+\.(?:cc|h|cpp):\d+ (?:.*?\)(?: const)? )?", "", message)
+        raise RunError(message[:_LONGEST_MESSAGE]) from error
 
 
 def quiet_options() -> Any:
-    import onnxruntime  # takes a tenth of a second, which most unverified runs need not pay
-
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
+    options.log_severity_level = _FATAL_ONLY
     return options
 
 
@@ -39,13 +45,13 @@ class Session:
     """Runs the graph as written, or, with `stock`, as a session with default options does."""
 
     def __init__(self, model: Runnable, *, stock: bool = False, threads: int = 0) -> None:
-        import onnxruntime
-
         options = quiet_options()
         options.intra_op_num_threads = threads
         if not stock:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            options.enable_cpu_mem_arena = False
+            options.enable_mem_pattern = False
+            options.enable_mem_reuse = False  # it trusts declared shapes, and keeps freed buffers
             options.add_session_config_entry("session.disable_prepacking", "1")
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         with translated_errors():
@@ -53,7 +59,45 @@ class Session:
                 model, options, providers=["CPUExecutionProvider"], enable_fallback=0
             )
 
-    def run(self, feeds: Feeds) -> dict[str, Any]:
+    def run(self, feeds: Feeds) -> Outputs:
         names = [output.name for output in self._session.get_outputs()]
         with translated_errors():
             return dict(zip(names, self._session.run(None, dict(feeds))))
+
+
+# What the parent calls.
+
+_held: dict[int, Session] = {}
+
+
+def hold(key: int, model: Runnable, stock: bool) -> None:
+    _held[key] = Session(model, stock=stock)
+
+
+def run_held(key: int, feeds: Feeds) -> Outputs:
+    return _held[key].run(feeds)
+
+
+def release(key: int) -> None:
+    del _held[key]
+    if not _held and system.STATUS.exists():
+        _return_freed_memory()
+
+
+def run_once(model: Runnable) -> Outputs:
+    return Session(model, threads=1).run({})
+
+
+def measure(model: Runnable, feeds: Feeds) -> int:
+    session = Session(model, stock=True, threads=1)
+    _return_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    loaded = system.own_bytes("VmRSS")
+    for _ in range(_MEASURED_RUNS):
+        session.run(feeds)
+    return system.own_bytes("VmHWM") - loaded
+
+
+def _return_freed_memory() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc only
+        trim(0)

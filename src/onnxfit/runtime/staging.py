@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxfit.graph import save
-from onnxfit.runtime.session import Runnable
+from onnxfit.runtime.base import Runnable
 
 
 @contextmanager

@@ -29,6 +29,7 @@ def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset
     for name in (MANIFEST, *names, *(f"{name}.data" for name in names)):
         if (folder / name).resolve() in spare:
             raise UsageError(f"exporting to {folder} would overwrite the input's {name}; choose another folder")
+    _check_manifest_is_ours(folder / MANIFEST)
     order = {node: position for position, node in enumerate(model.graph)}
     pieces = [_extract(model, part, written, order) for part, written in parts]
     try:
@@ -54,6 +55,18 @@ def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset
             save.write(piece, staging / name, f"{name}.data")
         (staging / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     return [*names, MANIFEST]
+
+
+def _check_manifest_is_ours(path: Path) -> None:
+    """Many tools write a file of that name."""
+    if not path.is_file():
+        return
+    try:
+        held = json.loads(path.read_bytes())
+    except ValueError:
+        held = None
+    if not isinstance(held, dict) or not held.keys() >= {"format_version", "inputs", "outputs", "steps"}:
+        raise UsageError(f"exporting would overwrite {path}, which onnxfit did not write; choose another folder")
 
 
 def _extract(model: ir.Model, part: Part, outputs: list[ir.Value], order: dict[ir.Node, int]) -> ir.Model:

@@ -1,0 +1,110 @@
+"""What a graph demands of the dynamic lengths of its inputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxfit.graph import dims as symbolic
+from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Axis, Dim, Kind
+from onnxfit.ops import families
+
+_LARGEST_STRIDE = 512
+
+
+class Equation(NamedTuple):
+    axis: Axis
+    length: Dim
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """`equations` are read off ops whose operands have to match. A `cache` is an axis that the graph appends to.
+
+    `stride` is how far the graph shrinks a length, and so what the length may have to be a multiple of.
+    """
+
+    equations: list[Equation]
+    caches: dict[Axis, Dim]  # with the length that is appended
+    stride: int
+
+    @staticmethod
+    def of(graph: ir.Graph) -> Constraints:
+        equations: dict[Equation, None] = {}
+        caches: dict[Axis, Dim] = {}
+        for node in graph:
+            for first, second in _matched(node):
+                for one, other in ((first, second), (second, first)):
+                    if (axis := input_axis(one)) is not None and other not in (1, one):
+                        equations[Equation(axis, other)] = None
+        for node in nodes.walk(graph):
+            if nodes.op(node) == "Concat":
+                caches.update(_appended(node))
+        return Constraints(list(equations), caches, _stride(graph))
+
+
+def input_axis(length: Dim) -> Axis | None:
+    """The axis of an input, if the length is just that."""
+    atom = symbolic.atom_of(length)
+    return atom.axis if atom is not None and atom.kind is Kind.INPUT else None
+
+
+def _matched(node: ir.Node) -> Iterator[tuple[Dim, Dim]]:
+    """Lengths that are equal in any run, or else broadcast."""
+    op = nodes.op(node)
+    shapes = [known for value in node.inputs if (known := values.dims(value))]
+    if op in families.BROADCASTING:
+        for first, second in itertools.combinations(shapes[:3], 2):
+            yield from zip(reversed(first), reversed(second))
+    elif len(shapes) < 2 or len(shapes) != len(nodes.present(node)):
+        return
+    elif op == "Concat":
+        joined = nodes.attribute(node, "axis", 0) % len(shapes[0])
+        for first, second in itertools.pairwise(shapes):
+            yield from (pair for axis, pair in enumerate(zip(first, second)) if axis != joined)
+    elif op == "MatMul":
+        yield shapes[0][-1], shapes[1][-2:][0]
+    elif min(map(len, shapes[:2])) < 2:
+        return
+    elif op == "Gemm":
+        yield shapes[0][not nodes.attribute(node, "transA")], shapes[1][bool(nodes.attribute(node, "transB"))]
+
+
+def channels(value: ir.Value) -> int | None:
+    """How many a convolution that reads the value wants."""
+    for reader in value.consumers():
+        if nodes.op(reader) == "Conv" and reader.inputs[0] is value:
+            weight = values.static_shape(nodes.operand(reader, 1))
+            if weight is not None and len(weight) > 1:
+                return int(weight[1] * nodes.attribute(reader, "group", 1))
+    return None
+
+
+def _appended(concat: ir.Node) -> dict[Axis, Dim]:
+    shapes = [values.dims(value) for value in concat.inputs]
+    axis = nodes.attribute(concat, "axis", 0)
+    lengths = [shape[axis] for shape in shapes if shape is not None and -len(shape) <= axis < len(shape)]
+    if len(shapes) != 2 or len(lengths) != 2 or (cache := input_axis(lengths[0])) is None:
+        return {}
+    return {cache: lengths[1]}
+
+
+def _stride(graph: ir.Graph) -> int:
+    shrunk: dict[ir.Value, int] = {}
+    for node in nodes.walk(graph):
+        stride = math.lcm(*(shrunk.get(value, 1) for value in nodes.present(node)))
+        own = max(1, nodes.attribute(node, "blocksize", 1), *nodes.attribute(node, "strides", ()))
+        if nodes.op(node) in ("ConvTranspose", "DepthToSpace"):
+            stride //= math.gcd(stride, own)
+        elif nodes.op(node) in families.RESIZE:
+            stride //= math.gcd(stride, 2)
+        elif stride * own <= _LARGEST_STRIDE:
+            stride *= own
+        shrunk.update(dict.fromkeys(node.outputs, stride))
+    return max((stride for stride in shrunk.values() if stride <= _LARGEST_STRIDE), default=1)

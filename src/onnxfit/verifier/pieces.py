@@ -1,0 +1,133 @@
+"""Checks each rewritten piece against what it replaced, on the tensors that the original gives it.
+
+No error passes from one piece to the next, so this works where rounding, a random op or a closed gate
+keeps the model's outputs from showing anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.layout import adapters
+from onnxfit.runtime.base import Allowance, Feeds, Outputs, RunError
+from onnxfit.verifier.baseline import Baseline, Trial, Verdict, session_for
+from onnxfit.verifier.pairing import Pairing
+from onnxfit.verifier.surgery import Copy
+from onnxfit.verifier.traits import Trait, Traits
+
+# Holding every joint at once takes more than a plain run does.
+_MEMORY_FACTOR = 2
+_GATES = frozenset({"NonMaxSuppression", "NonZero", "Compress"})
+
+
+@dataclass
+class PieceResults:
+    """`wrong` and `unchecked` give the reason, by the tensor that the piece computes."""
+
+    count: int = 0
+    wrong: dict[str, str] = field(default_factory=dict)
+    unchecked: dict[str, str] = field(default_factory=dict)
+    failed: bool = False  # the pieces could not be run
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """Some pieces of a model, side by side. `joints` gives the joint that each added input stands for."""
+
+    model: ir.Model
+    joints: dict[str, str]
+
+    def feeds(self, inputs: Feeds, recorded: Outputs) -> Feeds:
+        held = {**inputs, **{fed: recorded[joint] for fed, joint in self.joints.items()}}
+        return {name: held[name] for value in self.model.graph.inputs if (name := values.name(value)) in held}
+
+
+def check(
+    pairing: Pairing, names: Sequence[str], found: Traits, required: Sequence[Trial], spare: Sequence[Trial] = ()
+) -> PieceResults:
+    """Runs these pieces on the `required` trials, and on `spare` ones until each has shown something."""
+    if not names:
+        return PieceResults()
+    with ExitStack() as stack:
+        try:
+            return _Bench(pairing, names, found, stack).run(required, spare)
+        except RunError as error:
+            unchecked = dict.fromkeys(names, f"it cannot run by itself: {error}")
+            return PieceResults(len(names), unchecked=unchecked, failed=True)
+
+
+class _Bench:
+    def __init__(self, pairing: Pairing, names: Sequence[str], found: Traits, stack: ExitStack) -> None:
+        self._changes = pairing.changes
+        self._found = found
+        self._old = _cut(pairing.original, names, pairing.joints)
+        self._new = _cut(pairing.candidate, names, pairing.joints)
+        wanted = dict.fromkeys([*names, *self._old.joints.values(), *self._new.joints.values()])
+        self._recorder = _Cut(_recording(pairing, list(wanted)), {})
+        self._recording = session_for(self._recorder.model, stack)
+        self._candidate = session_for(self._new.model, stack)
+        self._baseline = Baseline(self._old.model, stack)
+        self._results = PieceResults(len(names), unchecked=dict.fromkeys(names, "no input reached it"))
+
+    def run(self, required: Sequence[Trial], spare: Sequence[Trial]) -> PieceResults:
+        for index, trial in enumerate([*required, *spare]):
+            if self._results.wrong or (index >= len(required) and not self._results.unchecked):
+                break
+            self._compare(trial)
+        return self._results
+
+    def _compare(self, whole: Trial) -> None:
+        most = whole.draw.allowance.bytes
+        allowance = Allowance(whole.allowance.seconds, None if most is None else _MEMORY_FACTOR * most)
+        recorded = self._recording.run(self._recorder.feeds(whole.feeds, {}), allowance)
+        draw = replace(whole.draw, feeds=self._new.feeds(whole.draw.feeds, recorded))
+        trial = self._baseline.expecting(recorded, draw, self._old.feeds(whole.feeds, recorded), whole.allowance)
+        got = adapters.to_old_forms(self._candidate.run(draw.feeds, whole.allowance), self._changes, outputs=True)
+        unchecked = self._results.unchecked
+        for name, judgement in self._baseline.judge(trial, got).items():
+            if judgement.verdict is Verdict.DIFFERS:
+                self._results.wrong[name] = judgement.difference.detail
+            elif name not in unchecked:
+                continue
+            elif judgement.verdict is Verdict.DROWNED:
+                unchecked[name] = "rounding or chance alone changes it"
+            elif Trait.DATA in self._found[name] and (silence := self._baseline.silence(name, [trial])):
+                unchecked[name] = f"it was {silence}"
+            else:
+                del unchecked[name]
+
+
+def _cut(model: ir.Model, names: Sequence[str], joints: set[str]) -> _Cut:
+    copy = Copy(model)
+    fed = {copy.feed(value, value.type): name for name, value in copy.named.items() if name in joints}
+    copy.keep_only(copy.named[name] for name in names)
+    kept = {values.name(value) for value in copy.model.graph.inputs}
+    return _Cut(copy.model, {name: joint for name, joint in fed.items() if name in kept})
+
+
+def _recording(pairing: Pairing, names: Sequence[str]) -> ir.Model:
+    """The original, giving these tensors. Its gates are opened, so that what follows them gets something to do."""
+    copy = Copy(pairing.original)
+    alike = pairing.joints.difference(pairing.rewritten_before(pairing.candidate.graph.outputs))
+    for node in list(copy.model.graph):
+        if nodes.op(node) in _GATES and node.outputs[0].name in alike:
+            _open(node, copy)
+    copy.keep_only(copy.named[name] for name in names)
+    return copy.model
+
+
+def _open(gate: ir.Node, copy: Copy) -> None:
+    def with_some_true(condition: ir.Value) -> ir.Value:
+        single = copy.op("Cast", condition, to=ir.DataType.FLOAT)
+        chosen = copy.op("Greater", copy.op("RandomUniformLike", single, seed=1.0), copy.constant(0.5))
+        return copy.op("Or", copy.op("Cast", condition, to=ir.DataType.BOOL), chosen)
+
+    if nodes.op(gate) == "NonMaxSuppression":
+        gate.resize_inputs(min(len(gate.inputs), 4))  # the last is the threshold for scores
+    else:
+        copy.alter_input(gate, len(gate.inputs) - 1, with_some_true)

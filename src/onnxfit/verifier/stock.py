@@ -1,0 +1,68 @@
+"""Compares sessions with default options, whose own rewrites can change a quantized model's outputs."""
+
+from __future__ import annotations
+
+from onnxfit.layout import adapters
+from onnxfit.report import Verification
+from onnxfit.runtime.base import Feeds, Outputs, RunError, Runnable
+from onnxfit.runtime.isolated import IsolatedSession
+from onnxfit.verifier import verdicts
+from onnxfit.verifier.baseline import Judgement, Trial, Verdict
+from onnxfit.verifier.outputs import Output
+from onnxfit.verifier.reference import Reference
+from onnxfit.verifier.verdicts import DIFFERS, UNVERIFIED, VERIFIED
+
+_RUNS = 2
+
+
+def against_graph(reference: Reference, original: Runnable) -> Verification:
+    """A stock session of the original, against its graph as written."""
+    trials = reference.trials[:_RUNS]
+    try:
+        with IsolatedSession(original, stock=True) as session:
+            judged = [reference.baseline.judge(trial, session.run(trial.feeds, trial.allowance)) for trial in trials]
+    except RunError as error:
+        return Verification(UNVERIFIED if reference.has_stand_ins else DIFFERS, f"it cannot run the model: {error}")
+    checks = [verdicts.output_check(name, [each[name] for each in judged]) for name in reference.baseline.precisions]
+    if (wrong := next(filter(None, map(_first_difference, judged)), None)) is not None:
+        return verdicts.verification(DIFFERS, wrong, len(trials), checks)
+    return verdicts.verification(VERIFIED, "the outputs agree", len(trials), checks)
+
+
+def movement(reference: Reference, original: Runnable, candidate: Runnable) -> str | None:
+    """A note, if stock sessions of two models differ although their graphs agree."""
+    trial = reference.trials[0]
+    try:
+        before = _run(original, trial, trial.feeds)
+        after = adapters.to_old_forms(_run(candidate, trial, trial.draw.feeds), reference.changes, outputs=True)
+    except RunError:
+        return None  # how far the outputs move is not known, and the graphs were compared already
+    baseline = reference.baseline
+    # The twin's noise is measured from the graph's outputs, so each session is held to those.
+    was = _first_difference(baseline.judge(trial, before))
+    now = _first_difference(baseline.judge(trial, after))
+    between = baseline.expecting(before, trial.draw, trial.feeds, trial.allowance).expected
+    gaps = {name: expected.difference(Output.of(after[name])) for name, expected in between.items()}
+    name = max(gaps, key=lambda each: gaps[each].error)
+    if gaps[name].agrees or (was is None and now is None):
+        return None
+    if now is None:
+        nearer = "The result's session agrees with the graph, and the original's did not."
+    elif was is None:
+        nearer = "The original's session agrees with the graph, and the result's does not."
+    else:
+        nearer = "Neither session agrees with the graph."
+    return (
+        f"On a stock ONNX Runtime session, output '{name}' moves although the graph's does not: "
+        f"{gaps[name].detail}. {nearer} Check the accuracy on your own data."
+    )
+
+
+def _run(model: Runnable, trial: Trial, feeds: Feeds) -> Outputs:
+    with IsolatedSession(model, stock=True) as session:
+        return session.run(feeds, trial.allowance)
+
+
+def _first_difference(judged: dict[str, Judgement]) -> str | None:
+    wrong = (name for name, judgement in judged.items() if judgement.verdict is Verdict.DIFFERS)
+    return next((f"output '{name}': {judged[name].difference.detail}" for name in wrong), None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.analysis import liveness
+from onnxfit.analysis.blocked import Machine
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class CostModel(liveness.Buffers):
     gains_from_enclosure = False
     # Whether `run_bytes` can be checked by running the model here.
     is_measurable = False
+    # The machines that the runtime may find, if it runs convolutions in a blocked layout.
+    blocked_machines: tuple[Machine, ...] = ()
 
     def run_bytes(self, graph: ir.Graph) -> int:
         """The memory that a budget is about."""

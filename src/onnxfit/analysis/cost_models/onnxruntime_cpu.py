@@ -10,7 +10,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from onnxfit.analysis import liveness
+from onnxfit.analysis import blocked, liveness
 from onnxfit.analysis.cost_model import Bands, CostModel, TimeCosts
 from onnxfit.analysis.liveness import Liveness
 from onnxfit.graph import nodes, tags, values
@@ -39,6 +39,7 @@ class OnnxRuntimeCpu(CostModel):
     time = TimeCosts(split_overhead=1.0)
     gains_from_enclosure = True
     is_measurable = True
+    blocked_machines = (blocked.AVX2, blocked.AVX512)
 
     def run_bytes(self, graph: ir.Graph) -> int:
         """What a stock session adds to its process by running the model."""

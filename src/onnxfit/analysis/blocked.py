@@ -1,0 +1,89 @@
+"""What float convolutions cost in ONNX Runtime's blocked layout, which holds channels in blocks of one vector.
+
+Times are in multiply-adds at the machine's peak. docs/speed.md says how they were measured.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# For each element: one pass of a cheap elementwise op, and one change into or out of the blocked layout.
+PASS = 8
+REORDER = 12
+# For each element that a node's plain kernel reads, where that is not one pass.
+SLOW_KERNELS = {"PRelu": 100, "DepthToSpace": 100, "ReduceMean": 100, "ReduceSum": 30, "Pow": 20, "Resize": 200}
+# For starting a node.
+NODE = 100_000
+# A blocked convolution reads channels in multiples of this.
+ALIGNMENT = 4
+
+# For each element that a plain convolution copies, once for each tap, before its matrix product.
+_UNFOLD = 11
+_DEPTHWISE_TAP = 1.5
+# How much slower the kernel is that reads plain channels and writes blocked ones.
+_FROM_PLAIN = 1.4
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A convolution, as far as its time goes."""
+
+    inputs: int
+    outputs: int
+    taps: int = 1
+    group: int = 1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.group == self.inputs == self.outputs
+
+    def plain_time(self) -> float:
+        """For each position of the output."""
+        unfolding = _UNFOLD * self.inputs * self.taps if self.taps > 1 or self.group > 1 else 0
+        return self.inputs * self.outputs * self.taps / self.group + unfolding + PASS * self.outputs
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`fewest_outputs` is how many channels it takes to keep the arithmetic units busy."""
+
+    block: int
+    fewest_outputs: int
+
+    def padded(self, channels: int) -> int:
+        return -(-channels // self.block) * self.block
+
+    def fills_blocks(self, channels: int) -> bool:
+        return channels % self.block == 0
+
+    def writes_blocks(self, kernel: Kernel) -> bool:
+        if kernel.group == 1:
+            return kernel.inputs < self.block or kernel.inputs % ALIGNMENT == 0
+        if kernel.is_depthwise:
+            return kernel.inputs % ALIGNMENT == 0
+        return self.fills_blocks(kernel.inputs // kernel.group) and self.fills_blocks(kernel.outputs // kernel.group)
+
+    def reads_blocks(self, kernel: Kernel) -> bool:
+        return self.writes_blocks(kernel) and (kernel.group > 1 or kernel.inputs >= self.block)
+
+    def time(self, kernel: Kernel) -> float:
+        """For each position of the output."""
+        if not self.writes_blocks(kernel):
+            return kernel.plain_time()
+        written = self.padded(kernel.outputs)
+        if kernel.is_depthwise:
+            return written * (PASS + _DEPTHWISE_TAP * (kernel.taps - 1))
+        if self.reads_blocks(kernel):
+            work = kernel.taps * self.padded(kernel.inputs) / kernel.group * max(written, self.fewest_outputs)
+            return max(work, PASS * written)
+        return kernel.taps * kernel.inputs * max(written, self.fewest_outputs) * _FROM_PLAIN + PASS * written
+
+    def time_among_blocks(self, kernel: Kernel) -> float:
+        """With the reorders that it needs if its neighbours are blocked."""
+        reordered = 0 if self.reads_blocks(kernel) else kernel.inputs
+        reordered += 0 if self.writes_blocks(kernel) else kernel.outputs
+        return self.time(kernel) + REORDER * reordered
+
+
+AVX2 = Machine(block=8, fewest_outputs=20)
+AVX512 = Machine(block=16, fewest_outputs=16)

@@ -71,6 +71,12 @@ def test_minus_one_is_written_if_a_node_that_always_runs_needs_the_batch(outputs
     assert ("Shape" not in ops(fit_for_all_lengths(text))) == folds
 
 
+def test_a_reshape_that_allows_zero_says_nothing_about_the_batch():
+    text = f"""g (float[N,T,2,4] x) => (float[N,?,4] y, float[N,?] z) {{ {JOINED}
+        q = Concat <axis = 0> (n, $any)  z = Reshape <allowzero = 1> (x, q) }}"""
+    assert "Shape" in ops(fit_for_all_lengths(text))
+
+
 def test_a_branch_says_nothing_about_the_lengths_that_a_model_takes():
     text = f"""g (float[N,T,2,4] x) => (float[N,?,4] y, float[?,?] z) {{ {JOINED}  c = Greater (n, $i0)
         z = If (c) <then_branch = a () => (float[?,?] v) {{ v = Reshape (x, $join) }},

@@ -43,6 +43,8 @@ def _must_be_positive(node: ir.Node) -> list[Dim]:
         return []
     if nodes.op(node) == "Conv":
         return list(after[2:])
+    if nodes.attribute(node, "allowzero"):  # ONNX Runtime then solves -1 from the lengths that are not 0
+        return []
     before = values.dims(node.inputs[0])
     operand = values.contents(node.inputs[1])
     if before is None or operand is None or -1 not in (asked := operand.reshape(-1).tolist()):

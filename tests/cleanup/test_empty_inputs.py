@@ -72,8 +72,8 @@ def test_minus_one_is_written_if_a_node_that_always_runs_needs_the_batch(outputs
 
 
 def test_a_reshape_that_allows_zero_says_nothing_about_the_batch():
-    text = f"""g (float[N,T,2,4] x) => (float[N,?,4] y, float[N,?] z) {{ {JOINED}
-        q = Concat <axis = 0> (n, $any)  z = Reshape <allowzero = 1> (x, q) }}"""
+    text = f"""g (float[N,T,2,4] x) => (float[N,?,4] y, float[N,T,8] z) {{ {JOINED}
+        q = Concat <axis = 0> (n, t, $any)  z = Reshape <allowzero = 1> (x, q) }}"""
     assert "Shape" in ops(fit_for_all_lengths(text))
 
 

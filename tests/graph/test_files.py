@@ -1,5 +1,6 @@
 import errno
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -156,3 +157,83 @@ def test_limits_are_refused(monkeypatch):
     monkeypatch.setattr(limits, "MAX_NODES", 2)
     with pytest.raises(onnxfit.ModelError, match="limit of 2 nodes"):
         onnxfit.load(layer())
+
+
+def hub_cache(tmp_path):
+    """The model and its data are links into one folder of blobs."""
+    external(tmp_path / "blobs" / "m.onnx")
+    (tmp_path / "snapshot").mkdir()
+    for name, blob in (("m.onnx", "3f9a"), ("weights.bin", "c41d")):
+        (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / blob)
+        (tmp_path / "snapshot" / name).symlink_to(f"../blobs/{blob}")
+    return tmp_path / "snapshot" / "m.onnx"
+
+
+@pytest.mark.parametrize("name", ["out.onnx", "m.onnx"])
+def test_a_hubs_cache_is_read_and_its_blobs_are_never_changed(tmp_path, name):
+    source = hub_cache(tmp_path)
+    before = listing(tmp_path / "blobs")
+    result = onnxfit.optimize(source)
+    result.save(source.with_name(name))
+    assert result.report.verification.status == "verified"
+    assert_same_outputs(layer(), onnx.load(source.with_name(name)))
+    assert listing(tmp_path / "blobs") == before
+
+
+def test_data_that_links_to_a_third_folder_is_refused(tmp_path):
+    source = hub_cache(tmp_path)
+    (tmp_path / "blobs" / "c41d").rename(tmp_path / "elsewhere")
+    (tmp_path / "blobs" / "c41d").symlink_to("../elsewhere")
+    with pytest.raises(onnxfit.ModelError, match="outside the model's folder"):
+        onnxfit.load(source)
+
+
+@pytest.mark.parametrize("has_data_file", [False, True])
+@pytest.mark.parametrize("target", ["real.onnx", "../real.onnx"])
+def test_an_output_that_is_a_link_can_be_loaded_by_that_name(tmp_path, target, has_data_file):
+    link = tmp_path / "out" / "link.onnx"
+    link.parent.mkdir()
+    link.symlink_to(target)
+    onnxfit.optimize(external(tmp_path / "in" / "m.onnx") if has_data_file else layer(), verify=False).save(link)
+    assert_same_outputs(layer(), onnx.load(link))
+    assert link.is_symlink() or (has_data_file and target.startswith(".."))
+
+
+def sparse_constant(output, number):
+    parts = onnx.numpy_helper.from_array(np.float32([number])), onnx.numpy_helper.from_array(np.int64([7]))
+    return onnx.helper.make_node("Constant", [], [output], sparse_value=onnx.helper.make_sparse_tensor(*parts, [400]))
+
+
+def test_sparse_constants_of_one_name_in_two_branches_stay_apart_and_sparse():
+    model = parse("""g (float[400] x, bool c) => (float[400] y) {
+        y = If (c) <then_branch = a () => (float[400] p) { p = Add (x, k) },
+                    else_branch = b () => (float[400] q) { q = Add (x, k) }> }""")
+    for number, branch in enumerate(model.graph.node[0].attribute, 1):
+        branch.g.node.insert(0, sparse_constant("k", number))
+    assert ops(fit(model)).count("Constant") == 2
+
+
+def test_a_sparse_constant_may_lie_in_a_function():
+    model = parse("g (float[400] x) => (float[400] y) { y = local.Shift (x) }")
+    body = [sparse_constant("s", 5), onnx.helper.make_node("Add", ["a", "s"], ["b"])]
+    model.functions.append(onnx.helper.make_function("local", "Shift", ["a"], ["b"], body, model.opset_import))
+    assert run(onnxfit.optimize(model, verify=False).model, {"x": np.zeros(400, np.float32)})[0][7] == 5
+
+
+@pytest.mark.parametrize("name", ["ml_zipmap_ints", "ml_map_input"])
+def test_map_types_come_back_as_they_were(name, tmp_path):
+    path = Path(__file__).parents[1] / "whole" / "traps" / f"{name}.onnxtxt"
+    original = onnx.parser.parse_model(path.read_text()).graph
+    onnxfit.inspect(path)
+    onnxfit.optimize(path).save(tmp_path / "out.onnx")
+    saved = onnx.load(tmp_path / "out.onnx").graph
+    assert (saved.input, saved.output) == (original.input, original.output)
+
+
+def test_the_bodies_of_an_unknown_op_keep_their_signatures():
+    body = "(int32[B,L] ids) => (float[B,1] logits) { logits = Cast <to = 1> (ids) }"
+    model = parse(f"""g (int32[N,S] ids) => (float[N,S] logits) {{
+        logits = vendor.Search (ids) <encoder = e {body}, decoder = d {body}> }}""")
+    (search,) = onnxfit.optimize(model, verify=False).model.graph.node
+    for before, after in zip(model.graph.node[0].attribute, search.attribute, strict=True):
+        assert (after.g.input, after.g.output) == (before.g.input, before.g.output)

@@ -23,8 +23,10 @@ from onnxfit.cleanup import (
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.layout import cut, transposes
 from onnxfit.qdq import constants, dropping, fusion, pairs, propagation, unsigned
+from onnxfit.qdq.groups import Selector
 from onnxfit.rewrite.optimizer import Optimizer
 from onnxfit.targets import decompositions
+from onnxfit.targets.target import Target
 
 # Within a stage, optimizers run in this order.
 BUILT_IN: tuple[type[Optimizer], ...] = (
@@ -77,6 +79,7 @@ class Registry:
     def __init__(self) -> None:
         self._classes = {kind.name: kind for kind in BUILT_IN}
         self._instances: dict[str, Optimizer] = {}
+        self._selectors: list[Selector] = []
 
     def register(self, optimizer: Optimizer | type[Optimizer]) -> None:
         """Adds your own. It runs last in its stage, and by default unless it says otherwise or is not exact."""
@@ -88,6 +91,16 @@ class Registry:
         self._classes[kind.name] = kind
         if isinstance(optimizer, Optimizer):
             self._instances[kind.name] = optimizer
+
+    def register_selector(self, selector: Selector) -> None:
+        """Adds a kind of QDQ group. For its ops it takes the place of the target's and the built-in one."""
+        if not isinstance(selector, Selector):
+            raise UsageError(f"expected an onnxfit.qdq.Selector, not {type(selector).__name__}")
+        self._selectors.append(selector)
+
+    def extend(self, target: Target) -> Target:
+        """The target, with the selectors that were registered."""
+        return dataclasses.replace(target, selectors=(*target.selectors, *self._selectors))
 
     def classes(self) -> list[type[Optimizer]]:
         """In the order that they run in."""

@@ -11,7 +11,15 @@ from onnxfit.graph import nodes, values
 from onnxfit.ops import parameters
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.matching import OneOf, Op, Scalar
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
+
+_MEAN = Op("ReduceMean", "x", ..., keepdims=1, shared=True).named("mean")
+_CENTRED = Op("Sub", "x", _MEAN, shared=True).named("centred")
+_SQUARE = OneOf(Op("Pow", "centred", 2), Op("Mul", "centred", "centred"))
+_VARIANCE = Op("ReduceMean", _SQUARE, ..., keepdims=1).named("variance")
+_SPREAD = Op("Sqrt", Op("Add", _VARIANCE, Scalar().named("epsilon")))
+_NORMALIZED = OneOf(Op("Div", _CENTRED, _SPREAD), Op("Mul", _CENTRED, Op("Reciprocal", _SPREAD)))
 
 
 class FuseLayerNorm(NodeOptimizer):
@@ -28,36 +36,14 @@ class FuseLayerNorm(NodeOptimizer):
 
 
 def _normalization(node: ir.Node, context: Context) -> Decision:
-    """(x - mean(x)) / sqrt(mean((x - mean(x))**2) + epsilon)"""
-    for centred, spread in patterns.either_order(node)[: 1 if nodes.op(node) == "Div" else 2]:
-        if nodes.op(node) == "Mul":
-            if (reciprocal := nodes.private_source(spread, "Reciprocal")) is None:
-                continue
-            spread = nodes.required(reciprocal)
-        root = nodes.private_source(spread, "Sqrt")
-        padded = root and patterns.with_scalar(nodes.private_source(root.inputs[0], "Add"))
-        variance = nodes.private_source(padded[0], "ReduceMean") if padded else None
-        difference = nodes.source(centred, "Sub")
-        mean = difference and nodes.source(difference.inputs[1], "ReduceMean")
-        if padded and variance and difference and mean and mean.inputs[0] is difference.inputs[0]:
-            return _fused(node, context, mean, variance, padded[1]) if _squares(variance, centred) else None
-    return None
-
-
-def _squares(variance: ir.Node, centred: ir.Value) -> bool:
-    square = nodes.private_source(variance.inputs[0], "Pow", "Mul")
-    if square is None:
-        return False
-    if nodes.op(square) == "Pow":
-        return patterns.with_scalar(square) == (centred, 2)
-    return tuple(square.inputs) == (centred, centred)
-
-
-def _fused(node: ir.Node, context: Context, mean: ir.Node, variance: ir.Node, epsilon: float) -> Decision:
-    x, axes = nodes.required(mean), parameters.reduced_axes(mean)
-    known = values.dims(x) or ()
-    keeps = all(nodes.attribute(reduction, "keepdims", 1) for reduction in (mean, variance))
-    if not axes or axes != parameters.reduced_axes(variance) or not keeps or values.dtype(x) is not ir.DataType.FLOAT:
+    if (found := _NORMALIZED.match(node)) is None:
+        return None
+    x = found["x"]
+    known = values.dims(x)
+    axes = parameters.reduced_axes(found.node("mean"))
+    if not axes or axes != parameters.reduced_axes(found.node("variance")):
+        return None
+    if known is None or values.dtype(x) is not ir.DataType.FLOAT:
         return None
     shape = [dim for dim in known[axes[0] :] if isinstance(dim, int)]
     if axes != list(range(axes[0], len(known))) or len(shape) != len(axes):
@@ -67,7 +53,7 @@ def _fused(node: ir.Node, context: Context, mean: ir.Node, variance: ir.Node, ep
 
     def build(editor: Editor) -> ir.Value:
         ones = editor.constant_like(x, np.ones(shape))
-        return editor.op("LayerNormalization", x, ones, axis=-len(axes), epsilon=float(epsilon))
+        return editor.op("LayerNormalization", x, ones, axis=-len(axes), epsilon=float(found.number("epsilon")))
 
     return Selection.replacing(node, build)
 
@@ -78,11 +64,9 @@ def _absorbed(node: ir.Node, _: Context) -> Decision:
     norm = pair and nodes.private_source(pair[0], "LayerNormalization")
     if not pair or not norm or len(nodes.results(norm)) > 1 or values.dtype(pair[0]) is not ir.DataType.FLOAT:
         return None
-    scale, bias, factor = (
-        values.array(norm.inputs[1]),
-        nodes.operand(norm, 2),
-        np.asarray(values.array(pair[1])),
-    )
+    scale = values.array(norm.inputs[1])
+    bias = nodes.operand(norm, 2)
+    factor = np.asarray(values.array(pair[1]))
     if scale is None or (bias is not None and not values.is_constant(bias)) or not patterns.keeps_shape(*pair):
         return None
     if factor.size != 1 and (factor.size != scale.size or factor.shape[-scale.ndim :] != scale.shape):
@@ -90,7 +74,8 @@ def _absorbed(node: ir.Node, _: Context) -> Decision:
     factor = factor.reshape(scale.shape if factor.size > 1 else ())
     shift = values.array(bias)
     if nodes.op(node) == "Mul":
-        scale, shift = scale * factor, None if shift is None else shift * factor
+        scale = scale * factor
+        shift = None if shift is None else shift * factor
     else:
         shift = np.zeros_like(scale) + factor + (0 if shift is None else shift)
 

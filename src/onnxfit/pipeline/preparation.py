@@ -14,6 +14,7 @@ from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.evaluate import evaluate
+from onnxfit.runtime.kernels import missing_kernel
 from onnxfit.shapes import infer, rules
 from onnxfit.targets.target import Target
 
@@ -65,7 +66,7 @@ def prepare(source: ModelSource, signature: Signature, notes: list[str] | None =
 
 
 def context_for(model: ir.Model, target: Target) -> Context:
-    return Context(model, target, evaluate, save.weight_bytes(model))
+    return Context(model, target, evaluate, save.weight_bytes(model), missing_kernel=missing_kernel)
 
 
 def _freeze_listed_weights(editor: Editor) -> int:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes
+from onnxfit.rewrite import admission
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import (
     ANY_OP,
@@ -25,6 +27,7 @@ from onnxfit.shapes import infer
 
 _MAX_ROUNDS = 50
 _MAX_REWRITES_PER_NODE = 200
+_SMALLEST_COUNTED_MODEL = 10
 
 
 class PassError(Exception):
@@ -32,7 +35,8 @@ class PassError(Exception):
 
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"{name}: {reason}")
-        self.name, self.reason = name, reason
+        self.name = name
+        self.reason = reason
 
 
 class EditLimitError(Exception):
@@ -53,39 +57,70 @@ class Driver:
         self._progress = progress
         self._current = ""
         self._edit_limit = edit_limit
-        self._runaway = _MAX_REWRITES_PER_NODE * (10 + sum(1 for _ in nodes.walk(context.model.graph)))
+        self._loaded_nodes = sum(1 for _ in nodes.walk(context.model.graph))
+        self._scheduled: Sequence[Optimizer] = ()
 
     def run(self, optimizers: Sequence[Optimizer], through: Stage = Stage.FUSION) -> None:
         """Settles each stage before the next runs, and starts over when a later one changes anything."""
-        stages = [self._steps([o for o in optimizers if o.stage is stage]) for stage in Stage if stage <= through]
-        settled_at = {step: -1 for steps in stages for step in steps}
-        try:
-            for _ in range(_MAX_ROUNDS * len(stages)):
-                due = next(
-                    (steps for steps in stages if any(settled_at[s] != len(self.history) for s in steps)),
-                    None,
-                )
-                if due is None:
-                    return
-                for step in due:
-                    if settled_at[step] != len(self.history):
-                        settled_at[step] = len(self.history)
-                        step()
-        except (MemoryError, OSError, PassError, EditLimitError):
-            raise
-        except Exception as error:
-            raise PassError(self._current, f"it raised {type(error).__name__}: {error}") from error
+        self._scheduled = optimizers
+        stages = {s: self._steps([o for o in optimizers if o.stage is s]) for s in Stage if s <= through}
+        settled_at: dict[Callable[[], None], int] = {}
+
+        def is_due(step: Callable[[], None]) -> bool:
+            return settled_at.get(step) != len(self.history)
+
+        for _ in range(_MAX_ROUNDS * len(stages)):
+            stage = next((stage for stage, steps in stages.items() if any(map(is_due, steps))), None)
+            if stage is None:
+                return
+            for step in filter(is_due, stages[stage]):
+                settled_at[step] = len(self.history)
+                self._progress(stage.name.lower())
+                with self._blaming_the_pass():
+                    step()
         raise PassError(self.history[-1], "it kept changing the model")
 
     def apply(self, name: str, selection: Selection) -> list[ir.Node]:
+        """Makes an edit that the user asked for, whatever the target says of it."""
+        self._begin(name, selection)
+        return self._commit(name)
+
+    def _begin(self, name: str, selection: Selection) -> None:
         if len(self.history) == self._edit_limit:
             raise EditLimitError
         self._current = name
         selection.apply(self.editor)
+
+    def _commit(self, name: str) -> list[ir.Node]:
         self.history.append(name)
-        if len(self.history) > self._runaway:
+        size = _SMALLEST_COUNTED_MODEL + max(self._loaded_nodes, self.editor.inlined_nodes)
+        if len(self.history) > _MAX_REWRITES_PER_NODE * size:
             raise PassError(name, "it kept changing the model")
         return self.editor.finish()
+
+    def _attempt(self, name: str, selection: Selection) -> list[ir.Node] | None:
+        """An edit that is undone leaves no history, so it is tried again only after some other edit."""
+        editor = self.editor
+        commits = editor.commits
+        self._begin(name, selection)
+        editor.remove_unread()
+        can_undo = editor.commits == commits
+        if not can_undo or (reason := admission.objection(editor, self.context, self._scheduled)) is None:
+            return self._commit(name)
+        subjects = [*selection.nodes, *editor.journal.touched]
+        editor.undo()
+        if (subject := next((node for node in subjects if node.graph is not None), None)) is not None:
+            self.declined[name][subject] = reason
+        return None
+
+    @contextmanager
+    def _blaming_the_pass(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, OSError, PassError, EditLimitError):
+            raise
+        except Exception as error:
+            raise PassError(self._current, f"it raised {type(error).__name__}: {error}") from error
 
     def _steps(self, optimizers: Sequence[Optimizer]) -> list[Callable[[], None]]:
         steps: list[Callable[[], None]] = []
@@ -98,7 +133,6 @@ class Driver:
 
     def _whole_graph_step(self, optimizer: Optimizer) -> Callable[[], None]:
         def step() -> None:
-            self._progress(optimizer.stage.name.lower())
             self.refresh()
             self.declined.pop(optimizer.name, None)
             self._current = optimizer.name
@@ -117,7 +151,6 @@ class Driver:
             return by_op[op]
 
         def step() -> None:
-            self._progress(optimizers[0].stage.name.lower())
             for optimizer in optimizers:
                 self.declined.pop(optimizer.name, None)
             self._sweep(self.context.model.graph, rules_for)
@@ -148,7 +181,7 @@ class Driver:
     def _settle(self, name: str, decision: Decision) -> list[ir.Node] | None:
         if isinstance(decision, Declined):
             self.declined[name][decision.node] = decision.reason
-        return self.apply(name, decision) if isinstance(decision, Selection) else None
+        return self._attempt(name, decision) if isinstance(decision, Selection) else None
 
     def refresh(self) -> None:
         """Brings inferred shapes up to date with the edits."""

@@ -6,11 +6,11 @@ import enum
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, normalize
+from onnxfit.graph import nodes, normalize, values
 from onnxfit.graph.tensors import Array
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import infer
@@ -70,6 +70,15 @@ class Device(Protocol):
     @property
     def resizes_any_axis(self) -> bool: ...
 
+    @property
+    def takes_everything(self) -> bool: ...
+
+    @property
+    def groups(self) -> Any:
+        """The `SelectorManager` that finds QDQ groups. Its package lies above this one."""
+
+    def judged_as(self, node: ir.Node) -> ir.Node: ...
+
     def lists(self, op: str) -> bool: ...
 
     def takes(self, op: str, tensor: ir.Value) -> bool: ...
@@ -92,14 +101,36 @@ class Context:
     evaluate: Callable[[ir.Node], list[Array] | None]
     weight_bytes: int
     folded_growth: int = 0
+    missing_kernel: Callable[[ir.Node], str | None] = lambda _: None
     opset: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.opset = normalize.default_opset(self.model)
 
     def can_write(self, *ops: str) -> bool:
-        """Whether both the model's opset and the target have these ops."""
+        """Whether both the model's opset and the target have these ops.
+
+        This is a first look by name. All other conditions are put to the nodes once they are written.
+        """
         return all(normalize.schema(op, self.opset) is not None and self.target.lists(op) for op in ops)
+
+    def shape(self, value: ir.Value) -> tuple[int | str, ...] | None:
+        """The inferred shape, or None if not even the rank is known. Equal strings are equal dynamic lengths."""
+        if (known := values.dims(value)) is None:
+            return None
+        return tuple(dim if isinstance(dim, int) else str(dim) for dim in known)
+
+    def dtype(self, value: ir.Value) -> ir.DataType | None:
+        """The inferred element type of a tensor."""
+        return values.dtype(value)
+
+    def constant(self, value: ir.Value | None) -> Array | None:
+        """The contents of a constant, read-only. None for anything else, such as a weight that callers may feed."""
+        if (held := values.array(value)) is None:
+            return None
+        view = held.view()
+        view.flags.writeable = False
+        return view
 
 
 Rule: TypeAlias = Callable[[ir.Node, Context], Decision]
@@ -125,9 +156,13 @@ class Optimizer:
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
         """Decides, without editing, for the graph and those nested in it.
 
-        The driver applies each selection before it asks for the next.
+        The driver applies each selection, or declines it, before it asks for the next.
         """
         raise NotImplementedError
+
+    def repairs(self, node: ir.Node, context: Context) -> bool:
+        """Whether this will make the target take a node that it refuses, so that others may write the node."""
+        return set(context.target.fixes(node)) == {self.name}
 
 
 @dataclass(frozen=True)
@@ -144,3 +179,11 @@ class NodeOptimizer(Optimizer):
             rule = rules.get(nodes.op(node)) or rules.get(ANY_OP)
             if rule and node.graph is not None and infer.is_sound(node) and (decision := rule(node, context)):
                 yield decision
+
+    def repairs(self, node: ir.Node, context: Context) -> bool:
+        return super().repairs(node, context) and self.rewrites(node, context)
+
+    def rewrites(self, node: ir.Node, context: Context) -> bool:
+        rules = self.rules()
+        rule = rules.get(nodes.op(node)) or rules.get(ANY_OP)
+        return rule is not None and isinstance(rule(node, context), Selection)

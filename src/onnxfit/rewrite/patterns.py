@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, normalize, values
 from onnxfit.ops import families
+
+_MAX_SCANNED_BYTES = 1 << 24
+
+
+def commutes(node: ir.Node) -> bool:
+    return nodes.op(node) in families.COMMUTATIVE or nodes.op(node) in ("Min", "Max")
+
+
+def attribute_or_default(node: ir.Node, name: str) -> Any:
+    if (found := nodes.attribute(node, name)) is not None:
+        return found
+    schema = normalize.schema(node.op_type, node.version) if node.version else None
+    if schema is None or name not in schema.attributes or not schema.attributes[name].default_value.type:
+        return None
+    default = onnx.helper.get_attribute_value(schema.attributes[name].default_value)
+    return default.decode() if isinstance(default, bytes) else default
 
 
 def with_constant(node: ir.Node | None) -> tuple[ir.Value, ir.Value] | None:
     """(variable, constant) of a binary node. The constant may be on the left only if order is free."""
     if node is None or len(node.inputs) != 2:
         return None
-    left, right = nodes.required(node, 0), nodes.required(node, 1)
+    left = nodes.required(node, 0)
+    right = nodes.required(node, 1)
     if values.is_constant(right):
         return left, right
-    commutes = nodes.op(node) in families.COMMUTATIVE or nodes.op(node) in ("Min", "Max")
-    return (right, left) if commutes and values.is_constant(left) else None
+    return (right, left) if commutes(node) and values.is_constant(left) else None
 
 
 def with_scalar(node: ir.Node | None) -> tuple[ir.Value, float] | None:
@@ -29,20 +48,23 @@ def with_scalar(node: ir.Node | None) -> tuple[ir.Value, float] | None:
 
 def keeps_shape(x: ir.Value, other: ir.Value) -> bool:
     """Whether broadcasting `x` with `other` provably leaves its shape as it is."""
-    mine, theirs = values.dims(x), values.dims(other)
-    if theirs is None or len(theirs) > len(mine or ()):
-        return False
-    return all(b == 1 or a == b for a, b in zip(reversed(mine or ()), reversed(theirs)))
+    mine = values.dims(x)
+    theirs = values.dims(other)
+    if mine is None or theirs is None:
+        return theirs == ()
+    return len(theirs) <= len(mine) and all(b == 1 or a == b for a, b in zip(reversed(mine), reversed(theirs)))
 
 
 def is_number(number: float | None, wanted: float, like: ir.Value) -> bool:
-    """Whether `number` is `wanted` as the value's type rounds it."""
+    """Whether `number` is `wanted`, as the value's type rounds it if that is a float type."""
     kind = values.dtype(like)
-    return number is not None and kind is not None and number == np.asarray(wanted, kind.numpy()).item()
+    if number is None or kind is None:
+        return False
+    return bool(number == (np.asarray(wanted, kind.numpy()).item() if kind.is_floating_point() else wanted))
 
 
 def is_filled_with(value: ir.Value | None, number: float) -> bool:
-    if value is None or not values.is_constant(value) or values.nominal_bytes(value) > 1 << 24:
+    if value is None or not values.is_constant(value) or values.nominal_bytes(value) > _MAX_SCANNED_BYTES:
         return False
     held = values.array(value)
     return held is not None and held.size > 0 and held.flat[0] == number and bool((held == number).all())
@@ -51,5 +73,6 @@ def is_filled_with(value: ir.Value | None, number: float) -> bool:
 def either_order(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
     if len(node.inputs) != 2:
         return []
-    left, right = nodes.required(node, 0), nodes.required(node, 1)
+    left = nodes.required(node, 0)
+    right = nodes.required(node, 1)
     return [(left, right), (right, left)]

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, normalize, values
+from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters, windows
 from onnxfit.qdq import quantization
 from onnxfit.qdq.groups import Group
+from onnxfit.rewrite import patterns
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Conditions:
         if node.version and node.version < self.min_opset:
             yield Objection("opset", f"it needs opset {self.min_opset}", "export at a newer opset")
         for name, allowed in self.attributes.items():
-            found = _attribute_or_default(node, name)
+            found = patterns.attribute_or_default(node, name)
             items = found if isinstance(found, list | tuple) else [] if found is None else [found]
             if any(item not in allowed for item in items):
                 yield Objection("attribute", f"{name} is {found}; it has to be {' or '.join(map(str, allowed))}")
@@ -159,13 +159,3 @@ def type_name(kind: ir.DataType | None) -> str:
     """As NumPy and profiles spell it."""
     names = {ir.DataType.FLOAT: "float32", ir.DataType.DOUBLE: "float64", None: "unknown"}
     return names.get(kind) or (kind.name.lower() if kind is not None else "")
-
-
-def _attribute_or_default(node: ir.Node, name: str) -> Any:
-    if (found := nodes.attribute(node, name)) is not None:
-        return found
-    schema = normalize.schema(node.op_type, node.version) if node.version else None
-    if schema is None or name not in schema.attributes or not schema.attributes[name].default_value.type:
-        return None
-    default = onnx.helper.get_attribute_value(schema.attributes[name].default_value)
-    return default.decode() if isinstance(default, bytes) else default

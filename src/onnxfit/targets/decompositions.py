@@ -28,12 +28,17 @@ class Decompose(NodeOptimizer):
     def rules(self) -> Mapping[str, Rule]:
         return {**dict.fromkeys(RECIPES, _decompose), "ConvTranspose": _dilated_conv_transpose}
 
+    def repairs(self, node: ir.Node, context: Context) -> bool:
+        return self.rewrites(node, context)
+
 
 class _Writer:
     """Shorthand for formulas: numbers become constants of the node's type."""
 
     def __init__(self, editor: Editor, node: ir.Node) -> None:
-        self.editor, self.node, self.x = editor, node, nodes.required(node)
+        self.editor = editor
+        self.node = node
+        self.x = nodes.required(node)
 
     def __call__(self, op: str, *operands: ir.Value | float | Array | None) -> ir.Value:
         inputs = (o if o is None or isinstance(o, ir.Value) else self.editor.constant_like(self.x, o) for o in operands)
@@ -88,7 +93,8 @@ def _gemm(w: _Writer) -> ir.Value:
         build.transpose(w.editor, nodes.required(w.node, index), (1, 0) if w.get(flag, 0) else ())
         for index, flag in enumerate(("transA", "transB"))
     )
-    product, bias = w("Mul", w("MatMul", a, b), w.get("alpha", 1)), nodes.operand(w.node, 2)
+    product = w("Mul", w("MatMul", a, b), w.get("alpha", 1))
+    bias = nodes.operand(w.node, 2)
     return product if bias is None else w("Add", product, w("Mul", bias, w.get("beta", 1)))
 
 
@@ -163,12 +169,13 @@ RECIPES = {
 
 def is_decomposable(node: ir.Node, context: Context) -> bool:
     """Whether `decompose` would rewrite the node, once the target refuses it."""
-    rule = Decompose().rules().get(nodes.op(node))
-    return rule is not None and isinstance(rule(node, context), Selection)
+    return Decompose().rewrites(node, context)
 
 
 def _decompose(node: ir.Node, context: Context) -> Decision:
-    recipe, x, target = RECIPES[nodes.op(node)], nodes.required(node), context.target
+    recipe = RECIPES[nodes.op(node)]
+    x = nodes.required(node)
+    target = context.target
     if (target.lists(nodes.op(node)) and not recipe.refused_as_listed) or target.refusal(node) is None:
         return None
     is_real = values.dtype(x) in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -181,10 +188,12 @@ def _decompose(node: ir.Node, context: Context) -> Decision:
 
 def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
     """Dilation is the same as zeros between the taps."""
-    dilations, weight = nodes.attribute(node, "dilations", [1]), nodes.required(node, 1)
+    dilations = nodes.attribute(node, "dilations", [1])
+    weight = nodes.required(node, 1)
     if all(context.target.allows("ConvTranspose", "dilations", step) for step in dilations):
         return None
-    shape, dq = values.static_shape(weight), quantization.dq_of(weight)
+    shape = values.static_shape(weight)
+    dq = quantization.dq_of(weight)
     if shape is None or not context.target.takes("ConvTranspose", nodes.required(node)):
         return None
     if not weights.is_rearrangeable(weight) or weights.channel_axis(weight) not in (None, 0, 1):

@@ -17,8 +17,9 @@ import onnx_ir as ir
 
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import normalize
+from onnxfit.qdq.groups import Selector
 from onnxfit.targets.conditions import Conditions, type_name
-from onnxfit.targets.target import Target
+from onnxfit.targets.target import SelectorEntry, Target
 
 FORMAT_VERSION = 1
 BUILT_IN = ("generic", "cpu", "qnn", "nnapi", "coreml", "xnnpack", "tensorrt", "tensorrt-dla")
@@ -27,7 +28,7 @@ _FOLDER = Path(__file__).with_name("profiles")
 _MAX_BYTES = 1 << 20
 _NOT_INHERITED = ("name", "description", "source", "checked")
 _TYPE_KEYS = ("types", "quantized_types", "input_types")
-_OP_KEYS = ("without_ops", "stop_ops", "trivial_ops", "follows", "feeds")
+_OP_KEYS = ("ops", "without_ops", "stop_ops", "trivial_ops", "follows", "feeds")
 _TYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
@@ -86,7 +87,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     parent = _locate(_convert(str, table.pop("extends"), "extends"), path.parent)
     base = {k: v for k, v in _read(parent, (*extended_by, path.resolve())).items() if k not in _NOT_INHERITED}
     merged = _merged(base, table)
-    for key in ("optimizers", "without_ops"):
+    for key in ("optimizers", "selectors", "without_ops"):
         if isinstance(table.get(key), list):
             merged[key] = base.get(key, []) + table[key]
     return merged
@@ -123,9 +124,13 @@ def _op(name: str, key: str) -> str:
 
 def _convert(hint: Any, value: Any, key: str) -> Any:
     """Checks a TOML value against the annotation of the field that will hold it."""
-    origin, arguments, leaf = typing.get_origin(hint), typing.get_args(hint), key.rpartition(".")[2]
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
+    leaf = key.rpartition(".")[2]
     if hint is Any:
         return value
+    if hint is Selector:
+        return _convert(SelectorEntry, value, key).selector()
     if origin is types.UnionType:
         return _convert(arguments[0], value, key)
     if origin is tuple:

@@ -36,6 +36,11 @@ class Scoped(Optimizer):
     def stage(self) -> Stage:  # type: ignore[override]
         return self.inner.stage
 
+    def repairs(self, node: ir.Node, context: Context) -> bool:
+        """A refused node is in no partition."""
+        in_scope = not self.request.partitions_only and self.request.filter.passes(node)
+        return in_scope and self.inner.repairs(node, context)
+
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
         partitions = partitioning.place(graph, self.target).partitions if self.request.partitions_only else None
         return self.select_within(graph, context, partitions)

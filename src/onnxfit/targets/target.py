@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
-from onnxfit.ops import families, permutations
-from onnxfit.qdq import selectors
-from onnxfit.qdq.groups import Group
+from onnxfit.graph import internals, nodes, values
+from onnxfit.ops import families, maps, permutations
+from onnxfit.qdq import quantization
+from onnxfit.qdq.groups import Group, Selector
+from onnxfit.qdq.selectors import BUILT_IN, SelectorManager, tolerant
 from onnxfit.targets.conditions import Conditions, Objection, type_name
 
 
@@ -37,6 +39,22 @@ class PassRequest:
     options: Mapping[str, Any] = field(default_factory=dict)
     partitions_only: bool = False
     filter: Filter = field(default_factory=Filter)
+
+
+@dataclass(frozen=True)
+class SelectorEntry:
+    """One `[[selectors]]` entry. The fields mean what they do in a `Selector`."""
+
+    name: str
+    ops: tuple[str, ...] = ()
+    inputs: tuple[int, ...] | None = None
+    optional_inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] | None = None
+    q_optional: bool = False
+    takes_activation: bool = True
+
+    def selector(self) -> Selector:
+        return Selector(**{**vars(self), "ops": dict.fromkeys(self.ops, ())})
 
 
 @dataclass(frozen=True)
@@ -65,6 +83,7 @@ class Target:
     without_ops: tuple[str, ...] = ()
     partitioning: Partitioning = field(default_factory=Partitioning)
     optimizers: tuple[PassRequest, ...] = ()
+    selectors: tuple[Selector, ...] = ()
 
     @property
     def channels_last(self) -> bool:
@@ -75,8 +94,29 @@ class Target:
         return self.takes_unlisted_ops and not self.ops and not self.without_ops and self.every_op == Conditions()
 
     @cached_property
-    def manager(self) -> selectors.SelectorManager:
-        return selectors.tolerant() if self.partitioning.qdq_groups else selectors.SelectorManager(())
+    def groups(self) -> SelectorManager:
+        """What passes keep together: the built-in selectors, overridden op by op by the target's own."""
+        by_op = {op: selector for selector in (*BUILT_IN, *self.selectors) for op in selector.ops}
+        narrowed = (replace(selector, ops={op: selector.ops[op]}) for op, selector in by_op.items())
+        return SelectorManager(narrowed, tolerant().switches)
+
+    @cached_property
+    def manager(self) -> SelectorManager:
+        """What the device takes whole or not at all."""
+        return self.groups if self.partitioning.qdq_groups else SelectorManager(())
+
+    def judged_as(self, node: ir.Node) -> ir.Node:
+        """The op of the group that holds the node, or else the node. A shared DQ goes by its first reader."""
+        if quantization.is_dq(node):
+            candidates = [reader for reader, _ in itertools.islice(internals.uses(node.outputs[0]), 1)]
+        elif quantization.is_q(node) or nodes.op(node) in ("Relu", "Clip"):
+            candidates = _writers_above(node)
+        else:
+            return node
+        for candidate in candidates:
+            if (group := self.manager.group(candidate)) is not None and node in group.nodes:
+                return candidate
+        return node
 
     def conditions(self, op: str) -> Conditions | None:
         if op in self.without_ops or (op == "Loop" and not self.loops and op not in self.ops):
@@ -125,9 +165,19 @@ class Target:
         return found
 
 
+def _writers_above(node: ir.Node) -> list[ir.Node]:
+    """The two nodes above, the farther first, since an activation may stand between a group's op and its Q."""
+    if (writer := nodes.required(node).producer()) is None:
+        return []
+    first = nodes.operand(writer, 0)
+    above = None if first is None else first.producer()
+    return [writer] if above is None else [above, writer]
+
+
 def meets_own_layout_change(transpose: ir.Node) -> bool:
     """Whether a channels-last accelerator's own Transpose, next to a convolution or pool, cancels this one."""
-    perm, between = permutations.perm_of(transpose), families.ELEMENTWISE | families.QDQ
+    perm = permutations.perm_of(transpose)
+    between = families.ELEMENTWISE | families.QDQ
     if perm is None or len(perm) < 3:
         return False
     node: ir.Node | None = transpose
@@ -138,4 +188,4 @@ def meets_own_layout_change(transpose: ir.Node) -> bool:
             node = nodes.required(node).producer()
         else:
             return False
-    return node is not None and nodes.op(node) in families.CHANNELS_FIRST
+    return node is not None and maps.is_channels_first(node)

@@ -15,6 +15,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from onnxfit.analysis import cost_models
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import normalize
 from onnxfit.qdq.groups import Selector
@@ -46,6 +47,8 @@ def load_target(target: str | os.PathLike[str]) -> Target:
         table = _read(path, ())
         table.setdefault("name", path.stem)
         table["layout"] = _choice(table.get("layout", "nchw"), ("nchw", "nhwc"), "layout")
+        if table.get("cost_model"):
+            table["cost_model"] = _choice(table["cost_model"], cost_models.BY_NAME, "cost model", "cost_model")
         shared = _table(table.get("every_op", {}), "every_op")
         _convert(Conditions, shared, "every_op")
         table["ops"] = {op: _merged(shared, _table(own, f"ops.{op}")) for op, own in table.get("ops", {}).items()}
@@ -109,7 +112,7 @@ def _table(value: Any, key: str) -> dict[str, Any]:
 
 def _choice(text: Any, choices: typing.Iterable[str], kind: str, key: str = "") -> str:
     """Letter case, spaces and hyphens for underscores make no difference."""
-    by_spelling = {choice.lower(): choice for choice in choices}
+    by_spelling = {choice.lower().replace("-", "_"): choice for choice in choices}
     if (found := by_spelling.get(str(text).strip().lower().replace("-", "_"))) is None:
         raise UsageError(f"{key + ': ' if key else ''}{unknown_name(kind, str(text), by_spelling.values())}")
     return found

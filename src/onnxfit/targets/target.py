@@ -10,6 +10,8 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxfit.analysis import cost_models
+from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import internals, nodes, values
 from onnxfit.ops import families, maps, permutations
 from onnxfit.qdq import quantization
@@ -92,6 +94,10 @@ class Target:
     @property
     def takes_everything(self) -> bool:
         return self.takes_unlisted_ops and not self.ops and not self.without_ops and self.every_op == Conditions()
+
+    @property
+    def costs(self) -> CostModel:
+        return cost_models.of(self)
 
     @cached_property
     def groups(self) -> SelectorManager:

@@ -198,7 +198,13 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 def nominal(dim: Dim) -> int:
     """The length with stand-ins for what is not known."""
-    return dim if isinstance(dim, int) else max(1, stand_in(dim))
+    if isinstance(dim, int):
+        return dim
+    if (length := stand_in(dim)) > 0:
+        return length
+    # `N - 1` counts as 1, and so `7 * (N - 1)` as 7. Else a Reshape would seem to change the size of a tensor.
+    shared = _shared_factor(dim.terms)
+    return abs(shared.factor) * math.prod(max(1, atom.stand_in) for atom in shared.atoms)
 
 
 def stand_in(dim: Dim) -> int:

@@ -51,9 +51,6 @@ class Interface:
         return bool(self.uint8 or self.mean or self.std or self.bgr)
 
 
-Request = Interface
-
-
 def plan(model: ir.Model, request: Interface) -> list[Adapter]:
     """What has to change. Empty if the model already has the interface asked for."""
     inputs = nodes.fed_inputs(model.graph)

@@ -45,17 +45,6 @@ RESHAPING = _ops("Reshape Flatten Squeeze Unsqueeze")
 
 RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 
-# Input 0 is [N, C, spatial axes...] by definition.
-CHANNELS_FIRST = (
-    CONVOLUTION
-    | POOL
-    | GLOBAL_POOL
-    | _ops("""
-        ConvTranspose DeformConv BatchNormalization InstanceNormalization GroupNormalization LRN DepthToSpace
-        SpaceToDepth GridSample RoiAlign MaxUnpool MaxRoiPool
-    """)
-)
-
 FLOATS = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE})
 
 

@@ -21,7 +21,10 @@ from onnxfit.targets.target import Target
 UNNAMED = ""
 
 _IR_WITH_CONSTANTS = 4  # before it, every weight is an input too
-_LAYERS = families.CHANNELS_FIRST | {"Gemm", "MatMul", "LSTM", "GRU", "RNN", "LayerNormalization"}
+_LAYERS = families.CONVOLUTION | {
+    *("ConvTranspose", "DeformConv", "Gemm", "MatMul", "LSTM", "GRU", "RNN"),
+    *("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization"),
+}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters
-from onnxfit.qdq import integers, quantization, selectors
+from onnxfit.qdq import integers, quantization
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
@@ -32,12 +32,11 @@ class DropQdq(NodeOptimizer):
     default = False
 
     def rules(self) -> Mapping[str, Rule]:
-        manager = selectors.tolerant()
-        return dict.fromkeys(_DROPPED, lambda node, context: _drop(node, context, manager))
+        return dict.fromkeys(_DROPPED, _drop)
 
 
-def _drop(node: ir.Node, context: Context, manager: selectors.SelectorManager) -> Decision:
-    if (group := manager.group(node)) is None or group.activation is not None:
+def _drop(node: ir.Node, context: Context) -> Decision:
+    if (group := context.target.groups.group(node)) is None or group.activation is not None:
         return None
     op = nodes.op(node)
     on = quantization.sound_grid(group.dqs[0])

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, normalize, values
-from onnxfit.qdq import quantization, selectors, weights
+from onnxfit.qdq import quantization, weights
 from onnxfit.qdq.constants import output_channel_axis
 from onnxfit.qdq.groups import Group
 from onnxfit.rewrite.editor import Editor
@@ -37,7 +37,7 @@ class FuseQLinear(NodeOptimizer):
     default = False
 
     def rules(self) -> Mapping[str, Rule]:
-        return dict.fromkeys(("Conv", "MatMul"), partial(_fuse, selectors.tolerant(), _standard_op))
+        return dict.fromkeys(("Conv", "MatMul"), partial(_fuse, _standard_op))
 
 
 class FuseMicrosoft(NodeOptimizer):
@@ -49,7 +49,7 @@ class FuseMicrosoft(NodeOptimizer):
     default = False
 
     def rules(self) -> Mapping[str, Rule]:
-        fuse = partial(_fuse, selectors.tolerant(), _microsoft_op)
+        fuse = partial(_fuse, _microsoft_op)
         return {
             **dict.fromkeys((*_UNARY, "Add", "Mul", "Concat", "Where", "Gemm"), fuse),
             "MatMul": lambda node, context: fuse(node, context) or _four_bit_matmul(node),
@@ -67,10 +67,8 @@ def _microsoft_op(group: Group) -> str | None:
     return "com.microsoft:QGemm" if op == "Gemm" else f"com.microsoft:QLinear{op}"
 
 
-def _fuse(
-    manager: selectors.SelectorManager, choose: Callable[[Group], str | None], node: ir.Node, context: Context
-) -> Decision:
-    if (group := manager.group(node)) is None or (fused := choose(group)) is None:
+def _fuse(choose: Callable[[Group], str | None], node: ir.Node, context: Context) -> Decision:
+    if (group := context.target.groups.group(node)) is None or (fused := choose(group)) is None:
         return None
     if reason := obstacle(group):
         return Declined(node, reason)

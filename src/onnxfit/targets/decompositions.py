@@ -172,6 +172,11 @@ def is_decomposable(node: ir.Node, context: Context) -> bool:
     return Decompose().rewrites(node, context)
 
 
+def write(editor: Editor, node: ir.Node) -> ir.Value:
+    """The node by its recipe, at the cursor."""
+    return RECIPES[nodes.op(node)].write(_Writer(editor, node))
+
+
 def _decompose(node: ir.Node, context: Context) -> Decision:
     recipe = RECIPES[nodes.op(node)]
     x = nodes.required(node)
@@ -183,7 +188,7 @@ def _decompose(node: ir.Node, context: Context) -> Decision:
         return Declined(node, "its type, shape or attributes have no exact decomposition")
     if missing := [op for op in recipe.needs.split() if not context.can_write(op) or not target.takes(op, x)]:
         return Declined(node, f"the target would not take its {missing[0]} either")
-    return Selection.replacing(node, lambda editor: recipe.write(_Writer(editor, node)))
+    return Selection.replacing(node, lambda editor: write(editor, node))
 
 
 def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
@@ -207,7 +212,7 @@ def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
         result[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = taps
         return result
 
-    def write(editor: Editor) -> ir.Value:
+    def build_spread(editor: Editor) -> ir.Value:
         spread = editor.derived([weights.stored(weight)], spread_out, (*shape[:2], *kernel))
         if dq is not None:
             spread = editor.copy(dq, [spread, *dq.inputs[1:]]).outputs[0]
@@ -215,4 +220,4 @@ def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
             node, [node.inputs[0], spread, *node.inputs[2:]], dilations=None, kernel_shape=kernel
         ).outputs[0]
 
-    return Selection.replacing(node, write)
+    return Selection.replacing(node, build_spread)

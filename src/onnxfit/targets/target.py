@@ -78,6 +78,7 @@ class Target:
     cost_model: str = ""
     layout: str = "nchw"
     loops: bool = True
+    max_opset: int = 0  # 0 is no limit
     resizes_any_axis: bool = False
     takes_unlisted_ops: bool = False
     every_op: Conditions = field(default_factory=Conditions)

@@ -199,6 +199,72 @@ class PartitionReport(Report):
 
 
 @dataclass(frozen=True)
+class LayerTime:
+    """A node as a stock session runs it, after its own fusions. `seconds` is for all its `calls` in one run.
+
+    `kind` is products, normalization, movement or other.
+    """
+
+    node: str
+    op: str
+    kind: str
+    seconds: float
+    calls: int
+    shape: list[int] | None
+
+
+@dataclass(frozen=True)
+class OpTime:
+    op: str
+    kind: str
+    seconds: float
+    layers: int
+
+
+@dataclass(frozen=True)
+class TimingSetting:
+    """`guessed_shapes` is true if the model is dynamic and nothing said which sizes it will see."""
+
+    threads: int
+    shapes: dict[str, list[int]]
+    guessed_shapes: bool
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`latency` is in seconds. `ops` has the slowest first, and `layers` are in the order of the run."""
+
+    setting: TimingSetting
+    latency: float
+    ops: list[OpTime]
+    layers: list[LayerTime]
+
+    def share(self, seconds: float) -> float:
+        total = sum(entry.seconds for entry in self.ops)
+        return seconds / total if total else 0.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`flags` make the same change without --tune. `ratio` is its latency over the best before it."""
+
+    flags: str
+    outcome: str
+    ratio: float | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`ratio` is after over before: the median of alternating runs, which lies in `ratio_interval`."""
+
+    before: Profile
+    after: Profile
+    ratio: float
+    ratio_interval: list[float]
+    trials: list[Trial]
+
+
+@dataclass(frozen=True)
 class InspectReport(Report):
     opset: int
     producer: str
@@ -211,6 +277,7 @@ class InspectReport(Report):
     quantization: Quantization | None
     placement: PartitionReport | None
     warnings: list[str]
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True)
@@ -231,6 +298,7 @@ class OptimizeReport(Report):
     malformed: list[Finding]
     placement: PartitionReport | None
     notes: list[str]
+    timing: Timing | None = None
 
 
 @dataclass(frozen=True)

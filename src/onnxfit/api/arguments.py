@@ -24,6 +24,9 @@ Names: TypeAlias = str | Iterable[str]
 Numbers: TypeAlias = str | float | Sequence[float] | None
 Data: TypeAlias = str | os.PathLike[str] | Feeds | None
 
+_TUNE_SECONDS = 60.0
+_MOST_THREADS = 1024
+
 
 def shapes(given: Shapes) -> dict[str, tuple[int, ...]]:
     by_name = {} if given is None else given if isinstance(given, Mapping) else {UNNAMED: given}
@@ -71,3 +74,25 @@ def bounds(rtol: float | None, atol: float | None) -> Bounds | None:
     if any(bound is not None and not 0 <= bound < math.inf for bound in (rtol, atol)):
         raise UsageError("a tolerance has to be a number, 0 or more")
     return Bounds(0.0 if rtol is None else rtol, 0.0 if atol is None else atol)
+
+
+def threads(count: int | None, *, is_timed: bool) -> int | None:
+    """None if nothing is timed."""
+    if count is not None and not is_timed:
+        raise UsageError("--threads is for timing; add --profile or --tune")
+    if count is not None and not (isinstance(count, int) and 1 <= count <= _MOST_THREADS):
+        raise UsageError(f"--threads has to be a whole number from 1 to {_MOST_THREADS}")
+    if not is_timed:
+        return None
+    return 1 if count is None else count
+
+
+def tune_seconds(seconds: float | None, *, tune: bool) -> float | None:
+    """None if nothing is tuned."""
+    if seconds is None:
+        return _TUNE_SECONDS if tune else None
+    if not tune:
+        raise UsageError("--tune-seconds is the time for --tune; add that")
+    if not 0 < seconds < math.inf:
+        raise UsageError("--tune-seconds has to be a number above 0")
+    return seconds

@@ -16,10 +16,11 @@ import onnx_ir as ir
 from onnxfit.api import arguments
 from onnxfit.api.arguments import Data, Layouts, Names, Numbers, Shapes
 from onnxfit.api.results import Outcome, Result
+from onnxfit.errors import UsageError
 from onnxfit.graph import save
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import interface
-from onnxfit.pipeline import comparison, inspection, optimization, placement, preparation, schedule, splitters
+from onnxfit.pipeline import comparison, inspection, optimization, placement, preparation, schedule, splitters, tuning
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.pipeline.rewriting import Job
 from onnxfit.registry import Registry
@@ -57,13 +58,16 @@ def optimize(
     progress: Callable[[str], None] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    tune: bool = False,
+    tune_seconds: float | None = None,
+    profile: bool = False,
+    threads: int | None = None,
 ) -> Result:
     """Fits the model to the target and checks that its outputs stay the same."""
-    profile = load_target(target)
+    device = load_target(target)
+    registry = registry or Registry()
     chosen = None if only is None else arguments.names(only)
-    optimizers = schedule.choose(
-        registry or Registry(), profile, chosen, arguments.names(skip), arguments.names(enable), options
-    )
+    optimizers = schedule.choose(registry, device, chosen, arguments.names(skip), arguments.names(enable), options)
     request = interface.Interface(
         input_layout=arguments.layouts(input_layout),
         output_layout=arguments.layouts(output_layout),
@@ -74,11 +78,11 @@ def optimize(
         bgr=bgr,
     )
     signature = Signature(arguments.shapes(input_shape), arguments.names(outputs), keep_initializer_inputs)
-    budget = splitters.parse_budget(memory_budget, max_extra_work, profile)
+    budget = splitters.parse_budget(memory_budget, max_extra_work, device)
     job = Job(
         model,
         signature,
-        profile,
+        device,
         optimizers,
         request,
         budget,
@@ -86,7 +90,13 @@ def optimize(
         arguments.data(data),
         bounds=arguments.bounds(rtol, atol),
     )
-    return _run(job, progress, data)
+    if tune and not device.takes_everything:
+        raise UsageError(f"--tune times ONNX Runtime's CPU provider, which says nothing about {device.name}")
+    seconds = arguments.tune_seconds(tune_seconds, tune=tune)
+    if (count := arguments.threads(threads, is_timed=tune or profile)) is None:
+        return _run(job, progress, data)
+    named = (*(() if chosen is None else chosen), *arguments.names(enable), *(() if options is None else options))
+    return _run(job, progress, data, tuning.Request(count, seconds, frozenset(map(registry.resolve, named))))
 
 
 def split(
@@ -108,8 +118,8 @@ def split(
     return _run(job, progress, data)
 
 
-def _run(job: Job, progress: Callable[[str], None] | None, data: Data) -> Result:
-    attempt, report = optimization.run(job if progress is None else replace(job, progress=progress))
+def _run(job: Job, progress: Callable[[str], None] | None, data: Data, timing: tuning.Request | None = None) -> Result:
+    attempt, report = optimization.run(job if progress is None else replace(job, progress=progress), timing)
     return Result(attempt.model, report, _path_of(job.source), attempt.data_files, _path_of(data))
 
 
@@ -125,10 +135,16 @@ def inspect(
     data: Data = None,
     run: bool = True,
     measure_memory: bool = False,
+    profile: bool = False,
+    threads: int | None = None,
 ) -> Outcome[InspectReport]:
     """Describes the model. A quantized one is also run, to compare a stock session with the graph as written."""
     signature, feeds = Signature(arguments.shapes(input_shape)), arguments.data(data)
-    return Outcome(inspection.inspect(model, signature, load_target(target), feeds, run=run, measure=measure_memory))
+    count = arguments.threads(threads, is_timed=profile)
+    device = load_target(target)
+    return Outcome(
+        inspection.inspect(model, signature, device, feeds, run=run, measure=measure_memory, profile_threads=count)
+    )
 
 
 def verify(

@@ -59,6 +59,11 @@ def add_tolerances(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--atol", type=float, metavar="X", help="allow X for each element")
 
 
+def add_timing(parser: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:
+    parser.add_argument("--profile", action="store_true", help="time a stock session, by op and by layer")
+    parser.add_argument("--threads", type=int, metavar="N", help="the threads to time with (default: 1)")
+
+
 def add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a self-contained page")
 

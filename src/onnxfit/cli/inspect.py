@@ -16,6 +16,7 @@ def add_to(commands: flags.Commands) -> None:
     flags.add_data(parser)
     parser.add_argument("--measure-memory", action="store_true", help="measure a stock session in a fresh process")
     parser.add_argument("--no-run", action="store_true", help="do not run a quantized model on a stock session")
+    flags.add_timing(parser)
     flags.add_report(parser)
 
 
@@ -32,6 +33,8 @@ def _run(arguments: argparse.Namespace) -> int:
             data=arguments.data,
             run=not arguments.no_run,
             measure_memory=arguments.measure_memory,
+            profile=arguments.profile,
+            threads=arguments.threads,
         ).report
     output.write_page(arguments.report, report, arguments.model.name)
     output.show(arguments, report)

@@ -35,6 +35,11 @@ def add_to(commands: flags.Commands) -> None:
     memory.add_argument("--memory-budget", metavar="64MiB|BYTES|min", help="split convolutions until the run fits")
     memory.add_argument("--max-extra-work", metavar="PERCENT", help="the most that splitting may add (min: 25%%)")
 
+    speed = parser.add_argument_group("speed on this machine")
+    speed.add_argument("--tune", action="store_true", help="time the passes' alternatives, and keep the fastest")
+    speed.add_argument("--tune-seconds", type=float, metavar="S", help="the time for that (default: 60)")
+    flags.add_timing(speed)
+
     passes = parser.add_argument_group("passes (see 'onnxfit passes')")
     passes.add_argument("--only", action="append", metavar="P,...", help="run only these")
     passes.add_argument("--skip", action="append", metavar="P,...", help="leave these out")
@@ -70,6 +75,10 @@ def _run(arguments: argparse.Namespace) -> int:
             verify=not arguments.no_verify,
             rtol=arguments.rtol,
             atol=arguments.atol,
+            tune=arguments.tune,
+            tune_seconds=arguments.tune_seconds,
+            profile=arguments.profile,
+            threads=arguments.threads,
             progress=progress,
         )
     return output.deliver(arguments, result)

@@ -13,10 +13,10 @@ from onnxfit.graph import nodes, normalize, values
 from onnxfit.graph.dims import STAND_IN_LENGTH
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import detection, pins
-from onnxfit.pipeline import placement, preparation, verification
+from onnxfit.pipeline import measuring, placement, preparation, verification
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.qdq import quantization
-from onnxfit.report import InspectReport, Tensor, Verification
+from onnxfit.report import InspectReport, Profile, Tensor, Verification
 from onnxfit.runtime import process
 from onnxfit.runtime.base import Feeds
 from onnxfit.targets.conditions import type_name
@@ -26,7 +26,14 @@ from onnxfit.verifier.reference import Options, UnverifiableError, reference
 
 
 def inspect(
-    source: ModelSource, signature: Signature, target: Target, data: Feeds | None, *, run: bool, measure: bool
+    source: ModelSource,
+    signature: Signature,
+    target: Target,
+    data: Feeds | None,
+    *,
+    run: bool,
+    measure: bool,
+    profile_threads: int | None = None,
 ) -> InspectReport:
     warnings: list[str] = []
     model = preparation.prepare(source, signature, warnings)
@@ -57,7 +64,14 @@ def inspect(
         if target.takes_everything
         else placement.predict(placement.as_loaded(source, signature.shapes, target), target)[1],
         warnings=warnings,
+        profile=None if profile_threads is None else _profile(source, model, data, profile_threads),
     )
+
+
+def _profile(source: ModelSource, model: ir.Model, data: Feeds | None, threads: int) -> Profile:
+    bench = measuring.bench_for(model, data, threads)
+    with verification.as_given(source, model) as subject, measuring.explained_failure():
+        return measuring.profile(bench, subject.runnable, bench.latency(subject.runnable, measuring.SECONDS))
 
 
 def _tensor(value: ir.Value, is_input: bool) -> Tensor:

@@ -10,22 +10,27 @@ from onnxfit.analysis import cost, memory, quantized
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes
 from onnxfit.layout import pins
-from onnxfit.pipeline import budgeting, placement
+from onnxfit.pipeline import budgeting, placement, tuning
 from onnxfit.pipeline.guard import Guard
 from onnxfit.pipeline.rewriting import Attempt, Job
-from onnxfit.report import Finding, OptimizeReport, PassRecord, RolledBack, Verification
+from onnxfit.report import Finding, OptimizeReport, PassRecord, RolledBack, Trial, Verification
 from onnxfit.rewrite.driver import PassError
 from onnxfit.rewrite.optimizer import Exactness
 from onnxfit.splitting.budget import Budget
 from onnxfit.verifier.verdicts import DIFFERS
 
 
-def run(job: Job) -> tuple[Attempt, OptimizeReport]:
+def run(job: Job, timing: tuning.Request | None = None) -> tuple[Attempt, OptimizeReport]:
     rolled_back: list[RolledBack] = []
+    trials: list[Trial] | None = None
     with ExitStack() as stack:
         guard = Guard(job, stack)
         while True:
             try:
+                if timing is not None and timing.seconds is not None and trials is None:
+                    tuner = tuning.Tuner(job, timing)
+                    job = tuner.job
+                    trials = tuner.trials
                 job, result, measured = budgeting.attempt_within_budget(job)
                 verdict = guard.verdict(job, result)
                 break
@@ -36,7 +41,10 @@ def run(job: Job) -> tuple[Attempt, OptimizeReport]:
                 job = replace(job, optimizers=[o for o in job.optimizers if o.name != error.name])
         if verdict.status != DIFFERS and (note := guard.stock_session_note(job, result)) is not None:
             result.notes.append(note)
-    return result, _report(job, result, verdict, rolled_back, measured)
+    report = _report(job, result, verdict, rolled_back, measured)
+    if timing is not None:
+        report = replace(report, timing=tuning.measure(job, result, timing, [] if trials is None else trials))
+    return result, report
 
 
 def _report(

@@ -26,7 +26,7 @@ _UNREADABLE_SUFFIXES = (*load.TEXT_SUFFIXES, ".ort")
 def as_given(source: ModelSource, loaded: ir.Model) -> Iterator[Subject]:
     """The user's own bytes where the runtime can read them, so that loading and saving are checked too."""
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() not in _UNREADABLE_SUFFIXES:
-        yield Subject(loaded, Path(source))
+        yield Subject(loaded, Path(source).absolute())  # the child may have started in another folder
     elif isinstance(source, onnx.ModelProto) and save.weight_bytes(loaded) < limits.MAX_PROTOBUF_BYTES // 2:
         yield Subject(loaded, source.SerializeToString())
     else:

@@ -1,16 +1,22 @@
-"""The geometry of the page's two pictures. The templates turn it into SVG."""
+"""The geometry of the page's pictures. The templates turn it into SVG."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxfit.quantities import format_bytes
-from onnxfit.report import Memory, PlacedUnit, SplitRegion
+from onnxfit.render import text
+from onnxfit.report import LayerTime, Memory, PlacedUnit, Profile, SplitRegion
 
 WIDTH, HEIGHT = 900, 240
 _LANES = 6
+_STRIP_THICKNESS = 36
+_STRIP_PITCH = 46
+_MOST_TICKS = 8
 _LONGEST_EDGE = 12
 
 
@@ -86,3 +92,44 @@ def partition_map(units: Sequence[PlacedUnit]) -> PartitionMap:
     ]
     cells = [(x, y, unit) for (x, y), unit in zip(corners, units)]
     return PartitionMap(cells, "".join(edges), size, WIDTH, max(height - pitch, pitch))
+
+
+@dataclass(frozen=True)
+class Span:
+    x: float
+    width: float
+    layer: LayerTime
+
+
+@dataclass(frozen=True)
+class Strip:
+    name: str
+    y: int
+    profile: Profile
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class TimeChart:
+    strips: list[Strip]
+    ticks: list[tuple[float, str]]
+    height: int
+    width: int = WIDTH
+    thickness: int = _STRIP_THICKNESS
+
+
+def time_chart(profiles: Mapping[str, Profile]) -> TimeChart:
+    """A strip for each model, as long as its latency, which its layers divide by their shares."""
+    longest = max(profile.latency for profile in profiles.values())
+    per_second = 0.97 * WIDTH / longest  # leaves room for the last label
+    strips = []
+    for row, (name, profile) in enumerate(profiles.items()):
+        widths = [profile.share(layer.seconds) * profile.latency * per_second for layer in profile.layers]
+        starts = itertools.accumulate(widths, initial=0.0)
+        spans = [Span(round(x, 2), round(w, 2), layer) for x, w, layer in zip(starts, widths, profile.layers)]
+        strips.append(Strip(name, row * _STRIP_PITCH, profile, spans))
+    decade = 10.0 ** math.floor(math.log10(longest / _MOST_TICKS))
+    spacing = next(decade * factor for factor in (1, 2, 5, 10, 20) if decade * factor * _MOST_TICKS >= longest)
+    marks = [index * spacing for index in range(int(longest / spacing) + 1)]
+    ticks = [(round(mark * per_second, 1), text.duration(mark)) for mark in marks]
+    return TimeChart(strips, ticks, len(strips) * _STRIP_PITCH - 4)

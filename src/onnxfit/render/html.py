@@ -20,11 +20,14 @@ def page(report: OptimizeReport | InspectReport, title: str) -> str:
         finalize=lambda item: text.printable(item) if type(item) is str else item,
     )
     environment.filters.update(bytes=format_bytes, amount=format_count, by_cause=text.by_cause, shape=text.shape)
-    environment.filters.update(sentence=text.sentence)
+    environment.filters.update(sentence=text.sentence, duration=text.duration, times=text.times)
+    environment.filters.update(conditions=text.conditions)
+    environment.globals.update(kinds=text.KINDS)
     shared = {
         "report": report,
         "title": title,
         "version": VERSION,
+        "timeline": _timeline(report),
         "graph": None if report.placement is None else charts.partition_map(report.placement.units),
     }
     if isinstance(report, InspectReport):
@@ -35,3 +38,10 @@ def page(report: OptimizeReport | InspectReport, title: str) -> str:
     curves = {"before": report.memory_before, "after": report.memory_after}
     chart = charts.memory_chart(curves, report.memory_budget, report.regions)
     return environment.get_template("optimize.html").render(shared, chart=chart, rows=text.before_and_after(report))
+
+
+def _timeline(report: OptimizeReport | InspectReport) -> charts.TimeChart | None:
+    if isinstance(report, InspectReport):
+        return None if report.profile is None else charts.time_chart({"model": report.profile})
+    timing = report.timing
+    return None if timing is None else charts.time_chart({"before": timing.before, "after": timing.after})

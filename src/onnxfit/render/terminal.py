@@ -15,6 +15,7 @@ from onnxfit.quantities import format_bytes, format_count
 from onnxfit.render import text
 
 _ROWS_SHOWN = 12
+_BAR_WIDTH = 30
 _STATUS_STYLE = {"verified": "green", "differs": "red"}
 
 
@@ -64,6 +65,25 @@ class _Screen:
         )
         self.table(("Transpose", ">Bytes", "Pinned above by", "Pinned below by"), rows, limit=5)
 
+    def profile(self, measured: facts.Profile) -> None:
+        def share(seconds: float) -> str:
+            return f"{measured.share(seconds):.1%}"
+
+        def bar(seconds: float) -> str:
+            return "#" * round(_BAR_WIDTH * measured.share(seconds))
+
+        ops = ((x.op, x.layers, text.duration(x.seconds), share(x.seconds), bar(x.seconds)) for x in measured.ops)
+        self.table(("Op, as a stock session runs it", ">Layers", ">Time", ">Share", ""), ops)
+        slowest = sorted(measured.layers, key=lambda layer: -layer.seconds)
+        layers = ((x.node, x.op, x.shape or "", text.duration(x.seconds), share(x.seconds)) for x in slowest)
+        self.table(("Layer", "Op", "Output", ">Time", ">Share"), layers, limit=8)
+        outside = sum(entry.seconds for entry in measured.ops if entry.kind != "products")
+        self.line(
+            f"A run takes {text.duration(measured.latency)}, {measured.share(outside):.0%} of it outside "
+            f"{text.KINDS['products']}. {text.conditions(measured.setting)}"
+        )
+        self.line()
+
 
 def show(report: facts.Report) -> None:
     _show(report, _Screen())
@@ -87,6 +107,10 @@ def _optimized(report: facts.OptimizeReport, screen: _Screen) -> None:
     screen.findings("Malformed, left as it is", report.malformed)
     if report.placement is not None:
         _partitioned(report.placement, screen)
+    if report.timing is not None:
+        screen.profile(report.timing.after)
+        trials = ((trial.flags, text.times(trial.ratio), trial.outcome) for trial in report.timing.trials)
+        screen.table(("Tried", ">Latency", "Outcome"), trials, limit=None)
     for note in report.notes:
         screen.line(note)
     if not report.after.static:
@@ -134,6 +158,8 @@ def _inspected(report: facts.InspectReport, screen: _Screen) -> None:
         screen.findings("Malformed", quantized.malformed)
     if report.placement is not None:
         _partitioned(report.placement, screen)
+    if report.profile is not None:
+        screen.profile(report.profile)
     for warning in report.warnings:
         screen.line(warning, "yellow")
 

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 from onnxfit.quantities import format_bytes, format_count
 
 if TYPE_CHECKING:
-    from onnxfit.report import Finding, OptimizeReport, Summary, Tensor
+    from onnxfit.report import Finding, OptimizeReport, Summary, Tensor, TimingSetting
+
+KINDS = {
+    "products": "convolutions and matrix products",
+    "normalization": "normalizations and reductions",
+    "movement": "moving data",
+    "other": "elementwise and other",
+}
 
 
 def printable(text: object) -> str:
@@ -56,9 +63,28 @@ def before_and_after(report: OptimizeReport) -> list[tuple[str, str, str]]:
         )
         if new.measured is not None:
             rows.append(("Session memory (measured)", "", format_bytes(new.measured)))
+    if (timing := report.timing) is not None:
+        rows.append(("Latency (measured)", duration(timing.before.latency), duration(timing.after.latency)))
+        low, high = timing.ratio_interval
+        rows.append(("Latency ratio", "", f"{times(timing.ratio)} ({low:.2f} to {high:.2f})"))
     if report.verification.worst_error is not None:
         rows.append(("Worst error", "", f"{report.verification.worst_error:.1e}"))
     return rows
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{round(seconds * 1000, 3):.3g} ms"
+
+
+def times(ratio: float | None) -> str:
+    return "" if ratio is None else f"x{ratio:.2f}"
+
+
+def conditions(setting: TimingSetting) -> str:
+    shapes = [f"{name} {lengths}" for name, lengths in setting.shapes.items()]
+    listed = ", ".join(shapes[:3]) + ", ..." * (len(shapes) > 3)
+    stated = f"Timed on {setting.threads} thread{'s' * (setting.threads != 1)}{', with ' * bool(shapes)}{listed}."
+    return stated + " Those sizes are a guess; give yours with --data or --input-shape." * setting.guessed_shapes
 
 
 def sentence(text: str) -> str:

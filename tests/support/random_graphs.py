@@ -330,6 +330,36 @@ def loop(b, x, shape):
     return b.random.choice([final, b.op("Add", final, b.op("Gather", stacked, b.constant(1)))])
 
 
+def uneven_branch(b, x, shape):
+    """The branches give different lengths, and the condition comes from a length."""
+    assert b.opset >= 11
+    first, second = (subgraph(b, lambda s=step: [s(b, x, shape)], []) for step in (slice_, unary))
+    length = b.op("Gather", b.op("Shape", x), b.constant([b.random.randrange(len(shape))]))
+    return b.op("If", b.op("Equal", length, b.constant([BATCH])), then_branch=first, else_branch=second)
+
+
+def selection(b, x, shape):
+    """A length that comes from the data, and may be 0."""
+    axis = b.random.randrange(len(shape))
+    others = [other for other in range(len(shape)) if other != axis]
+    peak = b.listed("ReduceMax", "x" if len(shape) == 4 else x, "axes", others, 18, keepdims=0)
+    return b.op("Compress", x, b.op("Greater", peak, b.constant(2.3, np.float32)), axis=axis)
+
+
+def computed_slice(b, x, shape):
+    axis = b.random.randrange(len(shape))
+    end = b.op("Sub", b.op("Gather", b.op("Shape", x), b.constant([axis])), b.constant([b.random.randrange(3)]))
+    return b.op("Slice", x, b.constant([0]), end, b.constant([axis]))
+
+
+def open_reversal(b, x, shape):
+    return b.op("Slice", x, *(b.constant([number]) for number in (-1, 2**63 - 1, b.axis(shape), -1)))
+
+
+def expand(b, x, shape):
+    return b.op("Add", x, b.op("Expand", b.weight(1), b.op("Shape", b.like(shape))))
+
+
 LOCAL = [
     conv,
     conv,
@@ -366,11 +396,12 @@ ANY = [
     loop,
 ]
 
+# Lengths that are computed, or that only a run can tell.
+UNCERTAIN = [regroup, regroup, flatten, uneven_branch, selection, computed_slice, open_reversal, expand]
 # Windows refuse an empty image, so only a graph without them can be run on one.
 WINDOWLESS = [
     *(step for step in ANY if step not in (conv, same_conv, conv_transpose, pool, gate)),
-    *[regroup] * 4,
-    flatten,
+    *UNCERTAIN * 2,
 ]
 
 
@@ -388,8 +419,10 @@ def random_model(seed, steps=ANY, length=14, quantize=False, first=same_conv, **
 def other_sizes(model, feeds):
     """Inputs with the dynamic axes at 0, 1 and another length, each by itself, that the model runs on."""
     original, rng = session(model), np.random.default_rng(0)
+    # A selection is empty by itself. Beside a second 0, a computed Reshape copies lengths at random.
+    least = int(any(node.op_type == "Compress" for node in model.graph.node))
     for axis, dim in enumerate(model.graph.input[0].type.tensor_type.shape.dim):
-        for length in (0, 1, 2 * feeds["x"].shape[axis]) if dim.dim_param else ():
+        for length in (least, 1, 2 * feeds["x"].shape[axis]) if dim.dim_param else ():
             shape = list(feeds["x"].shape)
             shape[axis] = length
             resized = {"x": rng.standard_normal(shape).astype(np.float32)}

@@ -2,7 +2,7 @@
 
 import onnx
 import pytest
-from support.random_graphs import ANY, WINDOWLESS, assert_close, other_sizes, random_model, regroup, unary
+from support.random_graphs import ANY, UNCERTAIN, WINDOWLESS, assert_close, other_sizes, random_model, unary
 
 import onnxfit
 from onnxfit.targets.loading import BUILT_IN
@@ -14,13 +14,13 @@ def pytest_generate_tests(metafunc):
 
 
 def drawn_model(seed):
-    """Every other model has a dynamic height, and half of those can take an empty one."""
+    """Every other model has lengths that are hard to know, and half of those can take an empty image."""
     quantize = seed % 3 == 0
     if seed % 4 < 2:
         return random_model(seed, quantize=quantize)
-    dynamic_axes = [[2], [0, 2], [0, 2, 3]][seed // 4 % 3]
+    dynamic_axes = [[2], [0, 2], [0, 2, 3], [0, 1], []][seed // 4 % 5]
     if seed % 4 == 2:
-        return random_model(seed, [*ANY, regroup], quantize=quantize, dynamic_axes=dynamic_axes)
+        return random_model(seed, [*ANY, *UNCERTAIN * 2], quantize=quantize, dynamic_axes=dynamic_axes)
     return random_model(seed, WINDOWLESS, quantize=quantize, first=unary, dynamic_axes=dynamic_axes)
 
 

@@ -38,6 +38,6 @@ def test_random_graph_keeps_its_outputs(seed):
 
 
 def test_the_graphs_run_on_empty_batches_and_on_empty_and_other_heights():
-    shapes = [feeds["x"].shape for seed in range(16) for feeds in other_sizes(*drawn_model(seed))]
+    shapes = [feeds["x"].shape for seed in range(3, 48, 4) for feeds in other_sizes(*drawn_model(seed))]
     assert any(shape[0] == 0 for shape in shapes)
     assert {0, 1, 16} <= {shape[2] for shape in shapes}

@@ -16,9 +16,18 @@ from onnxfit.targets.loading import load_target
 
 SOURCE = Path(onnxfit.__file__).parent
 TRAPS = sorted((Path(__file__).parents[1] / "whole" / "traps").glob("*.onnxtxt"))
+BODIES = (
+    """g (float[3] x) => (float[3] y) <bool c = {1}> { y = If (c) <
+        then_branch = a () => (float[3] p) <float k = {2}> { p = Mul (x, k) },
+        else_branch = b () => (float[3] q) { q = Neg (x) }> }""",
+    """g (float[3] x, int64 n) => (float[3] y) <bool c = {1}> { y, unread = Loop (n, c, x, x) <
+        body = b (int64 i, bool go, float[3] a, float[3] k) => (bool on, float[3] r, float[3] s) {
+            on = Identity (go)  r = Add (a, k)  s = Identity (k) }> }""",
+)
 
 # Before and after a run: loading, inference, saving, and the copies that are handed to others.
 OUTSIDE_A_RUN = ("graph/", "shapes/", "runtime/", "verifier/", "targets/export.py", "pipeline/placement.py")
+SPLITTING = ("splitting/placing.py", "splitting/enclosure.py", "splitting/loops.py")
 EDITOR = ("rewrite/editor.py", "rewrite/journal.py")
 FIELDS = {"name", "type", "shape", "dtype", "const_value", "op_type", "domain", "version", "doc_string"}
 TABLES = {"inputs", "outputs", "initializers", "attributes", "metadata_props", "opset_imports", "functions"}
@@ -55,7 +64,7 @@ def places(test, exempt):
 
 
 def test_only_the_editor_changes_a_graph():
-    assert places(edits_a_graph, exempt=EDITOR + OUTSIDE_A_RUN) == []
+    assert places(edits_a_graph, exempt=EDITOR + SPLITTING + OUTSIDE_A_RUN) == []
     assert places(edits_a_graph, exempt=OUTSIDE_A_RUN) != []
 
 
@@ -95,6 +104,8 @@ def test_every_edit_can_be_taken_back_and_made_again(target, monkeypatch):
     for path in TRAPS:
         if not path.name.startswith("size_"):
             onnxfit.optimize(path, target=target, verify=False)
+    for text_of_model in BODIES:
+        onnxfit.optimize(parse(text_of_model), target=target, verify=False)
     assert {name for name, is_same in edits if not is_same} == set()
     assert {"transpose-cut", "control-flow", "fold-constants"} <= {name for name, _ in edits}
 

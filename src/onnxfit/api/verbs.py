@@ -64,8 +64,8 @@ def optimize(
     threads: int | None = None,
 ) -> Result:
     """Fits the model to the target and checks that its outputs stay the same."""
-    device = load_target(target)
     registry = registry or Registry()
+    device = registry.extend(load_target(target))
     chosen = None if only is None else arguments.names(only)
     optimizers = schedule.choose(registry, device, chosen, arguments.names(skip), arguments.names(enable), options)
     request = interface.Interface(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from onnxfit import limits
 from onnxfit.runtime import child
@@ -60,3 +60,8 @@ class IsolatedSession:
 def run_once(model: bytes) -> Outputs:
     """For a model with no inputs."""
     return cast("Outputs", child.shared().call(f"{_SESSIONS}:run_once", model, allowance=_LOADING))
+
+
+def cpu_kernels() -> Any:
+    """As `session.cpu_kernels`."""
+    return child.shared().call(f"{_SESSIONS}:cpu_kernels", allowance=_LOADING)

@@ -8,14 +8,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
-from onnxruntime.capi import onnxruntime_pybind11_state
 
 from onnxfit.graph import normalize
 from onnxfit.ops import signatures
 from onnxfit.ops.signatures import Binding
+from onnxfit.runtime import isolated
+from onnxfit.runtime.base import RunError
 
+_FLOAT = "tensor(float)"
 # Where an op has no float16 kernel, the runtime puts Casts around its float one.
-_WIDENED = {"tensor(float16)": "tensor(float)"}
+_WIDENED = {"tensor(float16)": _FLOAT}
 
 
 class _Kernel(NamedTuple):
@@ -33,6 +35,8 @@ def missing_kernel(node: ir.Node) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _missing(op_type: str, opset: int, bindings: tuple[Binding, ...]) -> str | None:
+    if all(binding.type in (_FLOAT, binding.parameter) for binding in bindings):  # spares starting the runtime
+        return None
     if (schema := normalize.schema(op_type, opset)) is None:
         return None
     kernels = [kernel for kernel in _registry().get(op_type, ()) if schema.since_version in kernel.versions]
@@ -45,9 +49,12 @@ def _missing(op_type: str, opset: int, bindings: tuple[Binding, ...]) -> str | N
 
 @functools.cache
 def _registry() -> Mapping[str, list[_Kernel]]:
+    """Empty if the runtime cannot be started, so that nothing is known."""
+    try:
+        entries = isolated.cpu_kernels()
+    except RunError:
+        return {}
     by_op = defaultdict(list)
-    for entry in onnxruntime_pybind11_state.get_all_opkernel_def():
-        if entry.provider == "CPUExecutionProvider" and not entry.domain:
-            first, last = entry.version_range
-            by_op[entry.op_name].append(_Kernel(range(first, last + 1), entry.type_constraints))
+    for op_type, (first, last), types in entries:
+        by_op[op_type].append(_Kernel(range(first, last + 1), types))
     return by_op

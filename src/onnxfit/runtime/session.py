@@ -101,3 +101,12 @@ def measure(model: Runnable, feeds: Feeds) -> int:
 def _return_freed_memory() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc only
         trim(0)
+
+
+def cpu_kernels() -> list[tuple[str, tuple[int, int], dict[str, list[str]]]]:
+    """For each kernel of a standard op: the op, its first and last version, and the types of each parameter."""
+    return [
+        (kernel.op_name, kernel.version_range, kernel.type_constraints)
+        for kernel in onnxruntime.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+        if kernel.provider == "CPUExecutionProvider" and not kernel.domain
+    ]

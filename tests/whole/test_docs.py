@@ -35,11 +35,12 @@ def test_the_commands_and_code_run(page, tmp_path, monkeypatch):
     onnx.save(build(), "model.onnx")
     onnx.save(build(int8=True), "int8.onnx")
     np.savez("inputs.npz", image=np.random.default_rng(0).random((1, 512, 512, 3), np.float32))
+    namespace = {"__name__": __name__}  # a block may use what the page defined above it
     for language, text in blocks(page):
         if language == "toml":
             Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
         elif language == "python":
-            exec(text, {"__name__": __name__})
+            exec(text, namespace)
         commands = re.findall(r"^onnxfit (.*)", text.replace("\\\n", " "), re.M) if language == "sh" else []
         for command in commands:
             if "--check" not in command or importlib.util.find_spec("onnxruntime_qnn"):

@@ -19,9 +19,10 @@ from onnxfit.cleanup import (
     layers,
     noops,
     pools,
+    spellings,
 )
 from onnxfit.errors import UsageError, unknown_name
-from onnxfit.layout import cut, transposes
+from onnxfit.layout import cut, pointwise, transposes
 from onnxfit.qdq import constants, dropping, fusion, pairs, propagation, unsigned
 from onnxfit.qdq.groups import Selector
 from onnxfit.rewrite.optimizer import Optimizer
@@ -46,6 +47,7 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     layers.FoldPads,
     layers.FuseGemm,
     affine.FoldAffine,
+    spellings.PlainConstants,
     pairs.RemoveRedundantActivations,
     pairs.RemoveDqQPairs,
     pairs.MergeUnequalPairs,
@@ -54,6 +56,7 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     unsigned.Uint8Activations,
     unsigned.Uint8Weights,
     cut.CutTransposes,
+    pointwise.PixelLayers,
     cut.CutReshapes,
     transposes.AbsorbTransposes,
     layers.FlattenLinear,

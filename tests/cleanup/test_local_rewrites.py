@@ -184,7 +184,7 @@ SHAPES = pytest.mark.parametrize("shape", [(2, 4, 5, 6), (2, 4, 4, 4)], ids=["di
 @SHAPES
 @pytest.mark.parametrize(("name", "body", "expected"), listed(FIRES))
 def test_it_fires(name, body, expected, shape):
-    _, result = fitted(body, shape)
+    _, result = fitted(body, shape, enable=name)
     assert ops(result) == expected.split()
     assert any(record.name == name and record.applied for record in result.report.passes)
 

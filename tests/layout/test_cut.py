@@ -8,9 +8,11 @@ from support.models import all_nodes, draw, fit, ops, parse, run
 
 import onnxfit
 from onnxfit.layout import region
+from onnxfit.layout.forms import ExtraForm
 
 SHAPES = pytest.mark.parametrize("shape", [(2, 4, 5, 6), (4, 4, 4, 4)], ids=["distinct", "equal"])
 LAST, FIRST = "Transpose <perm = [0,2,3,1]>", "Transpose <perm = [0,3,1,2]>"
+EVERY_FORM = {"transpose-cut": {"forms": list(ExtraForm)}, "merge-transposes": {"any_rank": True}}
 
 
 def typed(body, shape, opset=21, **weights):
@@ -67,7 +69,8 @@ FLEXIBLE = [
 @SHAPES
 @pytest.mark.parametrize("body", FLEXIBLE)
 def test_a_flexible_op_lets_its_transposes_cancel(body, shape):
-    assert "Transpose" not in ops(fit(typed(f"t = {LAST} (x)  {body}  y = {FIRST} (u)", shape, **WEIGHTS)))
+    model = typed(f"t = {LAST} (x)  {body}  y = {FIRST} (u)", shape, **WEIGHTS)
+    assert "Transpose" not in ops(fit(model, options=EVERY_FORM))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,6 @@ def test_a_flexible_op_lets_its_transposes_cancel(body, shape):
         ("u = Conv (t, $w, $c)", ["MatMul", "Add"]),
         ("u = GlobalAveragePool (t)", ["ReduceMean"]),
         ("u = BatchNormalization (t, $c, $c, $c, $v)", ["Mul", "Add"]),
-        ('u = Resize (t, "", $up)', ["Resize"]),
         ('u = Resize <mode = "cubic"> (t, "", $up)', ["Transpose", "Resize", "Transpose"]),
         ("u = Conv <pads = [1,1,1,1]> (t, $k)", ["Transpose", "Conv", "Transpose"]),
     ],
@@ -90,7 +92,7 @@ def test_channels_first_ops_take_their_channels_last_form_if_they_have_one(body,
         "v": np.float32([1, 2, 3, 4]),
         "up": np.float32([1, 1, 2, 2]),
     }
-    assert ops(fit(typed(f"t = {FIRST} (x)  {body}  y = {LAST} (u)", shape, **weights))) == expected
+    assert ops(fit(typed(f"t = {FIRST} (x)  {body}  y = {LAST} (u)", shape, **weights), options=EVERY_FORM)) == expected
 
 
 @SHAPES
@@ -115,7 +117,7 @@ def test_the_cut_sees_through_merged_axes_to_the_narrowest_tensor(dims):
     text = f"""g (float[{dims}] x) => (float[n,4,30] y) {{
         t = {LAST} (x)  r = Reshape (t, $tokens)  p = MatMul (r, $wide)  a = Relu (p)  q = MatMul (a, $narrow)
         y = Transpose <perm = [0,2,1]> (q) }}"""
-    assert ops(fit(text, weights={"tokens": [0, 30, 4], "wide": (4, 16), "narrow": (16, 4)})) == [
+    assert ops(fit(text, weights={"tokens": [0, 30, 4], "wide": (4, 16), "narrow": (16, 4)}, options=EVERY_FORM)) == [
         "Reshape",
         "Conv",
         "Relu",
@@ -125,7 +127,7 @@ def test_the_cut_sees_through_merged_axes_to_the_narrowest_tensor(dims):
 
 def test_a_gemm_on_flattened_pixels_becomes_a_conv():
     body = f"t = {LAST} (x)  r = Reshape (t, $flat)  a = Relu (r)  g = Gemm <transB = 1> (a, $m, $c)  e = Elu (g)  u = Reshape (e, $image)  y = {FIRST} (u)"
-    result = fit(typed(body, (1, 4, 5, 6), flat=[30, 4], image=[1, 5, 6, 4], **WEIGHTS))
+    result = fit(typed(body, (1, 4, 5, 6), flat=[30, 4], image=[1, 5, 6, 4], **WEIGHTS), options=EVERY_FORM)
     assert ops(result, without=["Reshape"]) == ["Relu", "Conv", "Elu"]
 
 
@@ -181,7 +183,7 @@ def test_runs_of_reshapes_and_transposes_collapse(body, expected):
         "same": [2, 4, 5, 6],
         "half": 0.5,
     }
-    result = fit(typed(body, (2, 4, 5, 6), **shapes))
+    result = fit(typed(body, (2, 4, 5, 6), **shapes), options=EVERY_FORM)
     assert ops(result) == expected
     assert all(len(node.attribute[0].ints) <= 4 for node in all_nodes(result.model.graph) if node.attribute)
 
@@ -276,7 +278,9 @@ def test_the_cut_equals_the_brute_force_optimum(seed):
 @pytest.mark.parametrize("shape", [(2, 4, 9), (4, 4, 4)])
 def test_layer_norm_over_the_channels_of_a_sequence(shape):
     swap = "Transpose <perm = [0,2,1]>"
-    result = fit(typed(f"t = {swap} (x)  n = LayerNormalization (t, $c, $c)  y = {swap} (n)", shape, c=(4,)))
+    result = fit(
+        typed(f"t = {swap} (x)  n = LayerNormalization (t, $c, $c)  y = {swap} (n)", shape, c=(4,)), options=EVERY_FORM
+    )
     assert ops(result) == ["Conv", "Sub", "Mul", "Conv", "Sqrt", "Div", "Mul", "Add"]
 
 

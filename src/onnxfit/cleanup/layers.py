@@ -101,10 +101,14 @@ def _as_gemm(add: ir.Node, matmul: ir.Node, bias: ir.Value) -> Selection:
 
 
 class FlattenLinear(NodeOptimizer):
-    """Writes a MatMul and Add between two Reshapes as a Gemm, by letting the Reshapes flatten its batch axes."""
+    """Writes a MatMul and Add between two Reshapes as a Gemm, by letting the Reshapes flatten its batch axes.
+
+    It is not a default: OpenCV and Rockchip's compiler look for attention in the unflattened form.
+    """
 
     name = "flatten-linear"
     stage = Stage.LOWERING  # the layout cut sees more in the unflattened form
+    default = False
 
     def rules(self) -> Mapping[str, Rule]:
         return dict.fromkeys(families.RESHAPING, _between_reshapes)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import onnx_ir as ir
 
+from onnxfit.errors import unknown_name
 from onnxfit.graph import nodes, values
-from onnxfit.layout.forms import Change
+from onnxfit.layout.forms import Change, ExtraForm
 from onnxfit.layout.region import Cut, CutRegion
 from onnxfit.layout.transforms import Reshapes, Transform, Transposes
 from onnxfit.layout.units import Place, Units
@@ -18,14 +20,25 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 
 
+@dataclass(frozen=True)
 class CutTransposes(Optimizer):
-    """Places Transposes where they move the fewest bytes, by minimum cut, and gives ops their form for that layout."""
+    """Places Transposes where they move the fewest bytes, by minimum cut, and gives ops their form for that layout.
+
+    `forms` names the forms to use beside those that every runtime runs well.
+    """
 
     name = "transpose-cut"
     stage = Stage.LAYOUT
 
+    forms: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for form in self.forms:
+            if form not in list(ExtraForm):
+                raise unknown_name(f"form for {self.name}", str(form), map(str, ExtraForm))
+
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
-        return _select(Transposes(), graph, context)
+        return _select(Transposes(frozenset(map(ExtraForm, self.forms))), graph, context)
 
 
 class CutReshapes(Optimizer):

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.analysis import cost_models
+from onnxfit.analysis.cost_model import FormCosts
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.layout import forms
-from onnxfit.layout.forms import Entry, Form, Handler, Inputs, first
+from onnxfit.layout.forms import Entry, ExtraForm, Form, Handler, Inputs, first
 from onnxfit.ops import families, parameters, windows
 from onnxfit.ops.permutations import Perm, permuted
 from onnxfit.qdq import quantization, weights
@@ -19,15 +21,12 @@ from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import infer
 
-# What each change of form costs, as a share of one Transpose of its tensor. A norm and two layers
-# together stay under 2, so that they give way to the pair of Transposes around them; the six
-# layers of a transformer block stay over 1, so that they do not give way to a single one.
-_LAYER_COST = 0.25
-_LAYER_NORM_COST = 0.75
-_BATCH_NORM_COST = 0.5
-_RESIZE_COST = 1.0
+CONV_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
-_CONV_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+_IMAGE_RANK = 4
+_HIGHEST_CONV_RANK = 5
+# A channels-last accelerator runs these forms as they are, so it need not ask for them.
+_NATIVE_WHEN_CHANNELS_LAST = (ExtraForm.BATCH_NORM, ExtraForm.GLOBAL_POOL, ExtraForm.PRELU)
 
 
 def other_form(entry: Entry) -> Form[Perm] | None:
@@ -37,6 +36,8 @@ def other_form(entry: Entry) -> Form[Perm] | None:
         return None
     if op in families.RESIZE:
         return _resize(entry)
+    if op == "PRelu" and _moves_slopes_off_channels(entry) and not _is_asked_for(entry, ExtraForm.PRELU):
+        return None
     if op in ("Reshape", "Flatten") and (form := _flatten_into_weights(entry)) is not None:
         return form
     if (form := forms.own_form(entry)) is not None:
@@ -44,32 +45,55 @@ def other_form(entry: Entry) -> Form[Perm] | None:
     return _EQUIVALENTS[op](entry) if op in _EQUIVALENTS else None
 
 
+def _is_asked_for(entry: Entry, form: ExtraForm) -> bool:
+    return form in entry.extra_forms or (entry.context.target.channels_last and form in _NATIVE_WHEN_CHANNELS_LAST)
+
+
 def _gains_nothing(entry: Entry) -> bool:
     """A channels-last accelerator would move a channels-first form straight back, Transposes and all."""
     return entry.context.target.channels_last
 
 
-def _layer_cost(node: ir.Node) -> float:
-    return _LAYER_COST * min(values.nominal_bytes(nodes.required(node)), values.nominal_bytes(node.outputs[0]))
+def _costs(entry: Entry) -> FormCosts:
+    return cost_models.of(entry.context.target).forms
+
+
+def _layer_cost(entry: Entry) -> float:
+    smaller = min(values.nominal_bytes(nodes.required(entry.node)), values.nominal_bytes(entry.node.outputs[0]))
+    return _costs(entry).layer * smaller
+
+
+def _moves_slopes_off_channels(entry: Entry) -> bool:
+    slopes = values.dims(entry.node.inputs[1])
+    rank = len(entry.perm)
+    if slopes is None or rank < 2 or len(slopes) < rank - 1:
+        return False
+    return slopes[1 - rank] != 1 and entry.perm[1] != 1
 
 
 def _matmul(entry: Entry) -> Form[Perm] | None:
     """A product with a constant matrix is a 1x1 Conv once the last axis is the channel axis."""
-    node, perm, rank = entry.node, entry.perm, len(entry.perm)
-    weight, shape = nodes.required(node, 1), values.static_shape(node.inputs[1])
+    node = entry.node
+    rank = len(entry.perm)
+    weight = nodes.required(node, 1)
+    shape = values.static_shape(weight)
     if shape is None or len(shape) != 2 or values.rank(node.inputs[0]) != rank or not quantization.is_weight(weight):
         return None
-    if values.dtype(weight) not in _CONV_TYPES or not _is_convertible(entry, "Conv") or _gains_nothing(entry):
+    if values.dtype(weight) not in CONV_TYPES or not _is_convertible(entry, "Conv") or _gains_nothing(entry):
         return None
     if rank == 2:
         return _matrix_as_conv(entry)
-    if perm[1] != rank - 1 or rank > 5 or weights.channel_axis(weight) == 0 or _may_be_empty_image(entry):
+    if rank != _IMAGE_RANK and not _is_asked_for(entry, ExtraForm.SEQUENCE_CONV):
+        return None
+    if entry.perm[1] != rank - 1 or rank > _HIGHEST_CONV_RANK:
+        return None
+    if weights.channel_axis(weight) == 0 or _may_be_empty_image(entry):
         return None
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
-        return _pointwise_conv(editor, first(x), weight, (1, 0), None)
+        return pointwise_conv(editor, first(x), weight, (1, 0), None)
 
-    return forms.same_rank(entry, write, cost=_layer_cost(node))
+    return forms.same_rank(entry, write, cost=_layer_cost(entry))
 
 
 def _may_be_empty_image(entry: Entry) -> bool:
@@ -85,8 +109,13 @@ def _is_convertible(entry: Entry, op: str) -> bool:
     return weights.is_rearrangeable(weight) and not weights.is_shared(weight) and entry.context.can_write(op)
 
 
-def _pointwise_conv(editor: Editor, x: ir.Value, matrix: ir.Value, order: Perm, bias: ir.Value | None) -> ir.Value:
-    shape, kernel = values.static_shape(matrix) or (), [1] * ((values.rank(x) or 0) - 2)
+def pointwise_conv(editor: Editor, x: ir.Value, matrix: ir.Value, order: Perm, bias: ir.Value | None) -> ir.Value:
+    """`order` brings the matrix to [outputs, inputs]."""
+    shape = values.static_shape(matrix)
+    rank = values.rank(x)
+    assert shape is not None
+    assert rank is not None
+    kernel = [1] * (rank - 2)
     axis = None if weights.channel_axis(matrix) is None else 0
     weight = weights.rearranged(editor, matrix, shape, order, [*permuted(shape, order), *kernel], axis)
     return editor.op("Conv", x, weight, bias, kernel_shape=kernel)
@@ -95,14 +124,14 @@ def _pointwise_conv(editor: Editor, x: ir.Value, matrix: ir.Value, order: Perm, 
 def _matrix_as_conv(entry: Entry) -> Form[Perm] | None:
     """Exporters flatten an image to [pixels, channels] for Gemm. Transposed, it is an image of one row."""
     node = entry.node
-    before, after, bias = (
-        values.static_shape(node.inputs[0]),
-        values.static_shape(node.outputs[0]),
-        nodes.operand(node, 2),
-    )
+    before = values.static_shape(node.inputs[0])
+    after = values.static_shape(node.outputs[0])
+    bias = nodes.operand(node, 2)
+    if not _is_asked_for(entry, ExtraForm.SEQUENCE_CONV) or _gains_nothing(entry):
+        return None
     if nodes.source(node.inputs[0], *families.RESHAPING, *families.ELEMENTWISE) is None:
         return None  # a matrix that was never an image; Gemm's own flags take its Transpose
-    if before is None or after is None or values.dtype(node.inputs[1]) not in _CONV_TYPES or _gains_nothing(entry):
+    if before is None or after is None or values.dtype(node.inputs[1]) not in CONV_TYPES:
         return None
     if not values.is_constant(node.inputs[1]) or not _is_convertible(entry, "Conv") or nodes.attribute(node, "transA"):
         return None
@@ -114,18 +143,20 @@ def _matrix_as_conv(entry: Entry) -> Form[Perm] | None:
     def write(editor: Editor, x: Inputs) -> ir.Value:
         image = build.reshape(editor, first(x), (1, before[1], 1, before[0]))
         order = (0, 1) if nodes.attribute(node, "transB") else (1, 0)
-        return build.reshape(editor, _pointwise_conv(editor, image, nodes.required(node, 1), order, bias), after[::-1])
+        return build.reshape(editor, pointwise_conv(editor, image, nodes.required(node, 1), order, bias), after[::-1])
 
-    return forms.same_rank(entry, write, cost=2 * _layer_cost(node))
+    return forms.same_rank(entry, write, cost=2 * _layer_cost(entry))
 
 
 def _conv(entry: Entry) -> Form[Perm] | None:
     """A 1x1 Conv is a MatMul once the channel axis is last."""
-    node, perm = entry.node, entry.perm
-    weight, bias, shape = nodes.required(node, 1), nodes.operand(node, 2), values.static_shape(node.inputs[1])
+    node = entry.node
+    weight = nodes.required(node, 1)
+    bias = nodes.operand(node, 2)
+    shape = values.static_shape(weight)
     if shape is None or not windows.is_pointwise(node):
         return None
-    if perm[-1] != 1 or nodes.attribute(node, "group", 1) != 1 or not _is_convertible(entry, "MatMul"):
+    if entry.perm[-1] != 1 or nodes.attribute(node, "group", 1) != 1 or not _is_convertible(entry, "MatMul"):
         return None
     if weights.channel_axis(weight) not in (None, 0) or quantization.dq_of(bias):  # the Add would leave the group
         return None
@@ -135,40 +166,43 @@ def _conv(entry: Entry) -> Form[Perm] | None:
         product = editor.op("MatMul", x[0], weights.rearranged(editor, weight, shape[:2], (1, 0), shape[1::-1], axis))
         return product if bias is None else editor.op("Add", product, bias)
 
-    return forms.same_rank(entry, write, cost=_layer_cost(node))
+    return forms.same_rank(entry, write, cost=_layer_cost(entry))
 
 
 def _layer_norm(entry: Entry) -> Form[Perm] | None:
-    node, perm = entry.node, entry.perm
-    if (axis := parameters.axis_of(node, -1)) is None or len(nodes.results(node)) > 1:
+    """Over other axes than the last, it has to be spelled out."""
+    node = entry.node
+    x = nodes.required(node)
+    rank = len(entry.perm)
+    known = values.dims(x)
+    if not _is_asked_for(entry, ExtraForm.LAYER_NORM) or _gains_nothing(entry):
         return None
-    normalized = tuple(range(axis, len(perm)))
-    if any((values.rank(value) or len(perm)) > len(normalized) for value in nodes.present(node)[1:]):
+    if known is None or (axis := parameters.axis_of(node, -1)) is None or len(nodes.results(node)) > 1:
         return None
-    lengths = (values.dims(node.inputs[0]) or ())[axis:]
-    if (
-        values.dtype(node.inputs[0]) is not ir.DataType.FLOAT
-        or _gains_nothing(entry)
-        or quantization.dq_of(node.inputs[0])
-    ):
+    if any(values.rank(value) not in range(rank - axis + 1) for value in nodes.present(node)[1:]):
         return None
-    if not all(isinstance(n, int) for n in lengths) or not entry.context.can_write("Conv", "ReduceMean", "Sqrt", "Div"):
+    if values.dtype(x) is not ir.DataType.FLOAT or quantization.dq_of(x):
         return None
-    moved = sorted(map(perm.index, normalized))
-    if len(perm) == 3 and _may_be_empty_image(entry):  # its means become Convs
+    if not all(isinstance(length, int) for length in known[axis:]):
         return None
+    if not entry.context.can_write("Conv", "ReduceMean", "Sqrt", "Div"):
+        return None
+    if rank == 3 and _may_be_empty_image(entry):  # its means become Convs
+        return None
+    moved = sorted(map(entry.perm.index, range(axis, rank)))
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
         return build.layer_norm(editor, x, moved, nodes.attribute(node, "epsilon", 1e-5), mean_as_conv=True)
 
-    cost = _LAYER_NORM_COST * values.nominal_bytes(node.outputs[0])
+    cost = _costs(entry).layer_norm * values.nominal_bytes(node.outputs[0])
     return forms.same_rank(entry, write, range(len(nodes.present(node))), cost)
 
 
 def _batch_norm(entry: Entry) -> Form[Perm] | None:
-    node, held = entry.node, [values.array(value) for value in entry.node.inputs[1:]]
-    if not parameters.is_inference_batch_norm(node):
+    node = entry.node
+    if not _is_asked_for(entry, ExtraForm.BATCH_NORM) or not parameters.is_inference_batch_norm(node):
         return None
+    held = [values.array(value) for value in node.inputs[1:]]
     if any(array is None for array in held) or values.dtype(node.inputs[0]) is not ir.DataType.FLOAT:
         return None
     gamma, beta, mean, variance = (np.asarray(array, np.float64) for array in held)
@@ -180,30 +214,30 @@ def _batch_norm(entry: Entry) -> Form[Perm] | None:
         scaled = editor.op("Mul", x[0], editor.constant(scale.reshape(shape), np.float32))
         return editor.op("Add", scaled, editor.constant((beta - mean * scale).reshape(shape), np.float32))
 
-    return forms.same_rank(entry, write, cost=_BATCH_NORM_COST * values.nominal_bytes(node.outputs[0]))
+    return forms.same_rank(entry, write, cost=_costs(entry).batch_norm * values.nominal_bytes(node.outputs[0]))
 
 
 def _global_pool(entry: Entry) -> Form[Perm] | None:
     """With the channels elsewhere, it is a reduction."""
     op = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}[nodes.op(entry.node)]
     axes = [position for position, axis in enumerate(entry.perm) if axis >= 2]
-    if not axes or not entry.context.can_write(op):
+    if not _is_asked_for(entry, ExtraForm.GLOBAL_POOL) or not axes or not entry.context.can_write(op):
         return None
     return forms.same_rank(entry, lambda editor, x: forms.write_reduction(entry.context, editor, op, first(x), axes, 1))
 
 
 def _resize(entry: Entry) -> Form[Perm] | None:
-    """Every runtime resizes the axes after the channels. Elsewhere only nearest is safe to assume."""
-    node, perm = entry.node, entry.perm
+    """Every runtime resizes the axes after the channels. Elsewhere, a few have a kernel for nearest."""
+    node = entry.node
+    perm = entry.perm
     if nodes.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
     if (scales := parameters.resize_scales(node)) is None or len(scales) != len(perm):
         return None
     moved = permuted(scales, perm)
-    channels_first, was_channels_first = moved[:2] == (1, 1), scales[:2] == [1, 1]
-    if not channels_first and (
-        nodes.attribute(node, "mode", "nearest") != "nearest" or not entry.context.target.resizes_any_axis
-    ):
+    channels_first = moved[:2] == (1, 1)
+    is_nearest = nodes.attribute(node, "mode", "nearest") == "nearest"
+    if not channels_first and not (is_nearest and entry.context.target.resizes_any_axis):
         return None
     _, sizes_at = parameters.resize_operands(node)
     by_size = sizes_at is not None and values.static_shape(nodes.operand(node, sizes_at)) not in (None, (0,))
@@ -215,14 +249,17 @@ def _resize(entry: Entry) -> Form[Perm] | None:
             return editor.copy(node, x, axes=[perm.index(axis % len(perm)) for axis in axes]).outputs[0]
         return editor.copy(node, [*x[:3], editor.op("Gather", x[3], editor.integers(perm))]).outputs[0]
 
-    slower = was_channels_first and not channels_first
-    return forms.same_rank(entry, write, cost=slower * _RESIZE_COST * values.nominal_bytes(nodes.required(node)))
+    is_slower = scales[:2] == [1, 1] and not channels_first
+    cost = _costs(entry).resize * values.nominal_bytes(nodes.required(node)) if is_slower else 0
+    return forms.same_rank(entry, write, cost=cost)
 
 
 def _flatten_into_weights(entry: Entry) -> Form[Perm] | None:
     """Transpose, Flatten, Gemm: the rows of the weight can take the permutation instead."""
-    node, perm = entry.node, entry.perm
-    before, after = values.dims(node.inputs[0]), values.dims(node.outputs[0])
+    node = entry.node
+    perm = entry.perm
+    before = values.dims(node.inputs[0])
+    after = values.dims(node.outputs[0])
     if entry.input != 0 or before is None or after is None or len(after) != 2 or perm[0] != 0 or before[0] != after[0]:
         return None
     between: list[ir.Node] = []
@@ -232,14 +269,15 @@ def _flatten_into_weights(entry: Entry) -> Form[Perm] | None:
         layer = values.sole_reader(layer.outputs[0])
     if layer is None or nodes.op(layer) not in ("MatMul", "Gemm") or nodes.attribute(layer, "transA"):
         return None
-    weight, shape = nodes.required(layer, 1), values.static_shape(layer.inputs[1]) or ()
+    weight = nodes.required(layer, 1)
+    shape = values.static_shape(weight)
     features = [dim for dim in before[1:] if isinstance(dim, int)]
     rows_axis = nodes.attribute(layer, "transB", 0)
-    if len(shape) != 2 or len(features) != len(before) - 1 or math.prod(features) != shape[rows_axis]:
+    if shape is None or len(shape) != 2 or len(features) != len(before) - 1 or math.prod(features) != shape[rows_axis]:
         return None
     if not weights.is_rearrangeable(weight) or weights.is_shared(weight) or weights.channel_axis(weight) == rows_axis:
         return None
-    if layer.inputs[0] is not (between or [node])[-1].outputs[0]:
+    if layer.inputs[0] is not [node, *between][-1].outputs[0]:
         return None
     view: Sequence[int] = [shape[0], *features] if rows_axis else [*features, shape[1]]
     order = perm if rows_axis else (*(axis - 1 for axis in perm[1:]), len(features))

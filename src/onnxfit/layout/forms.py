@@ -5,6 +5,7 @@ The op's index map says which tensors change and how. Only ops that list axes in
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeAlias, TypeVar
@@ -44,6 +45,16 @@ class Form(Generic[Change]):
     replaces: ir.Node | None = None
 
 
+class ExtraForm(enum.StrEnum):
+    """Forms that some runtime runs slowly or wrongly, so a target has to ask for them. docs/runtimes.md says which."""
+
+    LAYER_NORM = "layer-norm"  # spelled out, over the channel axis
+    BATCH_NORM = "batch-norm"  # as a Mul and an Add, with the channels last
+    GLOBAL_POOL = "global-pool"  # as a reduction, with the channels last
+    PRELU = "prelu"  # with its slopes along another axis than the second
+    SEQUENCE_CONV = "sequence-conv"  # a MatMul or Gemm of anything but a 2-D image, as a Conv
+
+
 @dataclass(frozen=True)
 class Entry:
     """The tensor by which the search reached a node, and the permutation asked of it."""
@@ -52,6 +63,7 @@ class Entry:
     perm: Perm
     input: int | None  # None for an output
     context: Context
+    extra_forms: frozenset[ExtraForm] = frozenset()
 
 
 Handler: TypeAlias = Callable[[Entry], Form[Perm] | None]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dims
 from onnxfit.layout import equivalents, forms
-from onnxfit.layout.forms import Change, Entry, Form, Inputs
+from onnxfit.layout.forms import Change, Entry, ExtraForm, Form, Inputs
 from onnxfit.ops import families, permutations
 from onnxfit.ops.permutations import Perm, permuted
 from onnxfit.qdq import quantization, weights
@@ -51,6 +51,9 @@ class Transposes:
     op = "Transpose"
     crosses_subgraphs = True
 
+    def __init__(self, extra_forms: frozenset[ExtraForm] = frozenset()) -> None:
+        self._extra_forms = extra_forms
+
     def change_made_by(self, node: ir.Node) -> Perm | None:
         return permutations.perm_of(node) if nodes.op(node) == "Transpose" and infer.is_sound(node) else None
 
@@ -66,7 +69,7 @@ class Transposes:
         return values.nominal_bytes(value) if permutations.moves_data(change, padded) else 0
 
     def form(self, node: ir.Node, input_index: int | None, change: Perm, context: Context) -> Form[Perm] | None:
-        return equivalents.other_form(Entry(node, change, input_index, context))
+        return equivalents.other_form(Entry(node, change, input_index, context, self._extra_forms))
 
     def make(self, editor: Editor, value: ir.Value, change: Perm) -> ir.Value:
         if weights.is_rearrangeable(value):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 
@@ -19,17 +21,27 @@ from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer
 
 _SHUFFLING = (*families.RESHAPING, "Transpose")
 _LONGEST_RUN = 8
+# ncnn has no tensor of a higher rank.
+_PORTABLE_RANK = 4
 
 
+@dataclass(frozen=True)
 class MergeTransposes(NodeOptimizer):
-    """Collapses runs of Transposes and Reshapes to the fewest and lowest-rank Transposes, or to a Reshape."""
+    """Collapses runs of Transposes and Reshapes to the fewest Transposes, or to a Reshape.
+
+    Compilers know attention and its windows by their ranks. So only with `any_rank` is a Transpose respelled just to
+    lower its rank, or are several merged into one of a rank over 4.
+    """
 
     name = "merge-transposes"
 
+    any_rank: bool = False
+
     def rules(self) -> Mapping[str, Rule]:
+        run = partial(_run, any_rank=self.any_rank)
         return {
-            **dict.fromkeys(families.RESHAPING, _run),
-            "Transpose": lambda node, context: _pair(node) or _run(node, context),
+            **dict.fromkeys(families.RESHAPING, run),
+            "Transpose": lambda node, context: _pair(node) or run(node, context),
         }
 
 
@@ -48,7 +60,7 @@ def _pair(node: ir.Node) -> Decision:
     return Selection.replacing(node, lambda editor: build.transpose(editor, x, perm))
 
 
-def _run(node: ir.Node, context: Context) -> Decision:
+def _run(node: ir.Node, context: Context, *, any_rank: bool) -> Decision:
     run = [node]
     while len(run) < _LONGEST_RUN and (inner := nodes.private_source(run[-1].inputs[0], *_SHUFFLING)):
         run.append(inner)
@@ -61,13 +73,13 @@ def _run(node: ir.Node, context: Context) -> Decision:
     ):
         return None
     while any(nodes.op(member) == "Transpose" for member in run):
-        if (decision := _shortened(run, end, context)) is not None:
+        if (decision := _shortened(run, end, context, any_rank=any_rank)) is not None:
             return decision
         run.pop()
     return None
 
 
-def _shortened(run: list[ir.Node], end: Dims, context: Context) -> Selection | None:
+def _shortened(run: list[ir.Node], end: Dims, context: Context, *, any_rank: bool) -> Selection | None:
     """`run` lists the nodes from the last to the first."""
     x = nodes.required(run[-1])
     start = values.dims(x)
@@ -81,20 +93,19 @@ def _shortened(run: list[ir.Node], end: Dims, context: Context) -> Selection | N
         if not build.can_reshape(start, end):
             return None
         return Selection.replacing(run[0], lambda editor: build.reshape(editor, x, end))
-    # One Transpose may not replace several that a target takes, if its rank is higher than theirs.
     highest = max(len(perm) for _, perm in steps)
-    if len(whole.perm) > highest and context.target.refuses_rank(len(whole.perm)):
-        return None
+
+    def is_allowed(shuffle: Shuffle) -> bool:
+        rank = len(shuffle.perm)
+        return (any_rank or rank <= max(highest, _PORTABLE_RANK)) and not context.target.refuses_rank(rank)
 
     def cost(shuffle: Shuffle) -> tuple[int, int, int]:
         return 1, 1 + (shuffle.view != start) + (shuffle.result != end), len(shuffle.perm)
 
-    options = [
-        option
-        for option in shuffles.spellings(whole, start, end)
-        if _is_writable(option, start, end) and not context.target.refuses_rank(len(option.perm))
-    ]
-    if not options or cost(best := min(options, key=cost)) >= (len(steps), len(run), highest):
+    spellings = shuffles.spellings(whole, start, end)
+    options = [option for option in spellings if _is_writable(option, start, end) and is_allowed(option)]
+    rank_to_beat = highest if any_rank or context.target.refuses_rank(highest) else 0
+    if not options or cost(best := min(options, key=cost)) >= (len(steps), len(run), rank_to_beat):
         return None
     return Selection.replacing(run[0], lambda editor: _write(editor, x, [best], end))
 

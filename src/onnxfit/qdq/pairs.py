@@ -44,9 +44,13 @@ def _dq_then_q(q: ir.Node, _: Context) -> Decision:
 
 
 class RemoveRedundantActivations(NodeOptimizer):
-    """Removes a Relu or Clip whose work the saturation of the next Q already does."""
+    """Removes a Relu or Clip whose work the saturation of the next Q already does.
+
+    It is not a default: OpenCV then takes its integer Conv, which is slower than its float one.
+    """
 
     name = "redundant-activations"
+    default = False
 
     def rules(self) -> Mapping[str, Rule]:
         return dict.fromkeys(families.QUANTIZE, _activation_then_q)

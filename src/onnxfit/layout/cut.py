@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, ClassVar
 
 import onnx_ir as ir
 
@@ -15,7 +16,7 @@ from onnxfit.layout.forms import Change, ExtraForm
 from onnxfit.layout.region import Cut, CutRegion
 from onnxfit.layout.transforms import Reshapes, Transform, Transposes
 from onnxfit.layout.units import Place, Units
-from onnxfit.qdq import integers, propagation, quantization, selectors
+from onnxfit.qdq import integers, propagation, quantization
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 
@@ -51,9 +52,19 @@ class CutReshapes(Optimizer):
         return _select(Reshapes(), graph, context) if context.can_write("Reshape") else iter(())
 
 
+class CutOptimizer(Optimizer):
+    """Places one kind of transform where it costs least, by minimum cut."""
+
+    stage = Stage.LAYOUT
+    transform: ClassVar[Transform[Any]]  # set it in a subclass, with a name
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        return _select(self.transform, graph, context)
+
+
 def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
     units = Units(transform, context)
-    manager = selectors.tolerant()
+    manager = context.target.groups
     visits: Counter[Place] = Counter()
     searched: set[tuple[Place, Change]] = set()
     for node in list(nodes.walk(graph)):

@@ -12,6 +12,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import parameters
 from onnxfit.rewrite import patterns
+from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.matching import OneOf, Op, Pattern, Product, Scalar
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
 
@@ -30,7 +31,7 @@ _HARD_SWISH = OneOf(
     Product("x", _RELU6_OF_SHIFTED, times=1 / 6),
 )
 
-_ERF_CURVE = Op("Erf", Product("x", times=math.sqrt(0.5)))
+_ERF_CURVE = Op("Erf", Product("x", times=math.sqrt(0.5)).named("erf_argument"))
 _CUBIC = OneOf(Product(Op("Pow", "x", 3), times=0.044715), Product("x", "x", "x", times=0.044715))
 _TANH_CURVE = Op("Tanh", Product(Op("Add", "x", _CUBIC), times=math.sqrt(2 / math.pi))).named("tanh")
 _GELU = Product("x", Op("Add", OneOf(_ERF_CURVE, _TANH_CURVE), 1), times=0.5)
@@ -57,10 +58,20 @@ def _product(node: ir.Node, context: Context) -> Decision:
     if (found := _SIXTH_OF_RELU6.match(node)) is not None:
         return _write(node, context, "HardSigmoid", found["x"], alpha=1 / 6, beta=0.5)
     if (found := _GELU.match(node)) is not None:
+        if not context.can_write("Gelu") and nodes.source(found.get("erf_argument"), "Mul") is not None:
+            x = found["x"]
+            return Selection.replacing(node, lambda editor: _spelled_out_gelu(editor, x))
         return _write(node, context, "Gelu", found["x"], approximate=None if found.get("tanh") is None else "tanh")
     if (found := _HARD_SWISH.match(node)) is not None:
         return _write(node, context, "HardSwish", found["x"])
     return None
+
+
+def _spelled_out_gelu(editor: Editor, x: ir.Value) -> ir.Value:
+    """PyTorch's spelling. A stock session of ONNX Runtime fuses it, but not TensorFlow's product with a reciprocal."""
+    curve = editor.op("Erf", editor.op("Div", x, editor.constant_like(x, math.sqrt(2))))
+    gated = editor.op("Mul", x, editor.op("Add", curve, editor.constant_like(x, 1)))
+    return editor.op("Mul", gated, editor.constant_like(x, 0.5))
 
 
 def ends_gelu(node: ir.Node) -> bool:

@@ -10,7 +10,13 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters, permutations, windows
 from onnxfit.rewrite import patterns
+from onnxfit.rewrite.matching import OneOf, Op, Where
 from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection
+
+# Runtimes fuse a spelled-out normalization only with its weights, even if they are neutral.
+_ROW = Where(lambda value: values.rank(value) == 1 and values.scalar(value) is None)
+_SCALED = Op("Mul", Op("Div", "x", Op("Sqrt", "variance")), _ROW)
+_ENDS_NORMALIZATION = OneOf(_SCALED, Op("Add", _SCALED, _ROW))
 
 
 class RemoveNoOps(NodeOptimizer):
@@ -72,7 +78,9 @@ def _keeps_order(node: ir.Node) -> bool:
 
 def _neutral(number: float, node: ir.Node) -> ir.Value | None:
     pair = patterns.with_constant(node)
-    return pair[0] if pair and patterns.keeps_shape(*pair) and patterns.is_filled_with(pair[1], number) else None
+    if pair is None or not patterns.keeps_shape(*pair) or not patterns.is_filled_with(pair[1], number):
+        return None
+    return None if _ENDS_NORMALIZATION.match(node) else pair[0]
 
 
 def _decided_where(node: ir.Node) -> ir.Value | None:

@@ -6,6 +6,8 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 
+import onnx_ir as ir
+
 from onnxfit.analysis import cost, memory, quantized
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes
@@ -80,5 +82,10 @@ def _report(
         regions=result.split.regions,
         malformed=quantized.malformed(model.graph),
         placement=None if job.target.takes_everything else placement.predict(model, job.target)[1],
-        notes=result.notes,
+        notes=[*result.notes, *_runtime_only_ops(model.graph)],
     )
+
+
+def _runtime_only_ops(graph: ir.Graph) -> list[str]:
+    ops = sorted({node.op_type for node in nodes.walk(graph) if node.domain == "com.microsoft"})
+    return [f"The result has com.microsoft ops, which only ONNX Runtime runs: {', '.join(ops)}."] if ops else []

@@ -13,6 +13,7 @@ from onnxfit.version import VERSION
 
 if TYPE_CHECKING:
     from onnxfit.api import (
+        Change,
         CompilerCheck,
         Context,
         Declined,
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "Change",
     "CompilerCheck",
     "Context",
     "Declined",

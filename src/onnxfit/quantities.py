@@ -35,10 +35,15 @@ def format_count(count: int) -> str:
 
 def parse_shape(text: str) -> tuple[int, ...]:
     """Takes `1,3,224,224`, `1x3x224x224`, `[1, 3, 224, 224]` and the like."""
-    parts = _parts(text, ",xX*\N{MULTIPLICATION SIGN}")
+    parts = shape_parts(text)
     if not parts or not all(part.isdecimal() and len(part) < 19 for part in parts):
         raise UsageError(f"'{text}' is not a shape; write whole numbers like 1,3,224,224")
     return tuple(map(int, parts))
+
+
+def shape_parts(text: str) -> list[str]:
+    """Between commas, an x may be part of a name."""
+    return _parts(text, "," if re.search(r",.*[a-wyz_]|[a-wyz_].*,", text.lower()) else ",xX*\N{MULTIPLICATION SIGN}")
 
 
 def parse_numbers(text: str, separators: str = ",;") -> tuple[float, ...]:

@@ -281,6 +281,15 @@ class InspectReport(Report):
 
 
 @dataclass(frozen=True)
+class Change:
+    """One that the user asked for: inputs, size, batch, opset, types or precision. `error` is that of a lossy one."""
+
+    name: str
+    summary: str
+    error: float | None = None
+
+
+@dataclass(frozen=True)
 class OptimizeReport(Report):
     """Also what `split` reports."""
 
@@ -299,6 +308,7 @@ class OptimizeReport(Report):
     placement: PartitionReport | None
     notes: list[str]
     timing: Timing | None = None
+    changes: list[Change] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from onnxfit.api.results import Outcome, Result
 from onnxfit.api.verbs import inspect, load, optimize, partition, split, verify
 from onnxfit.registry import Registry
 from onnxfit.report import (
+    Change,
     CompilerCheck,
     Finding,
     InspectReport,
@@ -39,6 +40,7 @@ from onnxfit.rewrite.optimizer import Context, Declined, Exactness, NodeOptimize
 from onnxfit.rewrite.tunable import Tunable
 
 __all__ = [
+    "Change",
     "CompilerCheck",
     "Context",
     "Declined",

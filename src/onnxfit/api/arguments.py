@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from onnxfit import quantities
-from onnxfit.errors import UsageError, unknown_name
+from onnxfit.errors import UsageError
 from onnxfit.layout import interface
 from onnxfit.pipeline.preparation import UNNAMED
 from onnxfit.runtime.base import Feeds
@@ -56,12 +56,6 @@ def numbers(given: Numbers, separators: str = ",;") -> tuple[float, ...]:
     if given is None or isinstance(given, str):
         return () if given is None else quantities.parse_numbers(given, separators)
     return tuple(map(float, given)) if isinstance(given, Iterable) else (float(given),)
-
-
-def is_uint8(input_type: str | None) -> bool:
-    if input_type is not None and str(input_type).strip().lower() not in ("uint8", "u8"):
-        raise unknown_name("input type", str(input_type), ["uint8"])
-    return input_type is not None
 
 
 def data(given: Data) -> Feeds | None:

@@ -13,14 +13,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfit.api import arguments
+from onnxfit.api import arguments, changes
 from onnxfit.api.arguments import Data, Layouts, Names, Numbers, Shapes
+from onnxfit.api.changes import OpenShapes
 from onnxfit.api.results import Outcome, Result
+from onnxfit.changes.request import Changes
 from onnxfit.errors import UsageError
 from onnxfit.graph import save
 from onnxfit.graph.load import ModelSource
-from onnxfit.layout import interface
-from onnxfit.pipeline import comparison, inspection, optimization, placement, preparation, schedule, splitters, tuning
+from onnxfit.layout import frames, interface
+from onnxfit.pipeline import changing, comparison, inspection, placement, preparation, schedule, splitters, tuning
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.pipeline.rewriting import Job
 from onnxfit.registry import Registry
@@ -36,7 +38,7 @@ def optimize(
     model: ModelSource,
     *,
     target: TargetName = "generic",
-    input_shape: Shapes = None,
+    input_shape: OpenShapes = None,
     outputs: Names = (),
     keep_initializer_inputs: bool = False,
     input_layout: Layouts = None,
@@ -62,22 +64,46 @@ def optimize(
     tune_seconds: float | None = None,
     profile: bool = False,
     threads: int | None = None,
+    batch: int | str | None = None,
+    resize_input: OpenShapes = None,
+    dim: Mapping[str, int | str] | None = None,
+    inputs: Names = (),
+    opset: int | str | None = None,
+    precision: str | None = None,
+    max_error: float | str | None = None,
+    input_format: str | None = None,
+    output_type: str | None = None,
+    output_range: Numbers = None,
+    output_format: str | None = None,
 ) -> Result:
     """Fits the model to the target and checks that its outputs stay the same."""
     registry = registry or Registry()
     device = registry.extend(load_target(target))
     chosen = None if only is None else arguments.names(only)
     optimizers = schedule.choose(registry, device, chosen, arguments.names(skip), arguments.names(enable), options)
+    frame = frames.parse(input_format)
     request = interface.Interface(
         input_layout=arguments.layouts(input_layout),
         output_layout=arguments.layouts(output_layout),
         current_layout=arguments.layouts(current_layout),
-        uint8=arguments.is_uint8(input_type),
+        uint8=ir.DataType.UINT8 in changes.element_types(input_type, "input") or frame in frames.PLANAR,
         mean=arguments.numbers(mean),
         std=arguments.numbers(std),
         bgr=bgr,
+        frame=frame,
     )
-    signature = Signature(arguments.shapes(input_shape), arguments.names(outputs), keep_initializer_inputs)
+    kind = changes.precision(precision)
+    asked = Changes(
+        inputs=tuple(arguments.names(inputs)),
+        dims=changes.dims(dim),
+        batch=changes.batch(batch),
+        sizes=changes.open_shapes(resize_input),
+        opset=changes.opset(opset),
+        precision=kind,
+        max_error=changes.max_error(max_error, kind),
+        ends=changes.ends(input_type, output_type, arguments.numbers(output_range), output_format),
+    )
+    signature = Signature(changes.open_shapes(input_shape), arguments.names(outputs), keep_initializer_inputs)
     budget = splitters.parse_budget(memory_budget, max_extra_work, device)
     job = Job(
         model,
@@ -94,9 +120,9 @@ def optimize(
         raise UsageError(f"--tune times ONNX Runtime's CPU provider, which says nothing about {device.name}")
     seconds = arguments.tune_seconds(tune_seconds, tune=tune)
     if (count := arguments.threads(threads, is_timed=tune or profile)) is None:
-        return _run(job, progress, data)
+        return _run(job, asked, progress, data)
     named = (*(() if chosen is None else chosen), *arguments.names(enable), *(() if options is None else options))
-    return _run(job, progress, data, tuning.Request(count, seconds, frozenset(map(registry.resolve, named))))
+    return _run(job, asked, progress, data, tuning.Request(count, seconds, frozenset(map(registry.resolve, named))))
 
 
 def split(
@@ -115,11 +141,13 @@ def split(
     request = splitters.parse_ratio(arguments.numbers(ratio, ":,"), axis, arguments.names(devices))
     signature, optimizers = Signature(arguments.shapes(input_shape)), schedule.choose(Registry(), profile)
     job = Job(model, signature, profile, optimizers, split=request, verify=verify, data=arguments.data(data))
-    return _run(job, progress, data)
+    return _run(job, Changes(), progress, data)
 
 
-def _run(job: Job, progress: Callable[[str], None] | None, data: Data, timing: tuning.Request | None = None) -> Result:
-    attempt, report = optimization.run(job if progress is None else replace(job, progress=progress), timing)
+def _run(
+    job: Job, asked: Changes, progress: Callable[[str], None] | None, data: Data, timing: tuning.Request | None = None
+) -> Result:
+    attempt, report = changing.run(job if progress is None else replace(job, progress=progress), asked, timing)
     return Result(attempt.model, report, _path_of(job.source), attempt.data_files, _path_of(data))
 
 

@@ -6,9 +6,11 @@ Nothing heavy is imported until a command runs, so that `--help` is instant.
 from __future__ import annotations
 
 import argparse
+import re
+import sys
 from collections.abc import Sequence
 
-from onnxfit.cli import inspect, listings, optimize, output, partition, split, startup, verify
+from onnxfit.cli import inspect, listings, optimize, output, partition, peers, split, startup, verify
 from onnxfit.errors import OnnxfitError, UnmetError
 from onnxfit.version import VERSION
 
@@ -28,9 +30,23 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_signs_attached(argv: Sequence[str]) -> list[str]:
+    """argparse would take the value in `--output-range -1,1` for a flag."""
+    words: list[str] = []
+    for word in argv:
+        if re.match(r"-[\d.]+[,x]", word) and words and re.fullmatch(r"--[\w-]+", words[-1]):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
+
+
 def run(argv: Sequence[str] | None = None) -> int:
     """Runs one command in this process and returns its exit status."""
-    arguments = build_parser().parse_args(argv)
+    words = _with_signs_attached(sys.argv[1:] if argv is None else argv)
+    if (advice := peers.advice(words)) is not None:
+        return output.fail(argparse.Namespace(json="--json" in words), advice, 2)
+    arguments = build_parser().parse_args(words)
     try:
         return int(arguments.run(arguments))
     except OnnxfitError as error:

@@ -19,6 +19,15 @@ def add_to(commands: flags.Commands) -> None:
     flags.add_tolerances(parser)
     flags.add_report(parser)
 
+    change = parser.add_argument_group("changes")
+    change.add_argument("--batch", metavar="8|NAME", help="another batch size, or a name for any size")
+    change.add_argument("--resize-input", action="append", metavar="[NAME=]1,3,320,320", help="change a fixed size")
+    change.add_argument("--dim", action="append", metavar="NAME=128", help="pin a named length in every input")
+    change.add_argument("--inputs", action="append", metavar="NAME,...", help="start at these inner tensors")
+    change.add_argument("--opset", metavar="N", help="convert to this opset, from 11 on")
+    change.add_argument("--precision", metavar="float16|float32", help="compute in this type; float16 is lossy")
+    change.add_argument("--max-error", metavar="PERCENT", help="the most that float16 may lose (default: 2%%)")
+
     camera = parser.add_argument_group("inputs and outputs")
     for flag, summary in (
         ("--input-layout", "the layout that image inputs should have"),
@@ -26,10 +35,14 @@ def add_to(commands: flags.Commands) -> None:
         ("--current-layout", "the layout that a tensor has now, where it cannot be detected"),
     ):
         camera.add_argument(flag, action="append", metavar="[NAME=]nchw|nhwc", help=summary)
-    camera.add_argument("--input-type", metavar="uint8", help="take raw bytes in place of floats")
+    camera.add_argument("--input-type", metavar="TYPE", help="uint8 for raw bytes, or float16, float32 or int32")
+    camera.add_argument("--input-format", metavar="rgba|nv12|nv21", help="the format that frames arrive in")
     camera.add_argument("--mean", metavar="R,G,B", help="subtract this from each pixel")
     camera.add_argument("--std", metavar="R,G,B", help="then divide by this; 255 scales bytes to 0..1")
     camera.add_argument("--bgr", action="store_true", help="frames arrive with the channels in reverse order")
+    camera.add_argument("--output-type", metavar="TYPE", help="uint8 for images and labels, or as --input-type")
+    camera.add_argument("--output-range", metavar="0,1", help="the floats that become 0 and 255")
+    camera.add_argument("--output-format", metavar="rgba", help="give uint8 images an opaque alpha channel")
 
     memory = parser.add_argument_group("memory")
     memory.add_argument("--memory-budget", metavar="64MiB|BYTES|min", help="split convolutions until the run fits")
@@ -79,6 +92,17 @@ def _run(arguments: argparse.Namespace) -> int:
             tune_seconds=arguments.tune_seconds,
             profile=arguments.profile,
             threads=arguments.threads,
+            batch=arguments.batch,
+            resize_input=flags.by_name(arguments.resize_input, "--resize-input"),
+            dim=flags.by_name([part for item in arguments.dim or () for part in item.split(",")], "--dim"),
+            inputs=flags.joined(arguments.inputs),
+            opset=arguments.opset,
+            precision=arguments.precision,
+            max_error=arguments.max_error,
+            input_format=arguments.input_format,
+            output_type=arguments.output_type,
+            output_range=arguments.output_range,
+            output_format=arguments.output_format,
             progress=progress,
         )
     return output.deliver(arguments, result)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxfit.errors import ModelError
 from onnxfit.graph.tensors import Array
+from onnxfit.layout import frames
 from onnxfit.ops import permutations
 from onnxfit.ops.permutations import Perm
 
@@ -21,7 +22,10 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Adapter:
-    """The new tensor is the old one transposed by `perm`. The old input is `(pixels - mean) / std`."""
+    """The new tensor is the old one transposed by `perm`. The old input is `(pixels - mean) / std`.
+
+    `frame` is the format that the pixels arrive in.
+    """
 
     name: str
     is_output: bool
@@ -32,16 +36,19 @@ class Adapter:
     std: tuple[float, ...] = ()
     bgr: bool = False
     real_type: str = "float32"
+    frame: str = frames.RGB
 
     @property
     def converts_pixels(self) -> bool:
-        return bool(self.uint8 or self.mean or self.std or self.bgr)
+        return bool(self.uint8 or self.mean or self.std or self.bgr or self.frame != frames.RGB)
 
     def along_channels(self, numbers: Sequence[float], rank: int) -> Array:
         return np.reshape(numbers, [-1 if axis == self.channel_axis else 1 for axis in range(rank)])
 
     def to_old_form(self, new: Array) -> Array:
         old = new if self.perm is None else new.transpose(permutations.inverse(self.perm))
+        if self.frame != frames.RGB:
+            old = frames.decode(self.frame, old, self.channel_axis)
         if self.bgr:
             old = np.flip(old, self.channel_axis)
         if self.uint8 or self.mean or self.std:
@@ -74,4 +81,7 @@ def recorded(model: ir.Model) -> list[Adapter]:
 def metadata(model: ir.Model, adapters: Sequence[Adapter]) -> dict[str, str]:
     """The model's record, with these steps after its own."""
     steps = [asdict(adapter) for adapter in (*recorded(model), *adapters)]
+    for step in steps:
+        if step["frame"] == frames.RGB:  # so that a reader that knows no formats still takes the record
+            del step["frame"]
     return {METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, "steps": steps})}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import maps
+from onnxfit.ops import maps, permutations
 from onnxfit.ops.index_map import IndexMap, Labels
 from onnxfit.shapes import infer
 
@@ -45,9 +45,18 @@ def detect(value: ir.Value, *, is_input: bool) -> Detection:
                 layout = {1: NCHW, rank - 1: NHWC}.get(axis, CONFLICTING)
                 layer = f"{step.node.op_type} {nodes.label(step.node)}"
                 evidence.setdefault(layout, f"axis {axis} is the channel axis of {layer}")
+    if not evidence and is_input and _is_only_turned(value, rank):
+        return Detection(NHWC, ["nothing but a Transpose to channels-first reads it"])
     if not evidence:
         return Detection(UNKNOWN, [f"no path {'leads to' if is_input else 'comes from'} a convolution or pool"])
     return Detection(next(iter(evidence)) if len(evidence) == 1 else CONFLICTING, list(evidence.values()))
+
+
+def _is_only_turned(value: ir.Value, rank: int) -> bool:
+    """As converters from TensorFlow start a model, which may have no convolution."""
+    readers = [node for node in value.consumers() if nodes.op(node) != "Shape"]
+    perms = {permutations.perm_of(node) if nodes.op(node) == "Transpose" else None for node in readers}
+    return rank > min(IMAGE_RANKS) and perms == {permutations.to_channels_first(rank)}
 
 
 def _channel_axis(origin: tuple[int, ...], rank: int) -> int | None:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dims
-from onnxfit.layout import detection
+from onnxfit.layout import detection, frames
 from onnxfit.layout.adapters import Adapter, metadata, recorded
 from onnxfit.layout.detection import NCHW, NHWC
 from onnxfit.ops import families, permutations
@@ -21,6 +21,7 @@ from onnxfit.rewrite.editor import Editor
 
 ALL = ""
 
+_WHITE = 255
 _SMALLEST_STD = 1e-30
 _SPELLINGS = {
     **dict.fromkeys(("nchw", "chw", "ncw", "ncl", "ncdhw", "channels_first"), NCHW),
@@ -45,10 +46,23 @@ class Interface:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     bgr: bool = False
+    frame: str = frames.RGB
 
     @property
     def converts_pixels(self) -> bool:
-        return bool(self.uint8 or self.mean or self.std or self.bgr)
+        return bool(self.uint8 or self.mean or self.std or self.bgr or self.frame != frames.RGB)
+
+    def warnings(self) -> list[str]:
+        """Training code states its mean and std for pixels that were first divided by 255."""
+        numbers = (*self.mean, *self.std)
+        if not self.uint8 or not all(0 <= number <= 1 for number in numbers) or set(numbers) <= {0, 1}:
+            return []
+        meant = " ".join(
+            f"{flag} {','.join(f'{_WHITE * number:.6g}' for number in given)}"
+            for flag, given in (("--mean", self.mean), ("--std", self.std or (1,)))
+            if given
+        )
+        return [f"The mean and std look meant for pixels from 0 to 1, but uint8 runs to 255. If so, write {meant}."]
 
 
 def plan(model: ir.Model, request: Interface) -> list[Adapter]:
@@ -83,6 +97,7 @@ def _images(
     kind = "input" if is_input else "output"
     found = []
     undecided = []
+    has_picture = is_input and any(values.rank(value) in (4, 5) for value in candidates)
     for value in candidates:
         name = values.name(value)
         if name not in wanted and ALL not in wanted:
@@ -93,6 +108,8 @@ def _images(
                     f"{kind} '{name}' has no layout: it needs rank 3, 4 or 5, and has {values.rank(value)}"
                 )
             continue
+        if has_picture and values.rank(value) == 3 and name not in wanted:
+            continue  # a side input, such as a sound or a list of boxes
         detected = detection.detect(value, is_input=is_input)
         layout = request.current_layout.get(name) or request.current_layout.get(ALL) or detected.layout
         if layout in (NCHW, NHWC):
@@ -140,12 +157,20 @@ def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Interf
         raise UsageError("--std has a zero, and pixels are divided by it")
     if request.bgr and channels != 3:
         raise UsageError(f"--bgr needs 3 channels, but input '{value.name}' does not have 3")
+    if request.frame != frames.RGB:
+        frames.check(request.frame, value, axis)
+    if request.frame in frames.PLANAR and (adapter.perm or values.dtype(value) not in families.FLOATS):
+        raise UsageError(f"--input-format {request.frame} has a layout of its own, and needs a float input")
     kind = values.dtype(value)
-    pixels = Adapter(adapter.name, False, None, axis, request.uint8, request.mean, request.std, request.bgr)
+    pixels = Adapter(
+        adapter.name, False, None, axis, request.uint8, request.mean, request.std, request.bgr, frame=request.frame
+    )
     if any(replace(done, perm=None, channel_axis=axis, real_type="float32") == pixels for done in earlier):
         return adapter
     if kind is ir.DataType.UINT8 and not request.mean and not request.std:
-        return replace(pixels, perm=adapter.perm, uint8=False) if request.bgr else adapter
+        return (
+            replace(pixels, perm=adapter.perm, uint8=False) if request.bgr or request.frame != frames.RGB else adapter
+        )
     if kind is None or kind not in families.FLOATS:
         raise UsageError(
             f"input '{value.name}' is {kind.name.lower() if kind else 'untyped'}; only a float input can be converted"
@@ -177,7 +202,10 @@ def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
     real = values.dtype(value)
     rank = len(_image_dims(value))
     kind = ir.TensorType(ir.DataType.UINT8) if adapter.uint8 else value.type
-    editor.declare(value, kind, _permuted_shape(value.shape, adapter.perm))
+    shape = value.shape
+    if adapter.frame != frames.RGB and shape is not None:
+        shape = frames.shape_of(adapter.frame, shape, adapter.channel_axis)
+    editor.declare(value, kind, _permuted_shape(shape, adapter.perm))
     editor.restart()
     editor.after(value, editor.model.graph)
     x = value
@@ -186,6 +214,8 @@ def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
         x = editor.op("Cast", x, to=int(real))
     if adapter.perm is not None:
         x = build.transpose(editor, x, permutations.inverse(adapter.perm))
+    if adapter.frame != frames.RGB:
+        x = frames.write(editor, adapter.frame, x, adapter.channel_axis)
     for op, numbers in (("Sub", adapter.mean), ("Div", adapter.std)):
         if numbers:
             x = editor.op(

@@ -9,6 +9,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfit.analysis import cost
+from onnxfit.changes.request import OpenShape
 from onnxfit.cleanup.folding import FoldConstants, FoldShapes
 from onnxfit.errors import ModelError, UsageError, unknown_name
 from onnxfit.graph import nodes, values
@@ -29,7 +30,7 @@ from onnxfit.targets.target import Target
 _OTHERWISE = "replace it in the source model, or leave it to the CPU"
 
 
-def as_loaded(source: ModelSource, shapes: Mapping[str, tuple[int, ...]], target: Target) -> ir.Model:
+def as_loaded(source: ModelSource, shapes: Mapping[str, OpenShape], target: Target) -> ir.Model:
     """The model as a runtime has it when it partitions: constants folded, and listed weights still inputs."""
     model = preparation.prepare(source, preparation.Signature(shapes, keep_initializer_inputs=None))
     driver = Driver(preparation.context_for(model, target))

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxfit.changes.request import OpenShape
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import load, nodes, normalize, save, values
 from onnxfit.graph.load import ModelSource
 from onnxfit.ops import families
+from onnxfit.pipeline import cutting
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.evaluate import evaluate
@@ -34,7 +36,7 @@ class Signature:
     `keep_initializer_inputs` None does as a runtime does: it keeps them from IR version 4 on.
     """
 
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    shapes: Mapping[str, OpenShape] = field(default_factory=dict)
     outputs: Sequence[str] = ()
     keep_initializer_inputs: bool | None = False
 
@@ -59,12 +61,9 @@ def prepare(source: ModelSource, signature: Signature, notes: list[str] | None =
     if model.ir_version < _IR_WITH_CONSTANTS:
         model.ir_version = _IR_WITH_CONSTANTS
         notes.append("The IR version went from 3 to 4, the first in which a weight need not be an input.")
-    _pin(editor, signature.shapes)
-    infer.infer_model(model)
-    if signature.shapes:
-        _check_pins(model)
+    pin(editor, signature.shapes)
     if signature.outputs:
-        _cut(editor, signature.outputs)
+        cutting.end_at(editor, signature.outputs)
     return model
 
 
@@ -85,21 +84,41 @@ def _freeze_listed_weights(editor: Editor) -> int:
     return len(listed)
 
 
-def _pin(editor: Editor, shapes: Mapping[str, tuple[int, ...]]) -> None:
+def pin(editor: Editor, shapes: Mapping[str, OpenShape]) -> None:
+    """Gives dynamic axes of the inputs a length or a name, and infers the model's shapes."""
     inputs = {values.name(value): value for value in nodes.fed_inputs(editor.model.graph)}
     for name, shape in shapes.items():
         if name != UNNAMED and name not in inputs:
             raise unknown_name("input", name, inputs)
         value = inputs[name] if name != UNNAMED else _only_dynamic([v for n, v in inputs.items() if n not in shapes])
-        spelled = ",".join(map(str, shape))
-        if value.shape is not None and len(value.shape) != len(shape):
+        declared = [None] * len(shape) if value.shape is None else list(value.shape)
+        if len(declared) != len(shape):
+            spelled = ",".join("?" if length is None else str(length) for length in shape)
             raise UsageError(
                 f"input '{value.name}' has shape {value.shape}, which {spelled} does not fit: the ranks differ"
             )
-        for axis, (declared, wanted) in enumerate(zip(value.shape or (), shape)):
-            if isinstance(declared, int) and declared >= 0 and declared != wanted:
-                raise UsageError(f"input '{value.name}' has the fixed length {declared} on axis {axis}, not {wanted}")
-        editor.declare(value, value.type, ir.Shape(shape))
+        for axis, (stated, wanted) in enumerate(zip(declared, shape)):
+            if isinstance(stated, int) and stated >= 0 and wanted not in (stated, None):
+                raise UsageError(
+                    f"input '{value.name}' has the fixed length {stated} on axis {axis}, not {wanted}; "
+                    f"{'--resize-input' if axis else '--batch'} changes a fixed one"
+                )
+        lengths = [stated if wanted is None else wanted for stated, wanted in zip(declared, shape)]
+        editor.declare(value, value.type, ir.Shape(lengths))
+    infer.infer_model(editor.model)
+    if shapes:
+        _check_pins(editor.model)
+
+
+def shapes_for_names(model: ir.Model, lengths: Mapping[str, int]) -> dict[str, OpenShape]:
+    """The shapes that pin the dynamic lengths with these names, in every input that has one."""
+    stated = {values.name(value): value.shape for value in nodes.fed_inputs(model.graph) if value.shape is not None}
+    names = {name: [None if isinstance(dim, int) else dim.value for dim in shape] for name, shape in stated.items()}
+    known = dict.fromkeys(name for axes in names.values() for name in axes if name)
+    for name in lengths:
+        if name not in known:
+            raise unknown_name("dynamic length", name, known)
+    return {name: tuple(lengths.get(axis) if axis else None for axis in axes) for name, axes in names.items()}
 
 
 def _only_dynamic(inputs: list[ir.Value]) -> ir.Value:
@@ -120,24 +139,3 @@ def _check_pins(model: ir.Model) -> None:
         raise UsageError(
             f"the model cannot run on these input shapes: {node.op_type} '{nodes.label(node)}' gets {shapes}"
         )
-
-
-def _cut(editor: Editor, names: Sequence[str]) -> None:
-    """Any value of the main graph can become an output. Inputs that are then unread go too."""
-    graph = editor.model.graph
-    available = {values.name(value): value for node in graph for value in nodes.results(node)}
-    available.update({values.name(value): value for value in graph.outputs})
-    chosen = []
-    for name in dict.fromkeys(names):
-        if (value := available.get(name)) is None:
-            raise unknown_name("output", name, available)
-        if not value.is_graph_output():
-            if value.type is None or ((known := values.dims(value)) is None and value.shape is None):
-                raise UsageError(f"'{name}' cannot be an output: its type or rank is not known")
-            if known is not None:
-                editor.declare(value, value.type, ir.Shape([dim if isinstance(dim, int) else None for dim in known]))
-        chosen.append(value)
-    editor.set_outputs(graph, chosen)
-    editor.remove_unread()
-    editor.set_inputs(graph, [value for value in graph.inputs if values.use_count(value) or value.is_initializer()])
-    editor.finish()

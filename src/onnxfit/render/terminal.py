@@ -97,6 +97,8 @@ def _show(report: facts.Report, screen: _Screen) -> None:
 @_show.register
 def _optimized(report: facts.OptimizeReport, screen: _Screen) -> None:
     screen.table(("", ">Before", ">After"), text.before_and_after(report))
+    for change in report.changes:
+        screen.line(f"Changed the {change.name}: {change.summary}.")
     rows = ((p.name, p.applied, len(p.declined) or "", p.exactness) for p in report.passes if p.applied)
     screen.table(("Pass", ">Rewrites", ">Declined", "Class"), rows, limit=None)
     screen.transposes(report.transposes)

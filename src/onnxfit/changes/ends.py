@@ -1,0 +1,135 @@
+"""Changes the element types of inputs and outputs, and turns float images into frames for a screen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.changes.precision import integers
+from onnxfit.changes.request import Ends
+from onnxfit.errors import UnmetError, UsageError
+from onnxfit.graph import nodes, values
+from onnxfit.graph.tensors import Array
+from onnxfit.layout import detection
+from onnxfit.ops import families
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+
+_UINT8, _INT32, _INT64 = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.INT64
+_WHITE = 255
+_COLOURS = 3
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Of one input or output. `span` is set for an image that becomes bytes, and `alpha_axis` if it gains a channel."""
+
+    name: str
+    is_output: bool
+    old: ir.DataType
+    new: ir.DataType
+    span: tuple[float, float] | None = None
+    alpha_axis: int | None = None
+
+    def of_output(self, old: Array) -> Array:
+        """What the new output has to be."""
+        if self.span is not None:
+            old = np.rint(np.interp(np.nan_to_num(old), self.span, (0, _WHITE)))
+        if self.alpha_axis is not None:
+            old = np.insert(old, _COLOURS, _WHITE, self.alpha_axis)
+        return old.astype(self.new.numpy())
+
+    def __str__(self) -> str:
+        scale = "" if self.span is None else f" ({self.span[0]:g} to {self.span[1]:g} as 0 to {_WHITE})"
+        alpha = "" if self.alpha_axis is None else ", with an opaque alpha channel"
+        return f"{'output' if self.is_output else 'input'} '{self.name}' is {self.new.numpy().name}{scale}{alpha}"
+
+
+def plan(model: ir.Model, request: Ends) -> list[Conversion]:
+    graph = model.graph
+    found = []
+    for value in nodes.fed_inputs(graph):
+        old = values.dtype(value)
+        if old is not None and (new := _plain(old, request.input_types)) is not None:
+            found.append(Conversion(values.name(value), False, old, new))
+    ranges = integers.ranges(graph)
+    as_bytes = _UINT8 in request.output_types or request.output_alpha
+    for value in dict.fromkeys(graph.outputs):
+        if (old := values.dtype(value)) is None:
+            continue
+        name = values.name(value)
+        if as_bytes and old in families.FLOATS and values.rank(value) in detection.IMAGE_RANKS:
+            axis = _colour_axis(value) if request.output_alpha else None
+            found.append(Conversion(name, True, old, _UINT8, request.output_range, axis))
+        elif request.output_alpha and old is _UINT8 and 4 not in values.nominal_shape(value)[1:]:
+            found.append(Conversion(name, True, old, _UINT8, None, _colour_axis(value)))
+        elif (new := _UINT8 if as_bytes and old in (_INT32, _INT64) else _plain(old, request.output_types)) is not None:
+            if new.is_integer() and not ranges.get(value, integers.Range.of_type(old)).within(
+                integers.Range.of_type(new)
+            ):
+                raise UnmetError(f"output '{name}' cannot be proven to fit {new.numpy().name}")
+            found.append(Conversion(name, True, old, new))
+    if as_bytes and not any(c.new is _UINT8 for c in found) and _UINT8 not in map(values.dtype, graph.outputs):
+        raise UsageError("the model has no output that can be uint8: an image of rank 3, 4 or 5, or labels")
+    return found
+
+
+def _plain(old: ir.DataType, wanted: frozenset[ir.DataType]) -> ir.DataType | None:
+    fitting = wanted & (families.FLOATS if old in families.FLOATS else {_INT32} if old is _INT64 else set())
+    return next(iter(fitting - {old}), None)
+
+
+def _colour_axis(value: ir.Value) -> int:
+    known = values.nominal_shape(value)
+    first = 0 if len(known) == 3 else 1
+    axes = [axis for axis in (first, len(known) - 1) if known[axis] == _COLOURS]
+    if not axes:
+        raise UsageError(f"output '{value.name}' has shape {value.shape}, and rgba needs 3 channels, first or last")
+    return axes[-1] if detection.detect(value, is_input=False).layout == detection.NHWC else axes[0]
+
+
+def apply(editor: Editor, conversions: list[Conversion]) -> None:
+    graph = editor.model.graph
+    for conversion in conversions:
+        value = next(v for v in (graph.outputs if conversion.is_output else graph.inputs) if v.name == conversion.name)
+        if value.is_graph_input() and value.is_graph_output():
+            raise UsageError(f"'{value.name}' is an output as well as an input, so one cannot change without the other")
+        (_convert_output if conversion.is_output else _convert_input)(editor, value, conversion)
+    editor.finish()
+    editor.restart()
+
+
+def _convert_input(editor: Editor, value: ir.Value, conversion: Conversion) -> None:
+    """A Cast to the new type that the model makes anyway is left with nothing to do."""
+    uses = value.uses()
+    editor.declare(value, ir.TensorType(conversion.new), value.shape)
+    old = editor.after(value, editor.model.graph).op("Cast", value, to=int(conversion.old))
+    for reader, index in uses:
+        if nodes.op(reader) != "Cast" or values.dtype(reader.outputs[0]) is not conversion.new:
+            editor.set_input(reader, index, old)
+
+
+def _convert_output(editor: Editor, value: ir.Value, conversion: Conversion) -> None:
+    editor.at_end(editor.model.graph)
+    x = value
+    shape = value.shape
+    if (cast := nodes.source(value, "Cast")) is not None and values.dtype(cast.inputs[0]) is conversion.new:
+        x = nodes.required(cast) if conversion.new in families.FLOATS else value
+    if conversion.span is not None or conversion.alpha_axis is not None:
+        x = x if conversion.old is ir.DataType.FLOAT else editor.op("Cast", x, to=int(ir.DataType.FLOAT))
+    if conversion.span is not None:
+        low, high = conversion.span
+        factor = _WHITE / (high - low)
+        scaled = editor.op("Mul", x, editor.constant_like(x, factor))
+        # The Cast rounds down, and unlike Round every runtime has it.
+        x = build.clip(editor, editor.op("Add", scaled, editor.constant_like(x, 0.5 - low * factor)), 0, _WHITE)
+    if (axis := conversion.alpha_axis) is not None:
+        widths = [(0, int(other == axis)) for other in range(len(values.nominal_shape(value)))]
+        x = build.pad(editor, x, widths, editor.constant_like(x, _WHITE))
+        shape = shape and ir.Shape([_COLOURS + 1 if other == axis else dim for other, dim in enumerate(shape)])
+    result = editor.op("Cast", x, to=int(conversion.new))
+    editor.succeed(value, result)
+    editor.declare(result, ir.TensorType(conversion.new), shape)
+    editor.release(value)

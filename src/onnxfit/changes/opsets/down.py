@@ -1,0 +1,196 @@
+"""Gives a node its spelling in an older opset. onnx's converter has few answers in this direction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.changes import schemas
+from onnxfit.changes.refusals import RefusedError
+from onnxfit.graph import dims as symbolic
+from onnxfit.graph import nodes, normalize, values
+from onnxfit.ops import families, parameters
+from onnxfit.rewrite.editor import Editor
+
+
+class _Moved(NamedTuple):
+    """An attribute that became an input."""
+
+    since: int
+    attribute: str
+    position: int
+
+
+class _NewValues(NamedTuple):
+    """Values that an attribute can have only from some opset on."""
+
+    since: int
+    attribute: str
+    values: tuple[object, ...]
+
+
+_MOVED = {
+    **dict.fromkeys(families.REDUCE, _Moved(18, "axes", 1)),
+    **dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), _Moved(13, "axes", 1)),
+    "Split": _Moved(13, "split", 1),
+    "DFT": _Moved(20, "axis", 2),
+}
+_NEW_VALUES = {
+    "Pad": _NewValues(19, "mode", ("wrap",)),
+    "Resize": _NewValues(19, "coordinate_transformation_mode", ("half_pixel_symmetric",)),
+    **dict.fromkeys(("ScatterND", "ScatterElements"), _NewValues(18, "reduction", ("max", "min"))),
+}
+_ALLOWZERO_OPSET = 14
+
+
+def respell(editor: Editor, node: ir.Node) -> None:
+    """In place. What is left that does not fit is for `schemas.misfit` to name."""
+    version = editor.opset
+    new = _NEW_VALUES.get(node.op_type)
+    if new is not None and version < new.since and (value := nodes.attribute(node, new.attribute)) in new.values:
+        raise RefusedError(node, f"has {new.attribute}={value}, which came with opset {new.since}")
+    if (own := _OWN.get(node.op_type)) is not None:
+        own(editor, node)
+    if (moved := _MOVED.get(node.op_type)) is not None and schemas.crosses(node, version, moved.since):
+        _to_attribute(editor, node, moved)
+    present = normalize.schema(node.op_type, nodes.opset(node))
+    older = schemas.schema_at(node, version)
+    for name in list(node.attributes) if present is not None and older is not None else ():
+        assert present is not None and older is not None
+        if name not in older.attributes and nodes.attribute(node, name) == schemas.default(present, name):
+            del node.attributes[name]
+    while node.inputs and node.inputs[-1] is None:
+        node.resize_inputs(len(node.inputs) - 1)
+    node.version = version
+
+
+def differs_when_empty(node: ir.Node, version: int) -> bool:
+    """Without `allowzero`, a length of 0 in a Reshape's target copies the input's length on that axis."""
+    if nodes.op(node) != "Reshape" or version >= _ALLOWZERO_OPSET or not nodes.attribute(node, "allowzero"):
+        return False
+    before = values.dims(node.inputs[0])
+    target = values.contents(node.inputs[1])
+    if before is None or target is None:
+        return not values.is_constant(node.inputs[1])
+    return not all(symbolic.never_zero(d) or before[axis : axis + 1] == (d,) for axis, d in enumerate(target.flat))
+
+
+def _set(node: ir.Node, name: str, value: Any) -> None:
+    node.attributes.pop(name, None)
+    if value is not None:
+        node.attributes.add(ir.convenience.convert_attribute(name, value))
+
+
+def _to_attribute(editor: Editor, node: ir.Node, moved: _Moved) -> None:
+    if (operand := nodes.operand(node, moved.position)) is None:
+        return
+    if (numbers := values.integers(operand)) is None:
+        raise RefusedError(node, f"computes its {moved.attribute} at run time, which needs opset {moved.since}")
+    editor.set_input(node, moved.position, None)
+    _set(node, moved.attribute, numbers[0] if node.op_type == "DFT" else numbers or None)
+
+
+def _reduce(editor: Editor, node: ir.Node) -> None:
+    if schemas.crosses(node, editor.opset, _MOVED[node.op_type].since) and parameters.listed(node, "axes", 1):
+        _set(node, "noop_with_empty_axes", None)
+
+
+def _reshape(editor: Editor, node: ir.Node) -> None:
+    target = values.integers(node.inputs[1])
+    if editor.opset < _ALLOWZERO_OPSET and (target is None or 0 not in target):
+        _set(node, "allowzero", None)
+
+
+def _softmax(editor: Editor, node: ir.Node) -> None:
+    """`lowering` has made its axis the last long one."""
+    if schemas.crosses(node, editor.opset, 13):
+        _set(node, "axis", nodes.attribute(node, "axis", -1))
+
+
+def _resize(editor: Editor, node: ir.Node) -> None:
+    for position in (1, 2) if editor.opset < 13 else ():
+        if nodes.operand(node, position) is None:
+            editor.set_input(node, position, editor.constant([], np.float32))
+
+
+def _cast(editor: Editor, node: ir.Node) -> None:
+    """These attributes matter only for types that came with them."""
+    for name, since in (("saturate", 19), ("round_mode", 24)):
+        if editor.opset < since:
+            _set(node, name, None)
+
+
+def _quantization(editor: Editor, node: ir.Node) -> None:
+    _cast(editor, node)
+    is_per_tensor = values.static_shape(node.inputs[1]) in ((), (1,)) and not nodes.attribute(node, "block_size")
+    if editor.opset < 13:
+        if not is_per_tensor:
+            raise RefusedError(node, "has a scale for each channel, which needs opset 13")
+        _set(node, "axis", None)
+    result = values.dtype(node.outputs[0])
+    if node.op_type == "DequantizeLinear":
+        if editor.opset < 23 and result is values.dtype(node.inputs[1]):
+            _set(node, "output_dtype", None)
+    elif editor.opset < 21 and nodes.attribute(node, "output_dtype"):
+        shape = values.static_shape(node.inputs[1])
+        if nodes.operand(node, 2) is None and shape is not None:
+            editor.set_input(node, 2, editor.constant_like(node.outputs[0], np.zeros(shape)))
+        if nodes.operand(node, 2) is not None:
+            _set(node, "output_dtype", None)
+
+
+def _pool(editor: Editor, node: ir.Node) -> None:
+    if set(nodes.attribute(node, "dilations", ())) == {1}:
+        _set(node, "dilations", None)
+
+
+def _grid_sample(editor: Editor, node: ir.Node) -> None:
+    if schemas.crosses(node, editor.opset, 20):
+        if values.rank(node.inputs[0]) != 4:
+            raise RefusedError(node, "samples what may not be an image of rank 4, which needs opset 20")
+        mode = nodes.attribute(node, "mode", "linear")
+        _set(node, "mode", {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode))
+
+
+def _roi_align(editor: Editor, node: ir.Node) -> None:
+    if schemas.crosses(node, editor.opset, 16):
+        if nodes.attribute(node, "coordinate_transformation_mode") != "output_half_pixel":
+            raise RefusedError(node, "shifts its regions by half a pixel, which needs opset 16")
+        _set(node, "coordinate_transformation_mode", None)
+
+
+def _fourier(editor: Editor, node: ir.Node) -> None:
+    if schemas.crosses(node, editor.opset, 20) and nodes.operand(node, 2) is None:
+        _set(node, "axis", -2)
+
+
+def _dropout(editor: Editor, node: ir.Node) -> None:
+    if schemas.crosses(node, editor.opset, 12) and not families.is_random(node):
+        _set(node, "seed", None)
+        for position in range(1, len(node.inputs)):
+            editor.set_input(node, position, None)
+
+
+def _split(editor: Editor, node: ir.Node) -> None:
+    """`lowering` has given sizes to one that may be uneven."""
+    if editor.opset < 18:
+        _set(node, "num_outputs", None)
+
+
+_OWN: dict[str, Callable[[Editor, ir.Node], None]] = {
+    **dict.fromkeys(families.REDUCE, _reduce),
+    **dict.fromkeys(families.SOFTMAX, _softmax),
+    **dict.fromkeys(families.POOL, _pool),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantization),
+    **dict.fromkeys(("Cast", "CastLike"), _cast),
+    "DFT": _fourier,
+    "Dropout": _dropout,
+    "GridSample": _grid_sample,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "RoiAlign": _roi_align,
+    "Split": _split,
+}

@@ -1,0 +1,181 @@
+"""From float32 to float16, as far as the outputs bear it."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.changes import schemas
+from onnxfit.changes.precision import casts, hazards, running
+from onnxfit.changes.precision.casts import Form, Types
+from onnxfit.changes.precision.hazards import Hazard, Masks
+from onnxfit.changes.precision.running import Loss
+from onnxfit.changes.refusals import RefusedError, named, some
+from onnxfit.errors import UnmetError
+from onnxfit.graph import nodes, normalize, tensors, values
+from onnxfit.graph.tensors import Array
+from onnxfit.ops import families
+from onnxfit.rewrite.editor import Editor
+from onnxfit.runtime.base import Feeds, RunError
+
+_TYPES = Types(ir.DataType.FLOAT, ir.DataType.FLOAT16)
+# Three of these can be added up, and none lets anything through a Softmax.
+_MASK_FILL = 2.0**14
+_MOST_SEARCHES = 4
+_LAYERS = families.CONVOLUTION | {"Attention", "ConvTranspose", "Einsum", "Gemm", "MatMul", "LSTM", "GRU", "RNN"}
+# Their results are not meant to be rounded, or their type is not their input's.
+_NEVER = families.QDQ | families.RANDOM | {"BitCast", "CastLike", "Constant", "DynamicQuantizeLinear", "EyeLike"}
+# ONNX Runtime's own ops that take float16 wherever they take float32.
+_EXTENSIONS = frozenset(
+    [
+        "Attention",
+        "BiasGelu",
+        "FastGelu",
+        "FusedMatMul",
+        "Gelu",
+        "GroupQueryAttention",
+        "MultiHeadAttention",
+        "QuickGelu",
+        "RotaryEmbedding",
+        "SimplifiedLayerNormalization",
+        "SkipLayerNormalization",
+        "SkipSimplifiedLayerNormalization",
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Halved:
+    """`kept` counts the nodes that stay in float32, by the reason."""
+
+    loss: Loss
+    narrowed: int
+    kept: Mapping[Hazard, int]
+    masks: Masks
+
+
+def halve(editor: Editor, trials: Sequence[Feeds], max_error: float) -> Halved:
+    """Tries plans on copies until one keeps the error on the trials within the bound, and then applies it."""
+    model = editor.model
+    for node in nodes.walk(model.graph):
+        if nodes.op(node) in families.QUANTIZE:
+            raise RefusedError(
+                node, "quantizes an activation, and a Cast beside it would keep a runtime from fusing it"
+            )
+    try:
+        search = _Search(model, trials)
+        masks, pinned, loss = search.within(max_error)
+    except RunError as error:
+        raise UnmetError(f"the model has to be run to find what can be float16, and it fails: {error}") from error
+    chosen = _choose(model.graph, pinned)
+    _apply(editor, chosen)
+    return Halved(loss, len(chosen), Counter(pinned.values()), masks)
+
+
+class _Search:
+    def __init__(self, model: ir.Model, trials: Sequence[Feeds]) -> None:
+        self._model = model
+        self._trials = trials
+        self._expected = running.run(model, trials)
+        self._magnitudes = running.largest_magnitudes(model, trials)
+
+    def within(self, bound: float) -> tuple[Masks, dict[ir.Node, Hazard], Loss]:
+        graph = self._model.graph
+        masks = Masks.CLAMPED
+        pinned = hazards.find(graph, self._magnitudes, masks)
+        loss = self._loss(_choose(graph, pinned))
+        if loss.error > bound and (safer := hazards.find(graph, self._magnitudes, Masks.KEPT)) != pinned:
+            masks = Masks.KEPT
+            pinned = safer
+            loss = self._loss(_choose(graph, pinned))
+        first_loss = loss
+        culprits: list[ir.Node] = []
+        while loss.error > bound:
+            if len(culprits) == _MOST_SEARCHES:
+                raise _too_lossy(first_loss, bound, culprits)
+            culprits.append(self._culprit(_choose(graph, pinned), bound))
+            neighbours = (reader for value in culprits[-1].outputs for reader in value.consumers())
+            pinned |= dict.fromkeys([culprits[-1], *(n for n in neighbours if n not in pinned)], Hazard.SENSITIVE)
+            loss = self._loss(_choose(graph, pinned))
+        return masks, pinned, loss
+
+    def _culprit(self, chosen: Mapping[ir.Node, Form], bound: float) -> ir.Node:
+        """The first node that takes the error past the bound, when the nodes go to float16 in order."""
+
+        def is_past(last: int) -> bool:
+            return self._loss(dict(itertools.islice(chosen.items(), last + 1))).error > bound
+
+        if not chosen:
+            raise UnmetError("the model gives other outputs on every run, so the error of float16 cannot be measured")
+        return list(chosen)[bisect.bisect_left(range(len(chosen) - 1), True, key=is_past)]
+
+    def _loss(self, chosen: Mapping[ir.Node, Form]) -> Loss:
+        editor = running.copy_of(self._model)
+        twins = dict(zip(nodes.walk(self._model.graph), nodes.walk(editor.model.graph), strict=True))
+        _apply(editor, {twins[node]: form for node, form in chosen.items()})
+        return running.loss(editor.model, self._trials, self._expected)
+
+
+def _too_lossy(loss: Loss, bound: float, culprits: list[ir.Node]) -> UnmetError:
+    change = f"by {loss.error:.2%}" if np.isfinite(loss.error) else "in shape, or to NaN or infinity"
+    return UnmetError(
+        f"float16 changes output '{loss.output}' {change}, past the bound of {bound:.2%}, and it does not help to keep "
+        f"{some(list(map(named, culprits)))} in float32. Pass real inputs with --data, or allow more with --max-error"
+    )
+
+
+def _choose(graph: ir.Graph, pinned: Mapping[ir.Node, Hazard]) -> dict[ir.Node, Form]:
+    forms = {node: form for node in nodes.walk(graph) if node not in pinned and (form := _form(node)) is not None}
+    return casts.choose(graph, _TYPES, forms)
+
+
+def _form(node: ir.Node) -> Form | None:
+    op = nodes.op(node)
+    if (
+        op in _NEVER
+        or nodes.bodies(node)
+        or any(values.dtype(v) is None for v in (*nodes.present(node), *nodes.results(node)))
+    ):
+        return None
+    if node.version and (schema := normalize.schema(node.op_type, node.version)) is not None:
+        ports = [
+            p for p in schemas.ports(node, schema) if p.takes(_TYPES.narrow) and values.dtype(p.value) is _TYPES.wide
+        ]
+        inputs = [port.position for port in ports if not port.is_output]
+        outputs = [port.position for port in ports if port.is_output]
+    elif node.op_type in _EXTENSIONS and node.domain in ("", "com.microsoft"):
+        inputs = [index for index, value in enumerate(node.inputs) if values.dtype(value) is _TYPES.wide]
+        statistics = (1, 2) if node.op_type.endswith("LayerNormalization") else ()
+        outputs = [
+            i for i, value in enumerate(node.outputs) if values.dtype(value) is _TYPES.wide and i not in statistics
+        ]
+    else:
+        return None
+    if op in casts.INDIFFERENT:
+        inputs = []
+    elif op == "Resize":  # the others are coordinates
+        inputs = [index for index in inputs if index == 0]
+    if not inputs and not outputs:
+        return None
+    weights = (nodes.required(node, index) for index in inputs if values.is_constant(node.inputs[index]))
+    is_heavy = op in _LAYERS or any(values.nominal_bytes(weight) > tensors.SMALL_BYTES for weight in weights)
+    return Form(inputs, outputs, None if is_heavy else 1)
+
+
+def _apply(editor: Editor, chosen: Mapping[ir.Node, Form]) -> None:
+    casts.apply(editor, _TYPES, chosen, _in_range)
+    editor.finish()
+    editor.restart()
+
+
+def _in_range(constant: Array) -> Array:
+    """Only mask fills and the bounds of a Clip are out of range here."""
+    is_bound = constant.max(initial=0) > hazards.LARGEST
+    limit = hazards.LARGEST if is_bound else _MASK_FILL
+    return np.where(np.abs(constant) > hazards.LARGEST, np.sign(constant) * limit, constant)

@@ -1,0 +1,104 @@
+"""Runs a model to see the ranges of its tensors, and what float16 does to its outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxfit import limits
+from onnxfit.changes.precision import widening
+from onnxfit.graph import load, nodes, values
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+from onnxfit.runtime.base import Allowance, Feeds, Outputs, RunError
+from onnxfit.runtime.isolated import IsolatedSession
+from onnxfit.runtime.staging import runnable
+from onnxfit.shapes import infer
+
+
+class Loss(NamedTuple):
+    """The error of the output that has the largest."""
+
+    error: float
+    output: str
+
+
+def copy_of(model: ir.Model) -> Editor:
+    copy = load.load(model)
+    infer.infer_model(copy)
+    return Editor(copy)
+
+
+def run(model: ir.Model, trials: Sequence[Feeds]) -> list[Outputs]:
+    with runnable(model) as staged, IsolatedSession(staged) as session:
+        return [session.run(feeds, Allowance(limits.GIVEN_DATA_SECONDS)) for feeds in trials]
+
+
+def knows_opset(version: int) -> bool:
+    """The onnx package may be newer than the runtime."""
+    text = f'<ir_version: 7, opset_import: ["": {version}]> g(float[1] x) => (float[1] y) {{ y = Identity(x) }}'
+    with IsolatedSession(onnx.parser.parse_model(text).SerializeToString()) as session:
+        try:
+            session.load()
+        except RunError:
+            return False
+    return True
+
+
+def largest_magnitudes(model: ir.Model, trials: Sequence[Feeds]) -> dict[str, float]:
+    """Of each float32 tensor of the main graph, by name."""
+    editor = copy_of(model)
+    graph = editor.model.graph
+    every = (*nodes.fed_inputs(graph), *(value for node in graph for value in nodes.results(node)))
+    probes = {}
+    for value in [value for value in every if values.dtype(value) is ir.DataType.FLOAT]:
+        editor.after(value, graph)
+        flat = editor.op("Reshape", editor.op("Abs", value), editor.integers([-1]))
+        never_empty = flat if 0 not in (values.static_shape(value) or (0,)) else build.pad(editor, flat, [(0, 1)])
+        probes[values.name(value)] = editor.op("ReduceMax", never_empty, keepdims=0)
+    editor.set_outputs(graph, [*graph.outputs, *probes.values()])
+    editor.finish()
+    results = run(editor.model, trials)
+    return {name: float(np.max([result[values.name(probe)] for result in results])) for name, probe in probes.items()}
+
+
+def loss(half_model: ir.Model, trials: Sequence[Feeds], expected: Sequence[Outputs]) -> Loss:
+    """As on a device that stores every float16 tensor.
+
+    ONNX Runtime's CPU provider computes most such ops in float32 and skips the roundings between them, which hides
+    overflow. So a float32 copy is run, with each of those tensors rounded.
+    """
+    editor = copy_of(half_model)
+    for value in widening.widen(editor):
+        assert value.graph is not None
+        uses = value.uses()
+        stored = editor.after(value, value.graph).op("Cast", value, to=int(ir.DataType.FLOAT16))
+        rounded = editor.op("Cast", stored, to=int(ir.DataType.FLOAT))
+        for reader, index in uses:
+            editor.set_input(reader, index, rounded)
+    editor.finish()
+    results = run(editor.model, trials)
+    return max(Loss(error(want[name], got[name]), name) for want, got in zip(expected, results) for name in want)
+
+
+def error(want: Any, got: Any) -> float:
+    """The root mean square of the difference, over that of the original. For labels, the share that changed."""
+    if isinstance(want, dict):
+        return error(np.array(list(want.values())), np.array(list(got.values())))
+    if isinstance(want, list):
+        return max(map(error, want, got), default=0.0) if len(want) == len(got) else math.inf
+    if not isinstance(want, np.ndarray) or not isinstance(got, np.ndarray):
+        return 0.0 if want is got else math.inf
+    if want.shape != got.shape:
+        return math.inf
+    if want.dtype.kind != "f" and want.dtype != np.uint8:
+        return float(np.mean(want != got)) if want.size else 0.0
+    finite = np.isfinite(want)
+    gap = float(np.linalg.norm(got[finite].astype(np.float64) - want[finite]))
+    size = float(np.linalg.norm(want[finite].astype(np.float64)))
+    return 0.0 if gap == 0 else gap / size if size and math.isfinite(gap) else math.inf

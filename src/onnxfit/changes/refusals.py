@@ -1,0 +1,25 @@
+"""How a change says that it cannot be right."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfit.errors import UnmetError
+from onnxfit.graph import nodes
+
+
+class RefusedError(UnmetError):
+    """Names the node at fault. `reason` continues a sentence that starts with the node."""
+
+    def __init__(self, node: ir.Node, reason: str) -> None:
+        super().__init__(f"{named(node)} {reason}")
+
+
+def named(node: ir.Node) -> str:
+    return f"{node.op_type} '{nodes.label(node)}'"
+
+
+def some(items: list[str], shown: int = 3) -> str:
+    """A list that stays short."""
+    rest = len(items) - shown
+    return ", ".join(items[:shown]) + (f" and {rest} more" if rest > 0 else "")

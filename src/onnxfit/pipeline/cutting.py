@@ -1,0 +1,103 @@
+"""Cuts a model at inner tensors, which become its inputs or outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnxfit.errors import UsageError, unknown_name
+from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dim
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.lengths import Lengths, Sources
+
+
+def end_at(editor: Editor, names: Sequence[str]) -> None:
+    """Any value of the main graph can become an output. Inputs that are then unread go."""
+    graph = editor.model.graph
+    chosen = _named("output", names, graph, graph.outputs)
+    for value in chosen:
+        if not value.is_graph_output() and (known := values.dims(value)) is not None:
+            editor.declare(value, value.type, ir.Shape([dim if isinstance(dim, int) else None for dim in known]))
+    editor.set_outputs(graph, chosen)
+    editor.remove_unread()
+    editor.set_inputs(graph, _needed(graph.inputs))
+    editor.finish()
+
+
+def start_at(editor: Editor, names: Sequence[str], notes: list[str]) -> None:
+    """The named tensors become the first inputs. Other inputs stay if something still reads them."""
+    graph = editor.model.graph
+    spelled = _names_of_lengths(graph)
+    named = _named("input", names, graph, nodes.fed_inputs(graph))
+    starts = [value if value.is_graph_input() else _fed_instead(editor, value, spelled) for value in named]
+    _measure_from(editor, starts)
+    editor.remove_unread()
+    if unread := [value for value in starts if not values.use_count(value)]:
+        raise UsageError(f"'{unread[0].name}' cannot be an input: no output depends on it, given the others")
+    kept = _needed(value for value in graph.inputs if value not in starts)
+    editor.set_inputs(graph, [*starts, *kept])
+    editor.finish()
+    editor.restart()
+    if needed := [f"'{value.name}'" for value in kept if not value.is_initializer()]:
+        notes.append(f"Some path goes around the new inputs, so the model still takes {', '.join(needed)}.")
+
+
+def _needed(inputs: Iterable[ir.Value]) -> list[ir.Value]:
+    return [value for value in inputs if values.use_count(value) or value.is_initializer()]
+
+
+def _named(kind: str, names: Sequence[str], graph: ir.Graph, present: Iterable[ir.Value]) -> list[ir.Value]:
+    available = {values.name(value): value for node in graph for value in nodes.results(node)}
+    available.update({values.name(value): value for value in present})
+    chosen = []
+    for name in dict.fromkeys(names):
+        if (value := available.get(name)) is None:
+            raise unknown_name(kind, name, available)
+        is_declared = value.is_graph_input() or value.is_graph_output()
+        if not is_declared and (value.type is None or (values.dims(value) is None and value.shape is None)):
+            raise UsageError(f"'{name}' cannot be an {kind}: its type or rank is not known")
+        chosen.append(value)
+    return chosen
+
+
+def _names_of_lengths(graph: ir.Graph) -> dict[Dim, str]:
+    pairs = (pair for value in graph.inputs for pair in zip(values.dims(value) or (), value.shape or ()))
+    return {dim: stated.value for dim, stated in pairs if isinstance(stated, ir.SymbolicDim) and stated.value}
+
+
+def _fed_instead(editor: Editor, value: ir.Value, spelled: dict[Dim, str]) -> ir.Value:
+    """Equal lengths get one name."""
+    if value.is_graph_output():
+        raise UsageError(f"'{value.name}' is an output, so nothing would be left to compute")
+    known = values.dims(value)
+    fed = editor.add_input(editor.model.graph, "input", value.type, known)
+    shape = value.shape
+    if known is not None:
+        shape = ir.Shape([d if isinstance(d, int) else spelled.setdefault(d, f"length_{len(spelled)}") for d in known])
+    editor.replace(value, fed)
+    name = value.name
+    editor.journal.assign(value, "name", editor.names.fresh("replaced"))
+    editor.journal.assign(fed, "name", name)
+    editor.declare(fed, value.type, shape)
+    return fed
+
+
+def _measure_from(editor: Editor, starts: list[ir.Value]) -> None:
+    """What is cut away may still be asked for its shape, which the new inputs can often give."""
+    graph = editor.model.graph
+    sources = Sources(starts, editor.opset)
+    follows = set(starts)
+    for node in list(graph):
+        if not follows.isdisjoint(nodes.reads(node)):
+            follows.update(node.outputs)
+    for node in list(graph):
+        elements = values.contents(node.outputs[0]) if node.outputs and node.outputs[0] not in follows else None
+        if elements is None or elements.ndim > 1 or values.dtype(node.outputs[0]) is not ir.DataType.INT64:
+            continue
+        if all(map(sources.give, elements.flat)) and not node.outputs[0].is_graph_output():
+            lengths = Lengths(editor.before(node), sources)
+            editor.replace(
+                node.outputs[0], lengths.vector(list(elements)) if elements.ndim else lengths.scalar(elements.item())
+            )

@@ -21,6 +21,9 @@ class Buffers:
         return value
 
     def size(self, value: ir.Value) -> int:
+        if isinstance(value.type, ir.SequenceType):  # as large as what it is joined to
+            joins = (reader for reader in value.consumers() if nodes.op(reader) == "ConcatFromSequence")
+            return sum(values.nominal_bytes(join.outputs[0]) for join in joins)
         return values.nominal_bytes(value)
 
     def scratch(self, unit: Unit) -> int:

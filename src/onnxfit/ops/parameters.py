@@ -147,16 +147,25 @@ def resize_operands(node: ir.Node) -> tuple[int, int | None]:
     return (2, 3) if nodes.op(node) == "Resize" and nodes.opset(node) >= 11 else (1, None)
 
 
+def resizes_by_size(node: ir.Node) -> bool:
+    _, sizes_at = resize_operands(node)
+    sizes = None if sizes_at is None else nodes.operand(node, sizes_at)
+    return sizes is not None and values.static_shape(sizes) != (0,)
+
+
+def has_simple_scales(node: ir.Node) -> bool:
+    """Only whole factors and powers of two give the same lengths when they are written as float32 scales."""
+    scales = resize_scales(node)
+    return scales is not None and all(s > 0 and (s.is_integer() or math.log2(s).is_integer()) for s in scales)
+
+
 def resize_scales(node: ir.Node) -> list[float] | None:
     """The factor on every axis, also where it is given as a size."""
-    scales_at, sizes_at = resize_operands(node)
+    scales_at, _ = resize_operands(node)
     before, after = values.dims(node.inputs[0]), values.dims(node.outputs[0])
     if before is None:
         return None
-    if sizes_at is not None and values.static_shape(nodes.operand(node, sizes_at) or None) not in (
-        None,
-        (0,),
-    ):
+    if resizes_by_size(node):
         if after is None or nodes.attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
             return None
         ratios = list(map(_ratio, after, before))

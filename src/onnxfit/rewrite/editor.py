@@ -115,7 +115,8 @@ class Editor:
     def copy(self, node: ir.Node, inputs: Iterable[ir.Value | None], **changed: Any) -> ir.Node:
         """The same op on other inputs. An attribute that is changed to None is left out."""
         attributes = {**node.attributes.data, **changed}
-        copy = self.node(nodes.op(node), inputs, attributes, max(1, len(nodes.results(node))))
+        last_present = max((index for index, value in enumerate(node.outputs) if value.name), default=0)
+        copy = self.node(nodes.op(node), inputs, attributes, last_present + 1)
         if node.name and not node.name.startswith(node.op_type + "_"):  # so that users can still find their layer
             copy.meta[_FIRST_NAME] = node.meta.get(_FIRST_NAME, node.name)
             copy.name = self.names.fresh(copy.meta[_FIRST_NAME])

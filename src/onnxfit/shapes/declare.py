@@ -57,7 +57,7 @@ def after_bands(graph: ir.Graph) -> set[ir.Value]:
     """
     found: set[ir.Value] = set()
     for node in nodes.walk(graph):
-        hides = node.metadata_props.get(tags.LOOP) == tags.BANDS or tags.VEIL in node.metadata_props
+        hides = tags.LOOP in node.metadata_props or tags.VEIL in node.metadata_props
         if hides or not found.isdisjoint(node.inputs):
             found.update(node.outputs)
     return found

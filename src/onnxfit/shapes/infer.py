@@ -13,7 +13,7 @@ from onnxfit.graph.dims import Axis, Dim, Dims
 from onnxfit.ops import maps
 from onnxfit.ops.index_map import IndexMap
 from onnxfit.ops.misfit import MisfitError
-from onnxfit.shapes import contents, element_types, fallback, nonempty, rules, wellformed
+from onnxfit.shapes import contents, element_types, fallback, nonempty, rules, sequences, wellformed
 from onnxfit.shapes.fallback import Fact
 from onnxfit.shapes.rules import Partial
 
@@ -149,6 +149,10 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
         return _from_index_map(node, described)
     if tags.VEIL in node.metadata_props:
         return [(nodes.required(node).type, values.dims(node.inputs[0]))]
+    if op == "ConcatFromSequence" and (band := sequences.last_appended(nodes.required(node))) is not None:
+        loop = nodes.required(node).producer()
+        assert loop is not None
+        return [(band.type, sequences.joined_dims(node, nominal_trips(loop)))]
     if op == "If":
         return _branches(node, loop_depth)
     if op == "Loop":

@@ -66,9 +66,15 @@ class OnnxRuntimeCpu(CostModel):
         return nodes.required(producer) if fused or producer.op_type in families.RESHAPING else value
 
     def size(self, value: ir.Value) -> int:
-        size, shape = values.nominal_bytes(value), values.nominal_shape(value)
-        blocked = size and _is_blocked_conv(self.owner(value).producer())
-        return size // shape[1] * -(-shape[1] // _CHANNEL_BLOCK) * _CHANNEL_BLOCK if blocked else size
+        is_blocked = _is_blocked_conv(self.owner(value).producer()) and not self._leaves_blocks(value)
+        return _blocked_bytes(value) if is_blocked else super().size(value)
+
+    def _leaves_blocks(self, value: ir.Value) -> bool:
+        while (reader := values.sole_reader(value)) is not None and self.owner(reader.outputs[0]) is value:
+            if nodes.op(reader) not in _KEEPS_BLOCKS:
+                return True
+            value = reader.outputs[0]
+        return value.is_graph_output() or any(nodes.op(other) not in _KEEPS_BLOCKS for other in value.consumers())
 
     def scratch(self, unit: Unit) -> int:
         node, op = unit.node, nodes.op(unit.node)
@@ -87,14 +93,19 @@ class OnnxRuntimeCpu(CostModel):
 
     def _reordering(self, conv: ir.Node) -> int:
         """Beside an op that does not take blocks, the input or the output is there in both layouts for a moment."""
-        x, y = nodes.required(conv), conv.outputs[0]
-        if (reader := values.sole_reader(y)) is not None and self.owner(reader.outputs[0]) is y:
-            y = reader.outputs[0]
+        x = nodes.required(conv)
+        y = conv.outputs[0]
         plain_in = values.nominal_shape(x)[1] >= _CHANNEL_BLOCK and nodes.source(x, *_KEEPS_BLOCKS) is None
-        plain_out = y.is_graph_output() or any(nodes.op(other) not in _KEEPS_BLOCKS for other in y.consumers())
         freed = self.size(x) if values.use_count(x) == 1 and x.producer() is not None else 0
         before = plain_in * (self.size(x) - (self.size(y) if freed else 0))
-        return max(0, min(before, self.size(x)), plain_out * (values.nominal_bytes(y) - freed))
+        if not self._leaves_blocks(y):
+            return max(0, before)
+        return max(before, _blocked_bytes(y) - min(freed, self.size(y)))
+
+
+def _blocked_bytes(value: ir.Value) -> int:
+    channels = values.nominal_shape(value)[1]
+    return values.nominal_bytes(value) // max(channels, 1) * -(-channels // _CHANNEL_BLOCK) * _CHANNEL_BLOCK
 
 
 def _peak_with_kept_buffers(run: Liveness) -> int:
@@ -138,8 +149,8 @@ def _unfolded(node: ir.Node, element_bytes: int) -> int:
     """A convolution that runs as a matrix product first copies each window to a column."""
     if nodes.op(node) not in ("Conv", "QLinearConv", "ConvTranspose"):
         return 0
-    if nodes.op(node) != "ConvTranspose" and windows.is_pointwise(node):
-        return 0
+    if nodes.op(node) != "ConvTranspose" and (windows.is_pointwise(node) or element_bytes > 1):
+        return 0  # a float one does so a few columns at a time
     image = nodes.required(node) if nodes.op(node) == "ConvTranspose" else node.outputs[0]
     window = math.prod(values.nominal_shape(windows.weight_of(node))[1:])
     return element_bytes * window * math.prod(values.nominal_shape(image)[2:])

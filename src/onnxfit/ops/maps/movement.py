@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -159,13 +158,18 @@ def _resize(node: ir.Node) -> IndexMap | None:
     if (x := input_dims(node)) is None:
         return None
     scales = parameters.resize_scales(node)
-    coordinates = nodes.attribute(node, "coordinate_transformation_mode", "half_pixel")
+    after = values.dims(node.outputs[0])
+    reaches: dict[Label, Reach | None] = dict.fromkeys(range(len(x)))
     is_plain = not nodes.attribute(node, "antialias") and not nodes.attribute(node, "exclude_outside")
-    # Only such factors give the same lengths when they are written as float32 scales.
-    is_simple = scales is not None and all(s.is_integer() or math.log2(s).is_integer() for s in scales if s > 0)
-    if scales is None or not is_simple or not is_plain or coordinates.startswith("tf_"):
-        return _with_reaches(len(x), dict.fromkeys(range(len(x))))
-    return _with_reaches(len(x), {axis: _resize_reach(node, factor, x[axis]) for axis, factor in enumerate(scales)})
+    if nodes.attribute(node, "coordinate_transformation_mode", "").startswith("tf_"):
+        return _with_reaches(len(x), reaches)
+    if scales is not None and is_plain and parameters.has_simple_scales(node):
+        reaches = {axis: _resize_reach(node, factor, x[axis]) for axis, factor in enumerate(scales)}
+    elif scales is not None:
+        reaches.update({axis: POINTWISE for axis, factor in enumerate(scales) if factor == 1})
+    elif after is not None and parameters.resizes_by_size(node):
+        reaches.update({axis: POINTWISE for axis, length in enumerate(x) if length == after[axis]})
+    return _with_reaches(len(x), reaches)
 
 
 def _resize_reach(node: ir.Node, factor: float, length: Dim) -> Reach | None:

@@ -11,7 +11,7 @@ from support.models import fit, ops, parse, run
 import onnxfit
 from onnxfit.graph import values
 from onnxfit.ops.reach import POINTWISE
-from onnxfit.splitting.locality import locality
+from onnxfit.splitting.locality import local_axes
 
 RNG = np.random.default_rng(0)
 SCALE, ZERO = np.float32(0.05), np.uint8(120)
@@ -100,8 +100,8 @@ def test_index_map_agrees_with_the_runtime(op, inputs, work, local, outputs, att
         assert values.dtype(value).numpy() == array.dtype
         assert values.static_shape(value) in (array.shape, None)
     assert onnxfit.inspect(model, run=False).report.summary.multiply_adds == work
-    found = {axis: locality(node, axis) for axis in range(wanted[0].ndim)}
-    pointwise = {axis: cut for axis, cut in found.items() if cut is not None and cut.reach == POINTWISE}
+    found = local_axes(node)
+    pointwise = {axis: cut for axis, cut in found.items() if cut.reach == POINTWISE}
     assert list(pointwise) == local
     for axis, cut in pointwise.items():
         last_row = [np.take(a, [-1], cut.inputs[i]) if i in cut.inputs else a for i, a in enumerate(inputs)]

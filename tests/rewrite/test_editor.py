@@ -27,7 +27,6 @@ BODIES = (
 
 # Before and after a run: loading, inference, saving, and the copies that are handed to others.
 OUTSIDE_A_RUN = ("graph/", "shapes/", "runtime/", "verifier/", "targets/export.py", "pipeline/placement.py")
-SPLITTING = ("splitting/placing.py", "splitting/enclosure.py", "splitting/loops.py")
 EDITOR = ("rewrite/editor.py", "rewrite/journal.py")
 FIELDS = {"name", "type", "shape", "dtype", "const_value", "op_type", "domain", "version", "doc_string"}
 TABLES = {"inputs", "outputs", "initializers", "attributes", "metadata_props", "opset_imports", "functions"}
@@ -64,7 +63,7 @@ def places(test, exempt):
 
 
 def test_only_the_editor_changes_a_graph():
-    assert places(edits_a_graph, exempt=EDITOR + SPLITTING + OUTSIDE_A_RUN) == []
+    assert places(edits_a_graph, exempt=EDITOR + OUTSIDE_A_RUN) == []
     assert places(edits_a_graph, exempt=OUTSIDE_A_RUN) != []
 
 

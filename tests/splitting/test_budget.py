@@ -59,9 +59,9 @@ def test_a_budget_out_of_reach_names_the_lowest_and_its_tensor():
     assert onnxfit.optimize(network(), memory_budget=lowest, verify=False).report.regions
 
 
-def test_a_dynamic_height_names_the_flag():
-    with pytest.raises(onnxfit.UsageError, match="--input-shape"):
-        onnxfit.optimize(network("1,3,H,W"), memory_budget="min")
+def test_unrolled_bands_need_a_fixed_size():
+    with pytest.raises(onnxfit.UnmetError, match="--input-shape"):
+        onnxfit.optimize(network("1,3,H,W"), memory_budget="1MiB", target="qnn")
 
 
 def test_a_global_pool_is_accumulated_band_by_band():
@@ -90,7 +90,7 @@ def test_a_target_without_loops_gets_bands_in_order_and_in_groups():
 def test_planned_splits_of_random_graphs_keep_their_outputs(seed):
     model, feeds = random_model(30_000 + seed, [*LOCAL, gate], 10, quantize=seed % 3 == 0, rows=(57, 16))
     result = onnxfit.optimize(
-        model, target=["generic", "qnn"][seed % 2], memory_budget="min", max_extra_work=50.0, verify=False
+        model, target=["generic", "qnn"][seed % 2], memory_budget="min", max_extra_work="5000%", verify=False
     )
     assert result.report.rolled_back == []
     assert_close(model, result.model, feeds)

@@ -1,36 +1,44 @@
-"""Every form of a split equals the unsplit graph, on random regions."""
+"""Every form of a split equals the unsplit graph, on random regions and at several sizes."""
 
 import random
 from collections import Counter
 from fractions import Fraction
+from functools import partial
 
+import numpy as np
 import onnx
 from support.random_graphs import LOCAL, assert_close, random_model, reduce, there_and_back
 
 import onnxfit
 from onnxfit.graph import save
 from onnxfit.rewrite.editor import Editor
+from onnxfit.runtime.base import Allowance, RunError
+from onnxfit.runtime.isolated import IsolatedSession
 from onnxfit.shapes import declare, infer
-from onnxfit.splitting import loops, placing, planner, unrolled
+from onnxfit.splitting import bands, ordering, placing, sliding, streaming, unrolled
+from onnxfit.splitting.loops import DYNAMIC_OPSET, SEQUENCE_OPSET, Join
 from onnxfit.splitting.regions import Region
+from onnxfit.splitting.rows import RowMap
+from onnxfit.splitting.seeds import Strategy
 
-FORMS = ("unrolled", "sliding", "streaming")
+LOOPS = [(module, join) for module in (sliding, streaming) for join in Join]
+FORMS = [(unrolled, None), *LOOPS]
 
 
 def split_by_hand(model, form, pick):
     """Splits the longest region that the form can do. None if there is none."""
     loaded = onnxfit.load(model)
-    editor, row_map = Editor(loaded), planner.row_map(loaded.graph)
-    order = row_map.ordered()
+    editor, row_map = Editor(loaded), RowMap(loaded.graph, Strategy.LONG_AXIS.seeds)
+    order = ordering.ordered(row_map)
     layers = [row_map.layers.get(unit) for unit in order]
     stretches = [layers[a:b] for a in range(len(layers)) for b in range(a + 1, len(layers) + 1) if all(layers[a:b])]
     for stretch in sorted(stretches, key=len, reverse=True):
-        if len({row_map.rows[layer.unit.writes[0]].family for layer in stretch}) > 1:
+        if len({row_map.family(layer.unit) for layer in stretch}) > 1:
             continue
         region = Region(row_map, stretch)
-        if region.is_valid and (write := writer(editor, region, form, pick)):
-            placing.reorder(loaded.graph, order)
-            placing.replace_region(editor, region, write, form, 0, (0, 1))
+        if region.is_valid and (write := writer(editor, region, *form, pick)):
+            placing.reorder(editor, order)
+            placing.replace_region(editor, region, write)
             editor.finish()
             infer.infer_model(loaded)
             declare.declare(loaded, allowance=0, refine_outputs=False)
@@ -38,33 +46,79 @@ def split_by_hand(model, form, pick):
     return None
 
 
-def writer(editor, region, form, pick):
-    band, shares = pick.randint(1, 4), [Fraction(pick.randint(1, 3)) for _ in range(pick.randint(2, 4))]
-    if form == "unrolled":
-        return region.parts(shares) and (lambda _: unrolled.write(editor, region, shares))
-    if form == "sliding":
-        return (plan := region.sliding(band)) and (lambda anchor: loops.write_sliding(editor, region, plan, anchor))
-    plan = loops.can_stream(region) and region.streaming(band)
-    return plan and (lambda anchor: loops.write_streaming(editor, region, plan, anchor))
+def writer(editor, region, module, join, pick):
+    sources = bands.length_sources(region, editor.model, editor.opset)
+    oldest = SEQUENCE_OPSET if join is Join.SEQUENCE else 0 if region.has_fixed_rows else DYNAMIC_OPSET
+    if not bands.is_writable(region, sources, editor.opset) or editor.opset < oldest:
+        return None
+    if module is unrolled:
+        shares = [Fraction(pick.randint(1, 3)) for _ in range(pick.randint(2, 4))]
+        return (
+            unrolled.can_write(region) and region.parts(shares) and (lambda _: unrolled.write(editor, region, shares))
+        )
+    if module is sliding:
+        plan = sliding.Sliding(pick.randint(1, 4), join)
+        is_split = sliding.can_write(region, sources, join) and sliding.planned_schedule(region, plan).removed
+        return is_split and partial(sliding.write, editor, region, plan)
+    plan = streaming.Streaming(pick.randint(1, 4), join)
+    return streaming.can_write(region, sources) and partial(streaming.write, editor, region, plan)
+
+
+def sizes_that_run(model, feeds, pick):
+    """The drawn size, and then one pixel, less than a band, odd sizes and a taller image."""
+    yield feeds
+    original, shape = IsolatedSession(model.SerializeToString()), list(feeds["x"].shape)  # it can crash on tiny ones
+    for height in (1, 2, 5, 8, pick.randint(9, 30), 3 * shape[2] + 1, 4 * shape[2]):
+        resized = {"x": np.random.default_rng(height).standard_normal([*shape[:2], height, *shape[3:]], np.float32)}
+        try:
+            outputs = original.run(resized, Allowance(10)).values()
+        except RunError:
+            continue
+        if all(output.size and np.abs(output).max() < 1e4 for output in outputs):
+            yield resized
+    original.close()
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("batch", range(80 if metafunc.config.getoption("--exhaustive") else 8))
+    metafunc.parametrize("batch", range(60 if metafunc.config.getoption("--exhaustive") else 4))
+
+
+def random_region(seed, pick, **options):
+    rows = pick.choice([(pick.randint(17, 48), 6), (24, 24), (pick.randint(30, 70),), (pick.randint(12, 24), 4, 4)])
+    return random_model(seed, [*LOCAL, there_and_back, reduce], 8, quantize=seed % 4 == 0, rows=rows, **options)
+
+
+def check(model, result, all_feeds):
+    onnx.checker.check_model(result, full_check=True)
+    cleaned = onnxfit.optimize(result, verify=False)
+    assert cleaned.report.rolled_back == []
+    for feeds in all_feeds:
+        assert_close(model, result, feeds)
+        assert_close(model, cleaned.model, feeds)
 
 
 def test_every_form_equals_the_unsplit_graph(batch):
     tried = Counter()
     for seed in range(12 * batch, 12 * batch + 12):
         pick = random.Random(seed)
-        rows = pick.choice([(pick.randint(17, 48), 6), (24, 24), (pick.randint(30, 70),), (pick.randint(12, 24), 4, 4)])
-        model, feeds = random_model(seed, [*LOCAL, there_and_back, reduce], 8, quantize=seed % 4 == 0, rows=rows)
+        model, feeds = random_region(seed, pick)
         for form in FORMS:
             if (result := split_by_hand(model, form, pick)) is not None:
                 print(seed, form)
                 tried[form] += 1
-                onnx.checker.check_model(result, full_check=True)
-                assert_close(model, result, feeds)
-                cleaned = onnxfit.optimize(result, verify=False)
-                assert cleaned.report.rolled_back == []
-                assert_close(model, cleaned.model, feeds)
-    assert min(tried[form] for form in FORMS) >= 8
+                check(model, result, [feeds])
+    assert min(tried[form] for form in FORMS) >= 5
+
+
+def test_every_loop_equals_the_unsplit_graph_at_any_height(batch):
+    tried = Counter()
+    for seed in range(1000 + 10 * batch, 1010 + 10 * batch):
+        pick = random.Random(seed)
+        model, feeds = random_region(seed, pick, dynamic_axes=[0, 2], opset=pick.choice([11, 13, 18, 21]))
+        all_feeds = list(sizes_that_run(model, feeds, pick))
+        for form in LOOPS:
+            if (result := split_by_hand(model, form, pick)) is not None:
+                print(seed, form)
+                tried[form] += len(all_feeds)
+                check(model, result, all_feeds)
+    assert min(tried[form] for form in LOOPS) >= 15

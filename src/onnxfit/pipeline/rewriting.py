@@ -13,7 +13,7 @@ from onnxfit.analysis import cost, memory
 from onnxfit.graph import save
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import interface
-from onnxfit.pipeline import preparation, splitters
+from onnxfit.pipeline import planned_size, preparation, splitters
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.report import Memory, Summary
 from onnxfit.rewrite.driver import Driver, EditLimitError
@@ -61,18 +61,28 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
     notes: list[str] = []
     job.progress("loading")
     model = preparation.prepare(job.source, job.signature, notes)
-    before, memory_before = cost.summarize(model), memory.analyze(model.graph)
-    declared, data_files = declare.declared_bytes(model), frozenset(save.data_files(model))
     driver = Driver(preparation.context_for(model, job.target), job.progress, edit_limit)
+    size = None
+    if isinstance(job.split, Budget):
+        size = planned_size.choose(model, job.split.max_shapes, job.data, notes)
+        planned_size.assume(driver.editor, size)
+    before = cost.summarize(model)
+    memory_before = memory.analyze(model.graph)
+    declared = declare.declared_bytes(model)
+    data_files = frozenset(save.data_files(model))
     if changes := interface.plan(model, job.interface):
         interface.apply(driver.editor, changes)
+        size = None if size is None else size.adapted(changes)
     split = splitters.Split()
     with suppress(EditLimitError):
         if job.split is not None:
             driver.run(job.optimizers, through=Stage.LOWERING)
             job.progress("splitting")
-            split = splitters.split(driver, job.split, job.optimizers, notes)
+        if isinstance(job.split, Ratio):
+            split = splitters.by_ratio(driver, job.split)
+        elif job.split is not None and size is not None:
+            split = splitters.to_budget(driver, job.split, size, notes)
         driver.run(job.optimizers)
     driver.refresh()
     declare.declare(model, allowance=declared, refine_outputs=bool(job.signature.shapes))
-    return Attempt(model, driver, before, memory_before, split, notes, data_files)
+    return Attempt(model, driver, before, memory_before, split, notes, data_files, split.shapes_to_try)

@@ -3,40 +3,78 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from types import MappingProxyType
 
 from onnxfit import limits, quantities
+from onnxfit.analysis import cost_models
 from onnxfit.errors import UsageError, unknown_name
-from onnxfit.graph import nodes, values
+from onnxfit.graph import dims as symbolic
+from onnxfit.graph import values
+from onnxfit.graph.dims import Axis, Dim
+from onnxfit.pipeline import planned_size
+from onnxfit.pipeline.planned_size import PlannedSize
 from onnxfit.qdq.unsigned import Uint8Activations
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Optimizer, Selection
-from onnxfit.splitting import budget, channels, ratio
-from onnxfit.splitting.budget import Budget, Shortfall
+from onnxfit.rewrite.optimizer import Selection
+from onnxfit.splitting import budget, channels, enclosure, ratio
+from onnxfit.splitting.budget import DEFAULT_EXTRA_WORK, Budget, Decision, Shortfall
+from onnxfit.splitting.loops import Join
 from onnxfit.splitting.ratio import Ratio
 from onnxfit.targets.target import Target
+from onnxfit.verifier.draws import Shapes
 
 _AXES = ("h", "w", "n", "cin", "cout")
+_BUDGET_PASS = "memory-budget"
+# A second axis is split only if that gets the memory down to this share.
+_SECOND_AXIS_GAIN = 0.8
+# A model that takes more than this unsplit is verified with short lengths on the axes that were not cut.
+_MOST_VERIFIED_BYTES = 1 << 30
+_SHORT_LENGTH = 64
 
 
-def parse_budget(size: int | str | None, extra_work: float | str | None, target: Target) -> Budget | None:
-    """Extra work is a share such as 0.25 as a number, and a percentage such as `25` or `25%` as text."""
+def parse_budget(
+    size: int | str | None,
+    extra_work: float | str | None,
+    target: Target,
+    max_shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
+    *,
+    loops: bool = True,
+    skipped: Collection[str] = (),
+) -> Budget | None:
+    """`skipped` are the passes that the user left out."""
     if size is None:
-        if extra_work is not None:
-            raise UsageError("--max-extra-work needs --memory-budget")
+        for flag, is_given in (("--max-extra-work", extra_work is not None), ("--max-shape", bool(max_shapes))):
+            if is_given:
+                raise UsageError(f"{flag} needs --memory-budget")
         return None
+    limit = None if str(size).strip().lower() == "min" else quantities.parse_bytes(str(size))
+    cap = _extra_work(extra_work)
+    if not loops or not target.loops:
+        return Budget(limit, cap, cost_models.PLAIN, None, max_shapes)
+    join = Join.SEQUENCE if target.lists("SequenceInsert") else Join.STACK
+    costs = cost_models.of(target)
+    makes_unsigned = costs.is_measurable and Uint8Activations.name not in skipped
+    return Budget(limit, cap, costs, join, max_shapes, makes_unsigned)
+
+
+def _extra_work(given: float | str | None) -> float | None:
+    """A share such as 0.25 as a number, and a percentage such as `25` or `25%` as text."""
     try:
-        cap = float(extra_work.strip().removesuffix("%")) / 100 if isinstance(extra_work, str) else extra_work
+        cap = float(given.strip().removesuffix("%")) / 100 if isinstance(given, str) else given
     except ValueError:
         cap = math.nan
     if cap is not None and not cap >= 0:
-        raise UsageError(f"'{extra_work}' is not an amount of extra work; write a percentage like 25%")
-    limit = None if str(size).strip().lower() == "min" else quantities.parse_bytes(str(size))
-    return Budget(limit, cap, target.loops)
+        raise UsageError(f"'{given}' is not an amount of extra work; write a percentage like 25%")
+    if cap is not None and not isinstance(given, str) and 1 < cap < math.inf:
+        message = f"max_extra_work={given} is a share, so it allows {cap:.0%}; for {cap:g}% write '{cap:g}%'"
+        warnings.warn(message, stacklevel=4)
+    return cap
 
 
 def parse_ratio(shares: Sequence[float], axis: str, devices: Sequence[str]) -> Ratio:
@@ -53,33 +91,91 @@ def parse_ratio(shares: Sequence[float], axis: str, devices: Sequence[str]) -> R
 
 @dataclass
 class Split:
-    """What was done."""
+    """What was done. `shapes_to_try` take every Loop through several steps."""
 
     regions: list[SplitRegion] = field(default_factory=list)
     shortfall: Shortfall | None = None
+    estimate: int = 0
+    extra_work: float = 0
+    shapes_to_try: list[Shapes] = field(default_factory=list)
+    size: PlannedSize | None = None
 
 
-def split(driver: Driver, request: Budget | Ratio, optimizers: Sequence[Optimizer], notes: list[str]) -> Split:
-    """The optimizers then run again: they cancel a Concat against a matching split, and keep parts apart."""
-    done, graph = Split(), driver.context.model.graph
-    driver.refresh()
-    if isinstance(request, Budget):
-        budget.check_static(graph)
-        if any(values.static_shape(value) is None for value in nodes.fed_inputs(graph)):
-            notes.append("The batch is dynamic; memory was planned for a batch of 1.")
-        if request.is_met_by(graph):
-            notes.append(f"The model already fits {quantities.format_bytes(request.limit or 0)}, so nothing was split.")
-            return done
-        if request.use_loops:  # a stock session would run the bands of an int8 region in float
-            driver.run([Uint8Activations()])
-            driver.refresh()
+def by_ratio(driver: Driver, request: Ratio) -> Split:
+    done = Split()
 
     def apply(editor: Editor) -> None:
-        if isinstance(request, Budget):
-            done.regions, done.shortfall = budget.fit(editor, request, notes)
-        else:
-            done.regions = (channels if request.axis in ("cin", "cout") else ratio).split(editor, request)
+        done.regions = (channels if request.axis in ("cin", "cout") else ratio).split(editor, request)
 
-    driver.apply("memory-budget" if isinstance(request, Budget) else "split", Selection((), apply))
-    driver.run(optimizers)
+    driver.refresh()
+    driver.apply("split", Selection((), apply))
     return done
+
+
+def to_budget(driver: Driver, request: Budget, size: PlannedSize, notes: list[str]) -> Split:
+    editor = driver.editor
+    graph = editor.model.graph
+    driver.refresh()
+    notes += filter(None, [planned_size.assume(editor, size)])
+    unsplit = request.costs.run_bytes(graph)
+    if request.limit is not None and request.is_met_by(graph):
+        notes.append(f"The model already fits {quantities.format_bytes(request.limit)}, so nothing was split.")
+        return Split(estimate=unsplit, size=size)
+    if budget.was_split(graph):
+        notes.append("The model was split before, so it was left as it is.")
+        cause = ", since the model was split before; start from the original"
+        return Split(
+            estimate=unsplit, size=size, shortfall=None if request.limit is None else Shortfall(unsplit, unsplit, cause)
+        )
+    if request.makes_unsigned:  # a stock session would run the bands of an int8 region in float
+        driver.run([Uint8Activations()])
+        driver.refresh()
+
+    done = Split(size=size)
+    cut: list[Dim] = []
+    decision = budget.decide(editor, request, notes)
+    _write(driver, request, decision, done, cut)
+    candidate = decision.candidate
+    if candidate.is_bound_by_one_row and (decision.shortfall is not None or request.limit is None):
+        second = budget.decide(editor, replace(request, max_extra_work=request.cap - candidate.extra_work), [])
+        if second.candidate.needs <= _SECOND_AXIS_GAIN * candidate.needs:
+            _write(driver, request, second, done, cut)
+            candidate = second.candidate
+    if done.shortfall is not None and decision.shortfall is not None:  # only the first names the user's own nodes
+        done.shortfall = replace(decision.shortfall, lowest=done.shortfall.lowest)
+    if candidate.is_enclosed:
+        driver.apply(_BUDGET_PASS, Selection((), enclosure.enclose))
+        notes.append("The model runs inside a Loop of one step, which stops ONNX Runtime from allocating it twice.")
+    if done.extra_work > DEFAULT_EXTRA_WORK:
+        notes.append(
+            f"This plan adds about {done.extra_work:.0%} to the model's work. "
+            "A looser budget adds less, and --max-extra-work sets a cap."
+        )
+    if any(not isinstance(length, int) for length in cut):
+        done.shapes_to_try = [size.shapes if unsplit <= _MOST_VERIFIED_BYTES else _narrowed(size.shapes, cut, editor)]
+    return done
+
+
+def _write(driver: Driver, request: Budget, decision: Decision, done: Split, cut: list[Dim]) -> None:
+    def apply(editor: Editor) -> None:
+        written = budget.write(editor, request, decision.candidate)
+        done.regions += written.regions
+        cut.extend(written.cut_lengths)
+
+    done.shortfall = decision.shortfall
+    done.estimate = decision.candidate.needs
+    done.extra_work += decision.candidate.extra_work
+    if decision.candidate.variant is not None:
+        driver.apply(_BUDGET_PASS, Selection((), apply))
+        driver.refresh()
+
+
+def _narrowed(shapes: Shapes, cut: list[Dim], editor: Editor) -> Shapes:
+    def is_free(name: str, axis: int) -> bool:
+        value = next(value for value in editor.model.graph.inputs if value.name == name)
+        is_dynamic = not isinstance(values.known_dims(value)[axis], int)
+        return is_dynamic and all(symbolic.substitute(length, {Axis(name, axis): 1}) == length for length in cut)
+
+    if len(shapes) > 1:  # the lengths of several inputs may have to agree
+        return shapes
+    return {n: tuple(min(d, _SHORT_LENGTH) if is_free(n, a) else d for a, d in enumerate(s)) for n, s in shapes.items()}

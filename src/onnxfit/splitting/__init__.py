@@ -1,1 +1,1 @@
-"""Cuts convolution regions into parts: to fit a memory budget, or to share work by ratio."""
+"""Cuts regions of a model into parts: to fit a memory budget, or to share work by ratio."""

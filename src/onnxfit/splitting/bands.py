@@ -4,25 +4,81 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dim
 from onnxfit.ops import families, parameters, windows
 from onnxfit.ops.parameters import Span
 from onnxfit.ops.reach import POINTWISE
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.lengths import Lengths, Sources
+from onnxfit.splitting.locality import FILLS
 from onnxfit.splitting.regions import Region
-from onnxfit.splitting.rows import SEEDS, Layer
+from onnxfit.splitting.rows import Layer
+
+_ALLOW_ZERO_OPSET = 14
+
+
+class Exactly(NamedTuple):
+    """The rows that a layer is given and those that are wanted of it. Its padding is changed to match."""
+
+    given: range
+    wanted: range
+
+
+def length_sources(region: Region, model: ir.Model, opset: int) -> Sources:
+    """Those that are alive before the region in any case."""
+    computed = (value for value in region.whole_reads if not values.is_constant(value))
+    return Sources([*model.graph.inputs, *region.inputs, *computed], opset)
+
+
+def is_writable(region: Region, sources: Sources, opset: int) -> bool:
+    """Whether each op that is told its output's shape can be told a band's."""
+    for node in (layer.unit.node for layer in region.layers):
+        if not _states_its_shape(node):
+            continue
+        after = values.known_dims(node.outputs[0])
+        if not all(map(sources.give, after)):
+            return False
+        if nodes.op(node) in families.RESHAPING and opset < _ALLOW_ZERO_OPSET:
+            before = values.known_dims(nodes.required(node))
+            # There, a 0 in the shape copies the input's length at the same position.
+            if not all(symbolic.never_zero(d) or before[axis : axis + 1] == (d,) for axis, d in enumerate(after)):
+                return False
+    return True
+
+
+def can_repad(region: Region) -> bool:
+    """Whether the padding of every window is known, so that it can be changed along one axis."""
+    windowed = (layer.unit.node for layer in region.layers if _has_window(layer))
+    return all(windows.windows(node) is not None for node in windowed)
+
+
+def _has_window(layer: Layer) -> bool:
+    ops_that_only_scale = families.RESIZE | {"DepthToSpace", "SpaceToDepth", "Pad"}
+    return layer.reach != POINTWISE and nodes.op(layer.unit.node) not in ops_that_only_scale
+
+
+def _states_its_shape(node: ir.Node) -> bool:
+    op = nodes.op(node)
+    if op in families.RESIZE:
+        return parameters.resizes_by_size(node) and not parameters.has_simple_scales(node)
+    return op in FILLS or op == "Reshape" or (op == "Squeeze" and not parameters.listed(node, "axes", 1))
 
 
 class BandWriter:
-    """With `own_weights`, the cursor's graph gets its own constants: a Loop's body runs much faster on those."""
+    """Writes at the editor's cursor. A Loop's body gets weights of its own, since it runs much faster on those."""
 
-    def __init__(self, editor: Editor, region: Region, own_weights: bool) -> None:
-        self.editor, self.region, self._own_weights = editor, region, own_weights
+    def __init__(self, editor: Editor, region: Region, lengths: Lengths) -> None:
+        self.editor = editor
+        self.region = region
+        self._lengths = lengths
         self._weights: dict[ir.Value, ir.Value] = {}
 
     def crop(self, like: ir.Value, band: ir.Value, held: range, wanted: range) -> ir.Value:
@@ -32,32 +88,48 @@ class BandWriter:
         span = Span(wanted.start - held.start, wanted.stop - held.start)
         return build.slice_(self.editor, band, {self.region.rows[like].axis: span})
 
-    def write(
-        self, layer: Layer, cut: Mapping[int, ir.Value], rows: tuple[range, range] | None = None
-    ) -> list[ir.Value]:
-        """The unit's outputs. `rows` are those given and those wanted; without it the op keeps its own padding."""
-        unit, group = layer.unit, layer.unit.group
+    def write_unchanged(self, layer: Layer, cut: Mapping[int, ir.Value], height: Dim) -> list[ir.Value]:
+        """The unit's outputs, which have `height` rows, with the op's own padding."""
+        return self._grouped(layer, self._copied(layer, self._inputs(layer, cut), height))
+
+    def write_exactly(self, layer: Layer, cut: Mapping[int, ir.Value], rows: Exactly) -> list[ir.Value]:
+        """The wanted rows of the unit's outputs."""
+        inputs = self._inputs(layer, cut)
+        if layer.reach != POINTWISE and nodes.op(layer.unit.node) == "Pad":
+            return self._grouped(layer, [self._padded(layer, inputs, rows)])
+        if _has_window(layer):
+            return self._grouped(layer, self._repadded(layer, inputs, rows))
+        results = self._grouped(layer, self._copied(layer, inputs, len(rows.wanted)))
+        if not layer.reach.upward:
+            return results
+        stride = layer.reach.window.stride
+        held = range(rows.given.start * stride, rows.given.stop * stride)
+        return [self.crop(value, band, held, rows.wanted) for value, band in zip(layer.unit.writes, results)]
+
+    def _inputs(self, layer: Layer, cut: Mapping[int, ir.Value]) -> list[ir.Value | None]:
+        group = layer.unit.group
         inputs: list[ir.Value | None] = []
-        for index, value in enumerate(unit.node.inputs):
-            dq = group.dq_at(index) if group else None
-            if dq is not None:
-                inputs.append(self._copy(dq, cut.get(index) or self._whole(dq.inputs[0])))
-            else:
-                inputs.append(cut.get(index) or self._whole(value))
-        written, held = self._op(layer, inputs, rows)
+        for index, value in enumerate(layer.unit.node.inputs):
+            dq = None if group is None else group.dq_at(index)
+            stored = cut[index] if index in cut else self._whole(value if dq is None else dq.inputs[0])
+            inputs.append(stored if dq is None else self._copy(dq, stored))
+        return inputs
+
+    def _grouped(self, layer: Layer, written: Sequence[ir.Value]) -> list[ir.Value]:
+        """Adds what follows the op in its QDQ group."""
+        unit = layer.unit
         results = dict(zip(unit.node.outputs, written))
-        for member in (group.activation, *group.qs) if group else ():
+        for member in () if unit.group is None else (unit.group.activation, *unit.group.qs):
             if member is not None:
                 results[member.outputs[0]] = self._copy(member, results[nodes.required(member)])
-        if rows is None or held is None:
-            return [results[value] for value in unit.writes]
-        return [self.crop(value, results[value], held, rows[1]) for value in unit.writes]
+        return [results[value] for value in unit.writes]
 
     def _copy(self, node: ir.Node, x: ir.Value | None) -> ir.Value:
         return self.editor.copy(node, [x, *map(self._whole, node.inputs[1:])]).outputs[0]
 
     def _whole(self, value: ir.Value | None) -> ir.Value | None:
-        if value is None or not self._own_weights or not quantization.is_weight(value):
+        is_in_body = self.editor.graph is not self.region.layers[0].unit.node.graph
+        if value is None or not is_in_body or not quantization.is_weight(value):
             return value
         if (dq := quantization.dq_of(value)) is not None:
             return self._copy(dq, self._whole(dq.inputs[0]))
@@ -66,42 +138,57 @@ class BandWriter:
             self._weights[value] = self.editor.weight(value.const_value)
         return self._weights[value]
 
-    def _op(
-        self, layer: Layer, inputs: list[ir.Value | None], rows: tuple[range, range] | None
-    ) -> tuple[Sequence[ir.Value], range | None]:
-        """Also returns the rows that the outputs hold, where those may be more than are wanted."""
-        editor, node, reach, x = self.editor, layer.unit.node, layer.reach, inputs[0]
-        op, axis = nodes.op(node), self.region.rows[layer.unit.writes[0]].axis
-        assert x is not None
+    def _axis(self, layer: Layer) -> int:
+        return self.region.rows[layer.unit.writes[0]].axis
+
+    def _copied(self, layer: Layer, inputs: list[ir.Value | None], height: Dim) -> Sequence[ir.Value]:
+        editor = self.editor
+        node = layer.unit.node
+        op = nodes.op(node)
+        if op in families.RESIZE and parameters.has_simple_scales(node):
+            scales = parameters.resize_scales(node)
+            assert inputs[0] is not None and scales is not None
+            return [build.resize(editor, node, inputs[0], scales)]
+        if not _states_its_shape(node):
+            return editor.copy(node, inputs).outputs
+        shape = list(values.known_dims(node.outputs[0]))
+        shape[self._axis(layer)] = height
+        stated = self._lengths.vector(shape)
         if op in families.RESHAPING:
-            shape = list(values.dims(node.outputs[0]) or ())
-            shape[axis] = (values.dims(x) or ())[self.region.rows[layer.cut[0]].axis]
-            return [build.reshape(editor, x, shape)], None
-        stride = reach.window.stride
-        spread = range(rows[0].start * stride, rows[0].stop * stride) if rows and reach.upward else None
-        if op in families.RESIZE:
-            return [build.resize(editor, node, x, parameters.resize_scales(node) or [])], spread
-        if rows is None or reach == POINTWISE or op not in (*SEEDS, "Pad"):
-            return editor.copy(node, inputs).outputs, spread
-        given, wanted = rows
-        read = reach.rows_read(wanted)
-        before, after = given.start - read.start, read.stop - given.stop
-        if op == "Pad":
-            widths = parameters.pad_widths(node) or []
-            widths[axis] = before, after
-            attributes = {name: attr for name, attr in node.attributes.items() if name != "pads"}
-            return [build.pad(editor, x, widths, inputs[2] if len(inputs) > 2 else None, **attributes)], None
-        resolved, changed = windows.windows(node) or [], {}
-        if op == "ConvTranspose":
-            first = given.start * stride - reach.window.pad_before
-            before, after = (
-                wanted.start - first,
-                first + (len(given) - 1) * stride + reach.window.size - wanted.stop,
-            )
-            extras = list(nodes.attribute(node, "output_padding") or [0] * len(resolved))
-            extras[axis - 2], after = max(-after, 0), max(after, 0)
+            may_be_empty = editor.opset >= _ALLOW_ZERO_OPSET and not all(map(symbolic.never_zero, shape))
+            return [editor.op("Reshape", inputs[0], stated, allowzero=1 if may_be_empty else None)]
+        changed = {"axes": None} if op in families.RESIZE else {}
+        return editor.copy(node, [*inputs[:-1], stated], **changed).outputs
+
+    def _padded(self, layer: Layer, inputs: list[ir.Value | None], rows: Exactly) -> ir.Value:
+        node = layer.unit.node
+        read = layer.reach.rows_read(rows.wanted)
+        widths = parameters.pad_widths(node)
+        assert inputs[0] is not None and widths is not None
+        widths[self._axis(layer)] = rows.given.start - read.start, read.stop - rows.given.stop
+        attributes = {name: attr for name, attr in node.attributes.items() if name != "pads"}
+        return build.pad(self.editor, inputs[0], widths, inputs[2] if len(inputs) > 2 else None, **attributes)
+
+    def _repadded(self, layer: Layer, inputs: list[ir.Value | None], rows: Exactly) -> Sequence[ir.Value]:
+        node = layer.unit.node
+        window = layer.reach.window
+        spatial_axis = self._axis(layer) - 2
+        resolved = windows.windows(node)
+        assert resolved is not None
+        changed = {}
+        if layer.reach.upward:
+            first = rows.given.start * window.stride - window.pad_before
+            before = rows.wanted.start - first
+            after = first + (len(rows.given) - 1) * window.stride + window.size - rows.wanted.stop
+            extras = [windows.per_axis(node, "output_padding", index, 0) for index in range(len(resolved))]
+            extras[spatial_axis] = max(-after, 0)
+            after = max(after, 0)
             changed["output_padding"] = extras
-        elif op in families.POOL:
-            after = min(after, reach.window.pad_after)  # the rest is what ceil_mode lets a window overhang
-        resolved[axis - 2] = replace(reach.window, pad_before=before, pad_after=after)
-        return editor.copy(node, inputs, pads=windows.pads_attribute(resolved), auto_pad=None, **changed).outputs, None
+        else:
+            read = layer.reach.rows_read(rows.wanted)
+            before = rows.given.start - read.start
+            after = read.stop - rows.given.stop
+            if windows.is_pool(node):
+                after = min(after, window.pad_after)  # the rest is what ceil_mode lets a window overhang
+        resolved[spatial_axis] = replace(window, pad_before=before, pad_after=after)
+        return self.editor.copy(node, inputs, pads=windows.pads_attribute(resolved), auto_pad=None, **changed).outputs

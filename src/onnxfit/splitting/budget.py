@@ -3,141 +3,174 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfit.analysis import cost, cost_models, liveness, memory
-from onnxfit.analysis.cost_model import Bands
-from onnxfit.errors import UnmetError, UsageError
-from onnxfit.graph import nodes, tags, values
+from onnxfit.analysis import cost
+from onnxfit.analysis.cost_model import CostModel
+from onnxfit.errors import UnmetError
+from onnxfit.graph import nodes, normalize, tags
+from onnxfit.graph.dims import Dim
 from onnxfit.quantities import format_bytes
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting import enclosure, loops, placing, planner, reductions, unrolled
-from onnxfit.splitting.options import Unrolled
+from onnxfit.splitting import placing, search, sliding, streaming, unrolled, variants
+from onnxfit.splitting.loops import DYNAMIC_OPSET, SEQUENCE_OPSET, Join
+from onnxfit.splitting.options import Setting, Unrolled
 from onnxfit.splitting.planner import Choice, Plan, Planner
-from onnxfit.splitting.regions import Sliding
+from onnxfit.splitting.search import Candidate
+from onnxfit.splitting.sliding import Sliding
 
+# What `min` may add, and past which any plan says so.
 DEFAULT_EXTRA_WORK = 0.25
 # `min` takes a cheaper plan that comes this close to the least memory.
-_CLOSE_ENOUGH = 1.03
+_CLOSE_ENOUGH = 1.05
 
 
 @dataclass(frozen=True)
 class Budget:
-    """`limit` None asks for the least memory. With `use_loops` it is a stock session's; without, the live peak.
+    """`limit` None asks for the least memory, as `costs` counts it. Without a `join`, bands are unrolled.
 
-    `correction` scales the estimate, after a measurement has shown it to be low.
+    `max_shapes` are the largest sizes of dynamic inputs, by name. `makes_unsigned` lets int8 activations move
+    to uint8 first. `correction` scales the estimate, after a measurement has shown it to be low.
     """
 
     limit: int | None
     max_extra_work: float | None
-    use_loops: bool
+    costs: CostModel
+    join: Join | None
+    max_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    makes_unsigned: bool = False
     correction: float = 1.0
 
     def is_met_by(self, graph: ir.Graph) -> bool:
-        used = self.correction * memory.session_estimate(graph) if self.use_loops else liveness.liveness(graph).peak
-        return self.limit is not None and used <= self.limit
+        return self.limit is not None and self.correction * self.costs.run_bytes(graph) <= self.limit
+
+    @property
+    def cap(self) -> float:
+        if self.max_extra_work is not None:
+            return self.max_extra_work
+        return DEFAULT_EXTRA_WORK if self.limit is None else math.inf
+
+    def setting(self, model: ir.Model) -> Setting:
+        lacks_sequences = self.join is not None and normalize.default_opset(model) < SEQUENCE_OPSET
+        return Setting(model, self.costs, Join.STACK if lacks_sequences else self.join)
 
 
 @dataclass(frozen=True)
 class Shortfall:
     """The budget is out of reach by the estimate, and the model was given the lowest plan instead."""
 
+    unsplit: int
     lowest: int
     cause: str
 
     def error(self, budget: Budget, lowest: int) -> UnmetError:
+        assert budget.limit is not None
         cap = "" if budget.max_extra_work is None else f" within {budget.max_extra_work:.0%} extra work"
         return UnmetError(
-            f"a memory budget of {format_bytes(budget.limit or 0)} is out of reach{cap}; "
-            f"the lowest that can be reached is {format_bytes(lowest)} ({lowest} bytes){self.cause}"
+            f"a memory budget of {format_bytes(budget.limit)} is out of reach{cap}; the model takes about "
+            f"{format_bytes(self.unsplit)} now, and the lowest that can be reached is {format_bytes(lowest)} "
+            f"({lowest} bytes){self.cause}"
         )
 
 
-def check_static(graph: ir.Graph) -> None:
-    for value in nodes.fed_inputs(graph):
-        known = values.dims(value)
-        if known is None or not all(isinstance(dim, int) for dim in known[1:]):
-            raise UsageError(
-                f"input '{value.name}' has the dynamic shape {value.shape}, so its rows cannot be planned; "
-                f"pin it with --input-shape {value.name}=..."
-            )
-
-
-def fit(editor: Editor, budget: Budget, notes: list[str]) -> tuple[list[SplitRegion], Shortfall | None]:
-    graph = editor.model.graph
-    if tags.enclosed(graph) is not None:
-        notes.append("The model was split before, so it was left as it is.")
-        cause = ", since the model was split before; start from the original"
-        return [], None if budget.limit is None else Shortfall(memory.session_estimate(graph), cause)
-    unsplit = memory.session_estimate(graph) if budget.use_loops else liveness.liveness(graph).peak
-    staged = reductions.stage(editor, planner.row_map(graph))
-    search = Planner(graph, cost_models.STOCK_SESSION if budget.use_loops else cost_models.PLAIN, budget.use_loops)
-    chosen, shortfall = _choose(search, budget, _candidates(search, budget, editor, unsplit))
-    if chosen.plan.choices:
-        placing.reorder(graph, search.order)
-    elif budget.limit is None:
-        notes.append("No split lowers this model's memory within the cap on extra work.")
-    marks = cost.milestones(unit.node for unit in search.order)
-    regions = [_apply(editor, choice, marks) for choice in reversed(chosen.plan.choices)]
-    reductions.unstage(editor, staged)
-    editor.finish()
-    if chosen.enclosed:
-        enclosure.enclose(editor)
-        notes.append("The model runs inside a Loop of one step, which stops ONNX Runtime from allocating it twice.")
-    return regions[::-1], shortfall
-
-
 @dataclass(frozen=True)
-class _Candidate:
-    plan: Plan
-    enclosed: bool
-    needs: int
+class Decision:
+    """What to write, and what to tell the user if it is not enough."""
+
+    candidate: Candidate
+    shortfall: Shortfall | None
 
 
-def _candidates(search: Planner, budget: Budget, editor: Editor, unsplit: int) -> list[_Candidate]:
-    """From the least extra work to the most."""
-    cap = budget.max_extra_work
-    if cap is None:
-        cap = DEFAULT_EXTRA_WORK if budget.limit is None else math.inf
-    all_weights = sum(values.nominal_bytes(v) for v in editor.model.graph.initializers.values())
-    found = []
-    for plan in search.frontier(cap):
-        if not plan.choices:
-            found.append(_Candidate(plan, False, math.ceil(budget.correction * unsplit)))
-        elif not budget.use_loops:
-            found.append(_Candidate(plan, False, plan.peak))
-        else:
-            own = sum(search.work.weight_bytes[layer.unit] for choice in plan.choices for layer in choice.region.layers)
-            for enclosed in (False, True) if enclosure.can_enclose(editor) else (False,):
-                needs = cost_models.STOCK_SESSION.banded_bytes(
-                    Bands(plan.peak, plan.peak, own + enclosed * all_weights, enclosed)
-                )
-                found.append(_Candidate(plan, enclosed, math.ceil(budget.correction * needs)))
-    return found
+class Written(NamedTuple):
+    regions: list[SplitRegion]
+    cut_lengths: list[Dim]
 
 
-def _choose(search: Planner, budget: Budget, candidates: list[_Candidate]) -> tuple[_Candidate, Shortfall | None]:
-    least = min(candidate.needs for candidate in candidates)
-    limit = _CLOSE_ENOUGH * least if budget.limit is None else budget.limit
-    if (chosen := next((candidate for candidate in candidates if candidate.needs <= limit), None)) is not None:
-        return chosen, None
-    lowest = next(candidate for candidate in candidates if candidate.needs == least)
-    tensor = search.bottleneck(lowest.plan)
-    cause = (
-        "" if tensor is None else f", set by the tensor '{tensor.name}' ({format_bytes(values.nominal_bytes(tensor))})"
-    )
-    return lowest, Shortfall(least, cause)
+def was_split(graph: ir.Graph) -> bool:
+    return any(tags.LOOP in node.metadata_props for node in nodes.walk(graph))
 
 
-def _apply(editor: Editor, choice: Choice, marks: list[float]) -> SplitRegion:
-    region, plan = choice.region, choice.option.plan
-    place = partial(placing.replace_region, editor, region, span=(marks[choice.start], marks[choice.stop]))
-    if isinstance(plan, Unrolled):
-        return place(lambda _: unrolled.write(editor, region, planner.shares(plan)), "unrolled", plan.bands)
-    if isinstance(plan, Sliding):
-        return place(partial(loops.write_sliding, editor, region, plan), "loop-recompute", plan.steps)
-    return place(partial(loops.write_streaming, editor, region, plan), "loop-carry", plan.steps)
+def decide(editor: Editor, budget: Budget, notes: list[str]) -> Decision:
+    """Leaves the model as it was."""
+    setting = budget.setting(editor.model)
+    every = search.candidates(editor, setting, DEFAULT_EXTRA_WORK)
+    allowed = [candidate for candidate in every if candidate.extra_work <= budget.cap]
+    lowest = allowed[-1]
+    limit = _CLOSE_ENOUGH * lowest.needs if budget.limit is None else budget.limit / budget.correction
+    chosen = next((candidate for candidate in allowed if candidate.needs <= limit), lowest)
+    unsplit = budget.costs.run_bytes(editor.model.graph)
+    cause = _cause(lowest, every, setting)
+    if budget.limit is None and chosen.variant is None:
+        notes.append(f"No split lowers this model's memory of about {format_bytes(unsplit)}{cause}.")
+    if chosen.needs <= limit:
+        return Decision(chosen, None)
+    return Decision(chosen, Shortfall(unsplit, math.ceil(budget.correction * lowest.needs), cause))
+
+
+def _cause(lowest: Candidate, every: list[Candidate], setting: Setting) -> str:
+    """What blocks, and the next thing to try."""
+    beyond_cap = [c for c in every if _CLOSE_ENOUGH * c.needs < lowest.needs]
+    is_dynamic = not cost.summarize(setting.model).static
+    if beyond_cap:
+        share = math.ceil(100 * beyond_cap[0].extra_work)
+        advice = f"Try --max-extra-work {share}%, which gets to about {format_bytes(beyond_cap[0].needs)}"
+    elif is_dynamic and setting.join is None:
+        advice = "Bands can be unrolled only for a fixed size, so try --input-shape"
+    elif is_dynamic and setting.opset < DYNAMIC_OPSET:
+        advice = f"Dynamic lengths can be split from opset {DYNAMIC_OPSET} on, so try --opset {DYNAMIC_OPSET}"
+    elif lowest.obstacle is not None and not lowest.obstacle.is_output:
+        advice = f"Try a smaller input, or run the model in two parts, cut with --outputs {lowest.obstacle.tensor}"
+    else:
+        advice = "Try a smaller input, or a narrower output with --output-type uint8"
+    return ("" if lowest.obstacle is None else f", set by {lowest.obstacle}") + f". {advice}"
+
+
+def write(editor: Editor, budget: Budget, candidate: Candidate) -> Written:
+    plan = _planned_again(editor, budget.setting(editor.model), candidate)
+    planners = dict.fromkeys(choice.planner for choice in plan.choices)
+    marks = {planner: cost.milestones(unit.node for unit in planner.order) for planner in planners}
+    for planner in planners:
+        placing.reorder(editor, planner.order)
+    regions = [_write_choice(editor, choice, marks[choice.planner]) for choice in reversed(plan.choices)]
+    editor.remove_unread()
+    cut = [choice.region.rows[value].length for choice in plan.choices for value in choice.region.origins]
+    return Written(regions[::-1], cut)
+
+
+def _planned_again(editor: Editor, setting: Setting, candidate: Candidate) -> Plan:
+    """An op stays whole if no region holds a part of it, unless that makes the plan worse."""
+    variant = candidate.variant
+    assert variant is not None
+    for only in (candidate.taken_apart, None):
+        variants.stage(editor, setting, variant, only)
+        plan = Planner(editor.model.graph, setting, variant.strategy).within(candidate.peak)
+        if plan is not None and (only is None or plan.extra.multiply_adds <= candidate.extra_multiply_adds):
+            return plan
+        variants.undo(editor)
+    raise AssertionError("a plan that was found once was not found again")
+
+
+def _write_choice(editor: Editor, choice: Choice, marks: list[float]) -> SplitRegion:
+    region = choice.region
+    form = choice.option.form
+    first = nodes.label(region.layers[0].unit.node)
+    last = nodes.label(region.layers[-1].unit.node)
+    if isinstance(form, Unrolled):
+        name = "unrolled"
+        placing.replace_region(editor, region, lambda _: unrolled.write(editor, region, form.shares))
+    elif isinstance(form, Sliding):
+        name = "loop-recompute"
+        placing.replace_region(editor, region, partial(sliding.write, editor, region, form))
+    else:
+        name = "loop-carry"
+        placing.replace_region(editor, region, partial(streaming.write, editor, region, form))
+    axis = str(region.rows[region.outputs[0]].axis)
+    extra = round(choice.option.extra.multiply_adds)
+    span = marks[choice.start], marks[choice.stop]
+    return SplitRegion(first, last, len(region.layers), name, axis, choice.option.steps, extra, span)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfit.analysis import cost
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families
+from onnxfit.ops import families, maps
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import quantization, selectors, weights
 from onnxfit.report import SplitRegion
@@ -45,7 +45,11 @@ def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
 
 
 def _weight_axis(node: ir.Node, axis: str) -> int:
-    return int((axis == "cin") == (nodes.op(node) == "Conv"))
+    """Where the weight of an ungrouped convolution has the input's or the output's channels."""
+    described = maps.index_map(node)
+    assert described is not None and described.channels is not None
+    label = described.channels if axis == "cin" else described.becomes[described.channels]
+    return described.inputs[1].index(label)
 
 
 def _followers(node: ir.Node) -> list[ir.Node]:

@@ -8,8 +8,12 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.ops import maps
+from onnxfit.ops.index_map import IndexMap
 from onnxfit.ops.reach import POINTWISE, Reach
 from onnxfit.shapes import infer
+
+# These can make an axis that none of their inputs has.
+FILLS = frozenset({"Expand", "ConstantOfShape"})
 
 
 @dataclass(frozen=True)
@@ -17,26 +21,38 @@ class Local:
     """`inputs` gives the axis of each input that is cut; the others are needed whole."""
 
     inputs: dict[int, int]
-    output_axis: int
     reach: Reach = POINTWISE
 
 
-def locality(node: ir.Node, output_axis: int) -> Local | None:
-    """None if a row of the output depends on more than a few rows of the inputs."""
-    if not infer.is_sound(node) or any(values.dims(value) is None for value in nodes.present(node)):
+def described(node: ir.Node) -> IndexMap | None:
+    """The node's index map, if it covers all of the node's tensors and their dims are known."""
+    tensors = (*nodes.present(node), *nodes.results(node))
+    if not infer.is_sound(node) or any(values.dims(value) is None for value in tensors):
         return None
-    described = maps.index_map(node)
-    if described is None or len(described.outputs) != len(node.outputs) or nodes.op(node) == "Expand":
+    found = maps.index_map(node)
+    return found if found is not None and len(found.outputs) == len(node.outputs) else None
+
+
+def local_axes(node: ir.Node) -> dict[int, Local]:
+    """By axis of the outputs: those along which a row depends on only a few rows of the inputs."""
+    if (index_map := described(node)) is None:
+        return {}
+    found = {axis: _along(node, index_map, axis) for axis in range(len(index_map.outputs[0]))}
+    return {axis: local for axis, local in found.items() if local is not None}
+
+
+def _along(node: ir.Node, index_map: IndexMap, axis: int) -> Local | None:
+    label = index_map.outputs[0][axis]
+    written = (labels for labels, value in zip(index_map.outputs, node.outputs) if value.name)
+    if label in index_map.whole or any(labels[axis : axis + 1] != (label,) for labels in written):
         return None
-    label = described.outputs[0][output_axis]
-    written = (labels for labels, value in zip(described.outputs, node.outputs) if value.name)
-    if label in described.whole or any(labels[output_axis : output_axis + 1] != (label,) for labels in written):
-        return None
-    reach = described.reach.get(label, POINTWISE)
-    cut = {}
-    for port in described.ports(node, label):
-        known = values.dims(node.inputs[port.input])
-        assert known is not None
-        if known[port.axis] != 1 or reach != POINTWISE or len(described.inputs) == 1:
-            cut[port.input] = port.axis
-    return Local(cut, output_axis, reach) if cut else None
+    reach = index_map.reach.get(label, POINTWISE)
+    lengths = {
+        port: values.known_dims(nodes.required(node, port.input))[port.axis] for port in index_map.ports(node, label)
+    }
+    cut = {port.input: port.axis for port, length in lengths.items() if length != 1 or reach != POINTWISE}
+    if nodes.op(node) not in FILLS:
+        return Local(cut, reach) if cut else None
+    # A length that may turn out to be 1 would have to be repeated in some runs and cut in others.
+    filled = values.known_dims(node.outputs[0])[axis]
+    return Local(cut) if all(length in (1, filled) for length in lengths.values()) else None

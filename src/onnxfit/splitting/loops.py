@@ -1,208 +1,141 @@
-"""Writes a region as one Loop over bands, in which every step has the same shapes.
+"""What both kinds of Loop over bands are made from: picking rows, carrying state, and joining the bands.
 
-Rows are picked by Gather, at positions computed in float32, since that works at every opset and
-on integer tensors alike. The graph is the same size for any number of bands.
+Every step has the same shapes, and the graph is the same size for any number of bands. Lengths and positions
+are symbolic, so that they are constants for a fixed size and int64 arithmetic for a dynamic one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import enum
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, tags, values
+from onnxfit.graph import dims as symbolic
+from onnxfit.graph import tags, values
+from onnxfit.graph.dims import Dim, Dims
 from onnxfit.ops.parameters import Span
-from onnxfit.ops.reach import Border
-from onnxfit.qdq import quantization
-from onnxfit.rewrite import bodies, build
+from onnxfit.rewrite import bodies, build, lengths
 from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.lengths import Lengths
+from onnxfit.shapes import sequences
+from onnxfit.splitting import bands
 from onnxfit.splitting.bands import BandWriter
-from onnxfit.splitting.regions import Region, Sliding, Streaming
-from onnxfit.splitting.rows import Layer
+from onnxfit.splitting.regions import Region
+
+# The opsets that brought Range, and Loops that carry sequences.
+DYNAMIC_OPSET = 11
+SEQUENCE_OPSET = 13
+# More positions than this are counted at run time, so that they take no room in the file.
+_MOST_STORED_POSITIONS = 256
 
 
-class _Body:
-    """The Loop under construction. `top` is the first stride of the present band."""
+class Join(enum.Enum):
+    """How the bands of an output are put together."""
 
-    def __init__(self, editor: Editor, region: Region, anchor: ir.Node, plan: Sliding | Streaming) -> None:
-        self.editor, self.region, self.plan, self._anchor = editor, region, plan, anchor
-        self.graph = bodies.new_loop_body(editor, "bands")
-        self.writer = BandWriter(editor, region, own_weights=True)
+    # ConcatFromSequence. Bands may differ in height, and the output is held twice.
+    SEQUENCE = enum.auto()
+    # A scan output, a Transpose and a Slice, for where there are no sequences. It is held about four times.
+    STACK = enum.auto()
+
+
+class Piece(NamedTuple):
+    """Rows `start` to `stop` of `band` are the next rows of an output. Rows that it does not have are left out."""
+
+    band: ir.Value
+    start: Dim
+    stop: Dim
+
+
+class BandLoop:
+    """A Loop under construction, before the node `anchor`. `invariants` are lengths to work out once, outside it."""
+
+    def __init__(self, editor: Editor, region: Region, anchor: ir.Node, invariants: Iterable[Dim]) -> None:
+        self.editor = editor
+        self.region = region
+        self._anchor = anchor
         self._initial: list[ir.Value] = []
-        step = self.inside().op("Cast", self.graph.inputs[0], to=int(ir.DataType.FLOAT))
-        self.top = editor.op("Mul", step, self.number(plan.band))
+        sources = bands.length_sources(region, editor.model, editor.opset)
+        self._outer = Lengths(self.outside(), sources)
+        for length in invariants:
+            if not isinstance(length, int):
+                self._outer.write(length)
+        self.body = bodies.new_loop_body(editor, "bands")
+        self.lengths = Lengths(self.inside(), sources, self._outer)
+        self.step = symbolic.unknown_dim(values.name(self.body.inputs[0]), 0, about=0)
+        self.lengths.define(self.step, build.unsqueeze(editor, self.body.inputs[0], [0]))
+        self.writer = BandWriter(editor, region, self.lengths)
 
     def inside(self) -> Editor:
-        return self.editor.at_end(self.graph)
+        return self.editor.at_end(self.body)
 
     def outside(self) -> Editor:
         return self.editor.before(self._anchor)
 
-    def carried(self, initial: ir.Value) -> ir.Value:
-        """The caller appends the next value to the body's outputs."""
-        self._initial.append(initial)
-        known = values.dims(initial) or ()
-        shape = ir.Shape([dim if isinstance(dim, int) else None for dim in known])
-        value = ir.Value(name=self.editor.names.fresh("carried"), type=initial.type, shape=shape)
-        values.record(value, known)
-        self.graph.inputs.append(value)
-        return value
+    def positions(self, start: Dim, count: Dim) -> ir.Value:
+        editor = self.editor
+        if isinstance(count, int) and (count <= _MOST_STORED_POSITIONS or editor.opset < DYNAMIC_OPSET):
+            return editor.op("Add", self.lengths.write(start), editor.integers(range(count)))
+        scalar = self.lengths.scalar
+        return editor.op("Add", self.lengths.write(start), editor.op("Range", scalar(0), scalar(count), scalar(1)))
 
-    def number(self, data: float | Sequence[float]) -> ir.Value:
-        return self.editor.constant(data, np.float32)
+    def clamped(self, positions: ir.Value, count: Dim) -> ir.Value:
+        """Positions past either end of `count` rows take the nearest row."""
+        not_below = lengths.maximum(self.editor, positions, self.lengths.write(0))
+        return lengths.minimum(self.editor, not_below, self.lengths.write(count - 1))
 
-    def positions(self, strides: ir.Value, per_stride: int, rows: range) -> ir.Value:
-        scaled = strides if per_stride == 1 else self.editor.op("Mul", strides, self.number(per_stride))
-        return self.editor.op("Add", scaled, self.number(rows))
+    def pick(self, source: ir.Value, like: ir.Value, positions: ir.Value) -> ir.Value:
+        """By Gather, which works at every opset and leaves the band's height known."""
+        return self.editor.op("Gather", source, positions, axis=self.region.rows[like].axis)
 
-    def pick(self, source: ir.Value, like: ir.Value, positions: ir.Value, count: int) -> ir.Value:
-        """Positions past either end of the `count` rows take the nearest row."""
-        indices = self.editor.op("Cast", build.clip(self.editor, positions, 0, count - 1), to=int(ir.DataType.INT64))
-        return self.editor.op("Gather", source, indices, axis=self.region.rows[like].axis)
+    def carry_filled(self, like: ir.Value, shape: Dims, fill: float) -> ir.Value:
+        """State that starts as one number. The caller adds its next value to the body's outputs."""
+        editor = self.outside()
+        # Tiled at run time, so that it takes no room in the file.
+        element = editor.constant_like(like, fill)
+        single = build.unsqueeze(editor, element, range(len(shape)))
+        self._initial.append(editor.op("Tile", single, self._outer.vector(shape)))
+        return self.inside().add_input(self.body, "carried", like.type, shape)
 
-    def close(self, bands: Sequence[ir.Value], skipped: Sequence[int]) -> list[ir.Value]:
-        """Stacks the bands of each output, and drops the rows before and after the image."""
-        for band in bands:
-            self.graph.outputs.append(self.inside().op("Identity", band) if band.is_graph_output() else band)
-        editor, steps = self.outside(), self.plan.steps
-        stacks = bodies.new_loop(editor, self.graph, steps, self._initial, tags.BANDS)
+    def close_with_sequences(self, steps: Dim, pieces: Mapping[ir.Value, Piece]) -> list[ir.Value]:
+        """`pieces` are by the region's output."""
+        for value, piece in pieces.items():
+            kind = values.dtype(value)
+            assert kind is not None
+            self._initial.append(self.outside().op("SequenceEmpty", dtype=int(kind)))
+            editor = self.inside()
+            so_far = editor.add_input(self.body, "bands", ir.SequenceType(ir.TensorType(kind)), None)
+            bounds = map(self.lengths.write, (piece.start, piece.stop, self.region.rows[value].axis))
+            editor.add_output(self.body, editor.op("SequenceInsert", so_far, editor.op("Slice", piece.band, *bounds)))
         joined = []
-        for value, stack, skip in zip(self.region.outputs, stacks, skipped):
-            rows, shape = self.region.rows[value], list(values.dims(value) or ())
-            shape[rows.axis] = total = steps * self.plan.band * self.region.per_stride[value]
-            if any(dim != 1 for dim in shape[: rows.axis]):
-                stack = build.transpose(
-                    editor, stack, [*range(1, rows.axis + 1), 0, *range(rows.axis + 1, len(shape) + 1)]
-                )
-            # The batch is left for the runtime to work out: see `declare.after_bands` on why that saves memory.
-            whole = editor.op("Reshape", stack, editor.integers([-1, *(d for d in shape[1:] if isinstance(d, int))]))
-            joined.append(
-                build.slice_(editor, whole, {rows.axis: Span(skip, skip + rows.count)} if total > rows.count else {})
-            )
+        for value, sequence in zip(pieces, self._finish(steps).carried[-len(pieces) :]):
+            joined.append(self.editor.op("ConcatFromSequence", sequence, axis=self.region.rows[value].axis))
+            sequences.promise(joined[-1], values.known_dims(value))
         return joined
 
+    def close_with_stacks(self, steps: Dim, pieces: Mapping[ir.Value, Piece]) -> list[ir.Value]:
+        """Here every band is taken whole, and a piece's rows are those that the output has of all the bands."""
+        for piece in pieces.values():
+            self.inside().add_output(self.body, piece.band)
+        stacks = self._finish(steps).stacked
+        return [self._unstacked(value, stack, steps, piece) for (value, piece), stack in zip(pieces.items(), stacks)]
 
-def write_sliding(editor: Editor, region: Region, plan: Sliding, anchor: ir.Node) -> list[ir.Value]:
-    """Recomputes the overlap."""
-    body = _Body(editor, region, anchor, plan)
-    start = build.clip(editor, editor.op("Sub", body.top, body.number(plan.halo)), 0, plan.removed)
+    def _finish(self, steps: Dim) -> bodies.LoopResults:
+        editor = self.outside()
+        return bodies.loop(editor, self.body, self._outer.scalar(steps), self._initial, tags.BANDS)
 
-    def height(value: ir.Value) -> int:
-        return region.rows[value].count - plan.removed * region.per_stride[value]
-
-    held = {}
-    for value in region.inputs:
-        positions = body.positions(start, region.per_stride[value], range(height(value)))
-        held[value] = body.pick(value, value, positions, region.rows[value].count)
-    for layer in region.layers:
-        held.update(zip(layer.unit.writes, body.writer.write(layer, {i: held[v] for i, v in layer.cut.items()})))
-    offset, bands = editor.op("Sub", body.top, start), []
-    for value in region.outputs:
-        per_stride = region.per_stride[value]
-        positions = body.positions(offset, per_stride, range(plan.band * per_stride))
-        bands.append(body.pick(held[value], value, positions, height(value)))
-    return body.close(bands, [0] * len(bands))
-
-
-def write_streaming(editor: Editor, region: Region, plan: Streaming, anchor: ir.Node) -> list[ir.Value]:
-    """Carries the overlap as loop state."""
-    stream = _Stream(_Body(editor, region, anchor, plan), plan)
-    for layer in region.layers:
-        wanted = stream.fresh_rows(layer.unit.writes[0])
-        given = layer.reach.rows_read(wanted)
-        cut = {index: stream.read(value, given, layer) for index, value in layer.cut.items()}
-        stream.fresh.update(zip(layer.unit.writes, stream.body.writer.write(layer, cut, (given, wanted))))
-    return stream.body.close([stream.fresh[v] for v in region.outputs], [plan.lag[v] for v in region.outputs])
-
-
-class _Stream:
-    """Row numbers here count from the band's first stride."""
-
-    def __init__(self, body: _Body, plan: Streaming) -> None:
-        self.body, self._plan, self._region = body, plan, body.region
-        self.fresh: dict[ir.Value, ir.Value] = {}
-        self._extended: dict[tuple[ir.Value, float], ir.Value] = {}
-        self._read: dict[tuple[ir.Value, range, Border, float], ir.Value] = {}
-
-    def fresh_rows(self, value: ir.Value) -> range:
-        lag = self._plan.lag[value]
-        return range(-lag, self._plan.band * self._region.per_stride[value] - lag)
-
-    def read(self, value: ir.Value, rows: range, layer: Layer) -> ir.Value:
-        border = layer.reach.border
-        key = value, rows, border, _zero(layer) if border is Border.ZERO else 0
-        if key not in self._read:
-            self._read[key] = self._fetch(*key)
-        return self._read[key]
-
-    def _fetch(self, value: ir.Value, rows: range, border: Border, zero: float) -> ir.Value:
-        body, editor, count = self.body, self.body.editor, self._region.rows[value].count
-        fresh, per_stride = self.fresh_rows(value), self._region.per_stride[value]
-        if value in self._region.inputs and border is not Border.ZERO:
-            return body.pick(value, value, body.positions(body.top, per_stride, rows), count)
-        if border is Border.UNREAD and rows.start >= fresh.start:
-            return body.writer.crop(value, self.fresh[value], fresh, rows)
-        extended, held = (
-            self._with_history(value, zero),
-            range(fresh.start - self._plan.history[value] - 1, fresh.stop),
-        )
-        if border is Border.UNREAD:
-            return body.writer.crop(value, extended, held, rows)
-        absolute = body.positions(body.top, per_stride, rows)
-        outside = editor.op("Sub", build.clip(editor, absolute, 0, count - 1), absolute)
-        if border is Border.ZERO:  # a row outside the image is sent to row 0
-            outside = editor.op("Mul", editor.op("Abs", outside), body.number(-len(held)))
-        positions = editor.op("Add", outside, body.number(range(rows.start - held.start, rows.stop - held.start)))
-        return body.pick(extended, value, positions, len(held))
-
-    def _with_history(self, value: ir.Value, zero: float) -> ir.Value:
-        """One row of zeros, the rows kept from earlier steps, and the fresh rows."""
-        if (value, zero) in self._extended:
-            return self._extended[value, zero]
-        body, axis, kept = self.body, self._region.rows[value].axis, self._plan.history[value]
-        fresh = self.fresh_rows(value)
-        if value not in self.fresh:
-            self.fresh[value] = self._fetch(value, fresh, Border.UNREAD, 0)
-        state = body.carried(self._zeros(value, 1 + kept, zero))
-        editor = body.inside()
-        extended = self._extended[value, zero] = editor.op("Concat", state, self.fresh[value], axis=axis)
-        following = editor.integers([0, *range(1 + len(fresh), 1 + len(fresh) + kept)])
-        body.graph.outputs.append(editor.op("Gather", extended, following, axis=axis))
-        return extended
-
-    def _zeros(self, like: ir.Value, rows: int, zero: float) -> ir.Value:
-        """Tiled at run time, so that it takes no room in the file."""
-        editor, shape = self.body.outside(), list(values.dims(like) or ())
-        shape[self._region.rows[like].axis] = rows
-        repeats = editor.integers(dim for dim in shape if isinstance(dim, int))
-        if not isinstance(shape[0], int):
-            batched = next(v for v in self._region.inputs if values.static_shape(v) is None)
-            repeats = editor.op(
-                "Concat",
-                editor.op("Gather", editor.op("Shape", batched), editor.integers([0])),
-                repeats,
-                axis=0,
-            )
-        return editor.op("Tile", editor.constant_like(like, np.full([1] * len(shape), zero)), repeats)
-
-
-def _zero(layer: Layer) -> float:
-    """The stored number that means 0 to the layer."""
-    node, group = layer.unit.node, layer.unit.group
-    if nodes.op(node) == "QLinearConv":
-        return values.scalar(node.inputs[2]) or 0
-    on = quantization.grid(group.dq_at(0)) if group else None
-    return 0 if on is None else on.zero
-
-
-def can_stream(region: Region) -> bool:
-    """Zeros have to be one stored number, and a dynamic batch has to be one length throughout."""
-    for layer in (layer for layer in region.layers if layer.reach.border is Border.ZERO):
-        node, group = layer.unit.node, layer.unit.group
-        if (group and quantization.grid(group.dq_at(0)) is None) or (
-            nodes.op(node) == "QLinearConv" and values.scalar(node.inputs[2]) is None
-        ):
-            return False
-    batches = {(values.dims(value) or (0,))[0] for value in region.per_stride if values.static_shape(value) is None}
-    return not batches or (len(batches) == 1 and any(values.static_shape(value) is None for value in region.inputs))
+    def _unstacked(self, like: ir.Value, stack: ir.Value, steps: Dim, piece: Piece) -> ir.Value:
+        editor = self.editor
+        axis = self.region.rows[like].axis
+        shape = list(values.known_dims(like))
+        shape[axis] = steps * values.known_dims(piece.band)[axis]
+        if any(length != 1 for length in shape[:axis]):
+            stack = build.transpose(editor, stack, [*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1)])
+        if all(isinstance(length, int) for length in shape[1:]):
+            shape[0] = -1  # see `declare.after_bands` on why the batch is left for the runtime to work out
+        whole = editor.op("Reshape", stack, self._outer.vector(shape))
+        if isinstance(piece.start, int) and isinstance(piece.stop, int):
+            is_all = piece.stop - piece.start == steps * values.known_dims(piece.band)[axis]
+            return whole if is_all else build.slice_(editor, whole, {axis: Span(piece.start, piece.stop)})
+        return editor.op("Slice", whole, *map(self._outer.write, (piece.start, piece.stop, axis)))

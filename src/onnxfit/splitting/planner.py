@@ -5,29 +5,37 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.analysis import liveness
-from onnxfit.analysis.liveness import Buffers
-from onnxfit.graph import nodes, values
-from onnxfit.splitting import options
-from onnxfit.splitting.options import Option, Unrolled, Work
+from onnxfit.graph import nodes
+from onnxfit.qdq.units import Unit
+from onnxfit.shapes import infer
+from onnxfit.splitting import options, ordering
+from onnxfit.splitting.options import Effort, Option, Setting, Unrolled, Work
 from onnxfit.splitting.regions import Region
-from onnxfit.splitting.rows import SEEDS, RowMap
+from onnxfit.splitting.rows import RowMap
+from onnxfit.splitting.seeds import Strategy
 
 # Bounds the layers that are priced over all candidate regions of one run, and so the planning time.
-_PRICING_BUDGET = 400_000
+_PRICING_BUDGET = 200_000
+_FEWEST_CUTS = 6
+# Nothing is split to get below this share of the unsplit peak.
+_NEGLIGIBLE_SHARE = 1 / 256
+# How many units before and after the large tensors a region may reach, to end at small ones.
+_APPROACH = 12
 _FRONTIER_STEP = 0.98
 
 
 @dataclass(frozen=True)
 class Choice:
-    """`start` and `stop` index the planner's order. `peak` counts everything alive."""
+    """`start` and `stop` index the planner's order. `peak` counts everything alive in the planner's graph."""
 
+    planner: Planner
     start: int
     stop: int
     region: Region
@@ -35,86 +43,100 @@ class Choice:
     peak: int
 
 
+class Summit(NamedTuple):
+    """Where a plan's memory is highest: at one unit, or in the region of a choice."""
+
+    planner: Planner
+    position: int
+    choice: Choice | None
+
+
 @dataclass(frozen=True)
 class Plan:
-    choices: list[Choice]
+    """`choices` are in the order that they run in, with those of a body at its node's place."""
+
+    choices: tuple[Choice, ...]
     peak: int
-    extra_work: float
+    extra: Effort
+    summit: Summit | None
 
 
-def _tallest_axis(node: ir.Node) -> int | None:
-    """The first spatial axis, whose rows are contiguous, unless it is too short to split."""
-    lengths = [dim if isinstance(dim, int) else 0 for dim in (values.dims(node.outputs[0]) or ())[2:]]
-    if not any(lengths):
-        return None
-    return 2 + next(axis for axis, length in enumerate(lengths) if 8 * length >= max(lengths))
+class _Step(NamedTuple):
+    """The cheapest way to get through the units before some position: the way to `start`, and then this."""
 
-
-def row_map(graph: ir.Graph) -> RowMap:
-    return RowMap(graph, _tallest_axis)
+    share: float
+    start: int
+    last: Plan | None
 
 
 class Planner:
-    def __init__(self, graph: ir.Graph, buffers: Buffers, use_loops: bool) -> None:
-        self.row_map = row_map(graph)
-        self.order = self.row_map.ordered()
-        self.run = liveness.liveness(graph, self.order, buffers)
-        self.work = Work(self.order, buffers)
+    """For one graph, which runs `runs` times. Work is weighed against `total`, by default this graph's own."""
+
+    def __init__(
+        self, graph: ir.Graph, setting: Setting, strategy: Strategy, total: Effort | None = None, runs: int = 1
+    ) -> None:
+        self.row_map = RowMap(graph, strategy.seeds)
+        self.order = ordering.ordered(self.row_map)
+        self.run = liveness.liveness(graph, self.order, setting.costs)
+        self.work = Work(self.order, setting.costs)
+        self.total = total or self.work.total
+        self._setting = setting
+        self._runs = runs
         self._between = self.run.between()
+        negligible = _NEGLIGIBLE_SHARE * self.run.peak
+        self._bodies = {
+            position: [
+                Planner(body, setting, strategy, self.total, runs * infer.nominal_trips(unit.node))
+                for body in nodes.bodies(unit.node)
+            ]
+            for position, unit in enumerate(self.order)
+            if nodes.op(unit.node) in ("If", "Loop") and self.run.live[position] > negligible
+        }
+        fixed = (p for p, unit in enumerate(self.order) if unit not in self.row_map.layers and p not in self._bodies)
+        self._floor = max([negligible, *(self.run.live[position] for position in fixed)])
         self._ending_at: dict[int, list[list[Choice]]] = {}
-        whole = (live for unit, live in zip(self.order, self.run.live) if unit not in self.row_map.layers)
-        floor = max(whole, default=0)
-        for run in self._local_runs():
-            for start, stop in itertools.combinations(self._cuts(run, floor), 2):
-                if choices := self._choices(start, stop, floor, use_loops):
+        for stretch in self._local_stretches():
+            for start, stop in itertools.combinations(self._cuts(stretch), 2):
+                if choices := self._choices(start, stop):
                     self._ending_at.setdefault(stop, []).append(choices)
 
-    def _local_runs(self) -> Iterator[range]:
-        def family(position: int) -> int | None:
-            unit = self.order[position]
-            return self.row_map.rows[unit.writes[0]].family if unit in self.row_map.layers else None
-
-        for key, group in itertools.groupby(range(len(self.order)), family):
+    def _local_stretches(self) -> Iterator[range]:
+        for family, group in itertools.groupby(range(len(self.order)), lambda p: self.row_map.family(self.order[p])):
             positions = list(group)
-            if key is not None:
+            if family is not None:
                 yield range(positions[0], positions[-1] + 1)
 
-    def _cuts(self, run: range, floor: int) -> list[int]:
+    def _cuts(self, stretch: range) -> list[int]:
         """Where a region may start or end: the places that little is alive across."""
-        between, alone = self._between, self.work.runs_alone
-        hot = [position for position in run if self.run.live[position] > max(floor, self.run.peak // 256)]
+        hot = [position for position in stretch if self.run.live[position] > self._floor]
         if not hot:
             return []
-        inner = [p for p in run[1:] if alone[self.order[p]] and hot[0] - 12 <= p <= hot[-1] + 12]
-        most = max(6, math.isqrt(_PRICING_BUDGET // len(run)))
+        near = range(max(hot[0] - _APPROACH, stretch.start + 1), min(hot[-1] + _APPROACH + 1, stretch.stop))
+        inner = [position for position in near if self.work.runs_alone[self.order[position]]]
+        most = max(_FEWEST_CUTS, math.isqrt(_PRICING_BUDGET // len(stretch)))
         if len(inner) > most:
             width = len(inner) / most
             groups = (inner[round(index * width) : round((index + 1) * width)] for index in range(most))
-            inner = [min(group, key=between.__getitem__) for group in groups]
-        return [run.start, *inner, run.stop]
+            inner = [min(group, key=self._between.__getitem__) for group in groups]
+        return [stretch.start, *inner, stretch.stop]
 
-    def _choices(self, start: int, stop: int, floor: int, use_loops: bool) -> list[Choice]:
+    def _choices(self, start: int, stop: int) -> list[Choice]:
         unsplit = max(self.run.live[start:stop])
-        if unsplit <= max(floor, self._between[start], self._between[stop]):
+        if unsplit <= max(self._floor, self._between[start], self._between[stop]):
             return []
-        units = self.order[start:stop]
-        if not any(nodes.op(unit.node) in SEEDS for unit in units):
-            return []
-        region = Region(self.row_map, [self.row_map.layers[unit] for unit in units])
+        region = Region(self.row_map, [self.row_map.layers[unit] for unit in self.order[start:stop]])
         if not region.is_valid or region.strides < 2:
             return []
         choices = (
-            Choice(start, stop, region, option, self._between[start] + option.peak)
-            for option in options.options(region, self.work, use_loops)
+            Choice(self, start, stop, region, options.repeated(option, self._runs), self._between[start] + option.peak)
+            for option in options.options(region, self.work, self._setting, self.total)
         )
         return [choice for choice in choices if choice.peak < unsplit]
 
     def within(self, limit: int) -> Plan | None:
         """The cheapest plan whose peak is at most `limit`."""
         while (plan := self._cheapest(limit)) is not None:
-            unfit = [
-                c for c in plan.choices if isinstance(p := c.option.plan, Unrolled) and not c.region.parts(shares(p))
-            ]
+            unfit = [choice for choice in plan.choices if choice.planner is self and _has_empty_part(choice)]
             if not unfit:
                 return plan
             for choice in unfit:  # rare, and too slow to find out for every option
@@ -123,43 +145,75 @@ class Planner:
         return None
 
     def _cheapest(self, limit: int) -> Plan | None:
-        best: list[tuple[float, Choice | None]] = [(0.0, None)]
-        for stop, live in enumerate(self.run.live, 1):
-            best.append((best[-1][0] if live <= limit else math.inf, None))
-            for choices in self._ending_at.get(stop, ()):
-                if fitting := bisect.bisect_right(choices, limit, key=lambda choice: choice.peak):
-                    choice = choices[fitting - 1]
-                    if (total := best[choice.start][0] + self.work.share(choice.option)) < best[stop][0]:
-                        best[stop] = total, choice
-        if best[-1][0] == math.inf:
+        best = [_Step(0.0, 0, None)]
+        for position, live in enumerate(self.run.live):
+            step = _Step(best[-1].share if live <= limit else math.inf, position, None)
+            for start, last in self._ways_to_end(position, limit):
+                if (share := best[start].share + last.extra.share_of(self.total)) < step.share:
+                    step = _Step(share, start, last)
+            best.append(step)
+        if best[-1].share == math.inf:
             return None
-        chosen, peak, position = [], 0, len(self.order)
-        while position:
-            taken = best[position][1]
-            chosen += [taken] if taken else []
-            peak = max(peak, taken.peak if taken else self.run.live[position - 1])
-            position = taken.start if taken else position - 1
-        return Plan(chosen[::-1], peak, best[-1][0])
+        parts = []
+        stop = len(self.order)
+        while stop:
+            step = best[stop]
+            parts.append(step.last or Plan((), self.run.live[step.start], Effort(), Summit(self, step.start, None)))
+            stop = step.start
+        return _in_sequence(parts[::-1])
 
-    def frontier(self, max_extra_work: float) -> Iterator[Plan]:
+    def _ways_to_end(self, position: int, limit: int) -> Iterator[tuple[int, Plan]]:
+        """Splits within the limit whose last unit is the one at this position, each with its first."""
+        for choices in self._ending_at.get(position + 1, ()):
+            if fitting := bisect.bisect_right(choices, limit, key=lambda choice: choice.peak):
+                choice = choices[fitting - 1]
+                summit = Summit(self, choice.start, choice)
+                yield choice.start, Plan((choice,), choice.peak, choice.option.extra, summit)
+        if position in self._bodies and self.run.live[position] > limit:
+            bodies = self._bodies[position]
+            outside = self.run.live[position] - max(body.run.peak for body in bodies)
+            plans = [plan for body in bodies if (plan := body.within(limit - outside)) is not None]
+            if len(plans) == len(bodies) and outside <= limit:
+                inner = _in_sequence(plans)
+                yield position, replace(inner, peak=outside + inner.peak)
+
+    def frontier(self, most_extra_work: float) -> Iterator[Plan]:
         """Plans with ever lower peaks, each the cheapest for its peak, from no split at all to the cap."""
         limit = self.run.peak
-        while (plan := self.within(limit)) is not None and plan.extra_work <= max_extra_work:
+        while (plan := self.within(limit)) is not None and plan.extra.share_of(self.total) <= most_extra_work:
             yield plan
             if not plan.peak:
                 return
             limit = min(plan.peak - 1, math.floor(plan.peak * _FRONTIER_STEP))
 
-    def bottleneck(self, plan: Plan) -> ir.Value | None:
-        """The largest whole tensor that is alive where the plan peaks."""
-        for choice in plan.choices:
-            if choice.peak == plan.peak:
-                held = [v for v, (first, last) in self.run.spans.items() if first < choice.start <= last]
-                return max((*held, *choice.region.outputs), key=values.nominal_bytes)
-        return (
-            next(iter(self.run.alive_at(self.run.live.index(plan.peak))), None) if plan.peak in self.run.live else None
-        )
+    def held_across(self, position: int) -> list[ir.Value]:
+        """The whole tensors that are kept from before this position to it or beyond."""
+        return [value for value, (first, last) in self.run.spans.items() if first < position <= last]
+
+    def outer_peak(self, choices: Sequence[Choice]) -> int:
+        """The most that is alive of the tensors that this graph's own nodes write, beside its outputs."""
+        hidden = {position for choice in choices for position in range(choice.start, choice.stop)}
+        joined = {value for choice in choices for value in choice.region.outputs}
+        changes = [0] * (len(self.order) + 2)
+        for value, (first, last) in self.run.spans.items():
+            if not value.is_graph_output() and (first not in hidden or value in joined):
+                changes[first] += self.run.sizes[value]
+                changes[last + 1] -= self.run.sizes[value]
+        return max(itertools.accumulate(changes))
+
+    def next_fixed(self, position: int) -> Unit | None:
+        """The first unit from this position on that no region can hold."""
+        return next((unit for unit in self.order[position:] if unit not in self.row_map.layers), None)
 
 
-def shares(plan: Unrolled) -> list[Fraction]:
-    return [Fraction(1)] * plan.bands
+def _in_sequence(parts: list[Plan]) -> Plan:
+    if not parts:
+        return Plan((), 0, Effort(), None)
+    highest = max(parts, key=lambda part: part.peak)
+    choices = tuple(choice for part in parts for choice in part.choices)
+    return Plan(choices, highest.peak, sum((part.extra for part in parts if part.choices), Effort()), highest.summit)
+
+
+def _has_empty_part(choice: Choice) -> bool:
+    form = choice.option.form
+    return isinstance(form, Unrolled) and choice.region.parts(form.shares) is None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 
@@ -12,18 +12,20 @@ import onnx_ir as ir
 from onnxfit.analysis import cost
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, values
+from onnxfit.ops import families, maps
+from onnxfit.qdq.units import UnitGraph
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting import placing, unrolled
+from onnxfit.shapes import infer
+from onnxfit.splitting import bands, ordering, placing, unrolled
 from onnxfit.splitting.regions import Region
-from onnxfit.splitting.rows import Layer, RowMap
+from onnxfit.splitting.rows import Layer, RowMap, Seed
 
 # A region ends where the overlap between its parts would add more than this to its multiply-adds.
 _MOST_OVERLAP = 0.25
 _LONGEST_REGION = 200
 # How many layers ahead a region may look for a place where its overlap is low again.
 _PATIENCE = 8
-_CONVOLUTIONS = ("Conv", "ConvTranspose", "QLinearConv")
 
 
 @dataclass(frozen=True)
@@ -39,32 +41,45 @@ def _axis(name: str, node: ir.Node) -> int | None:
     return None if rank is None else {"n": 0, "h": max(rank - 2, 2), "w": rank - 1}[name]
 
 
+def _is_convolution(node: ir.Node) -> bool:
+    described = maps.index_map(node) if infer.is_sound(node) else None
+    return described is not None and described.channels is not None and bool(described.products)
+
+
+def _seeds(name: str, graph: UnitGraph) -> Iterator[Seed]:
+    for unit in graph.units:
+        is_layer = _is_convolution(unit.node) or nodes.op(unit.node) in families.POOL
+        if is_layer and (axis := _axis(name, unit.node)) is not None:
+            yield Seed(unit, axis)
+
+
 def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
     graph = editor.model.graph
-    row_map = RowMap(graph, partial(_axis, ratio.axis))
-    order = row_map.ordered()
-    chosen = list(_regions(row_map, [row_map.layers.get(unit) for unit in order], ratio.shares))
+    row_map = RowMap(graph, partial(_seeds, ratio.axis))
+    order = ordering.ordered(row_map)
+    chosen = list(_regions(editor, row_map, [row_map.layers.get(unit) for unit in order], ratio.shares))
     if not chosen:
         raise _nothing_to_split(graph, ratio)
-    placing.reorder(graph, order)
+    placing.reorder(editor, order)
     marks = cost.milestones(unit.node for unit in order)
 
     def apply(start: int, region: Region) -> SplitRegion:
-        span = marks[start], marks[start + len(region.layers)]
-        done = placing.replace_region(
-            editor,
-            region,
-            lambda _: unrolled.write(editor, region, ratio.shares, ratio.devices),
-            "ratio",
-            len(ratio.shares),
-            span,
-        )
-        return replace(done, axis=ratio.axis)
+        units = [layer.unit for layer in region.layers]
+        before = sum(cost.multiply_adds(unit.node) for unit in units)
+        first = nodes.label(units[0].node)
+        last = nodes.label(units[-1].node)
+        known = len(editor.added)
+        placing.replace_region(editor, region, lambda _: unrolled.write(editor, region, ratio.shares, ratio.devices))
+        extra = sum(map(cost.multiply_adds, editor.added[known:])) - before
+        span = marks[start], marks[start + len(units)]
+        return SplitRegion(first, last, len(units), "ratio", ratio.axis, len(ratio.shares), extra, span)
 
     return [apply(start, region) for start, region in reversed(chosen)][::-1]
 
 
-def _regions(row_map: RowMap, layers: list[Layer | None], shares: Sequence[Fraction]) -> Iterator[tuple[int, Region]]:
+def _regions(
+    editor: Editor, row_map: RowMap, layers: list[Layer | None], shares: Sequence[Fraction]
+) -> Iterator[tuple[int, Region]]:
     """Each is as long as its overlap allows."""
     start = 0
     while start < len(layers):
@@ -76,15 +91,17 @@ def _regions(row_map: RowMap, layers: list[Layer | None], shares: Sequence[Fract
             members.append(layer)
             if len({row_map.rows[member.unit.writes[0]].family for member in (members[0], layer)}) > 1:
                 break
-            if _is_acceptable(region := Region(row_map, list(members)), shares):
+            if _is_acceptable(editor, region := Region(row_map, list(members)), shares):
                 best = region
-        if best is not None and any(nodes.op(layer.unit.node) in _CONVOLUTIONS for layer in best.layers):
+        if best is not None and any(_is_convolution(layer.unit.node) for layer in best.layers):
             yield start, best
         start += len(best.layers) if best else 1
 
 
-def _is_acceptable(region: Region, shares: Sequence[Fraction]) -> bool:
-    if not region.is_valid or (parts := region.parts(shares)) is None:
+def _is_acceptable(editor: Editor, region: Region, shares: Sequence[Fraction]) -> bool:
+    if not region.is_valid or not unrolled.can_write(region) or (parts := region.parts(shares)) is None:
+        return False
+    if not bands.is_writable(region, bands.length_sources(region, editor.model, editor.opset), editor.opset):
         return False
     whole = computed = 0.0
     for layer in region.layers:
@@ -95,7 +112,7 @@ def _is_acceptable(region: Region, shares: Sequence[Fraction]) -> bool:
 
 
 def _nothing_to_split(graph: ir.Graph, ratio: Ratio) -> Exception:
-    convolutions = [node for node in graph if nodes.op(node) in _CONVOLUTIONS]
+    convolutions = [node for node in graph if _is_convolution(node)]
     if not convolutions:
         return UnmetError("the model has no convolution to split")
     shapes = [(known, _axis(ratio.axis, node) or 0) for node in convolutions if (known := values.dims(node.outputs[0]))]

@@ -7,18 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes
 from onnxfit.ops.reach import Border
 from onnxfit.splitting.rows import Layer, RowMap
 
 
 def borders(length: int, shares: Sequence[Fraction]) -> list[range]:
-    total, ends = sum(shares), [0]
-    for index in range(len(shares)):
-        ends.append(math.ceil(length * sum(shares[: index + 1]) / total))
+    total = sum(shares)
+    ends = [math.ceil(length * sum(shares[:count]) / total) for count in range(len(shares) + 1)]
     return list(map(range, ends, ends[1:]))
 
 
@@ -26,26 +25,21 @@ def _hull(a: range | None, b: range) -> range:
     return b if a is None else range(min(a.start, b.start), max(a.stop, b.stop))
 
 
-@dataclass(frozen=True)
-class Sliding:
-    """Every step runs the region, unchanged, on the image less `removed` strides.
+class Margin(NamedTuple):
+    """What has to be there above and below a band of any height."""
 
-    The window starts `halo` strides above the band, clamped inside the image. Since it differs from
-    the image by whole strides, every layer pads the true edges exactly as it does unsplit.
-    """
+    above: int
+    below: int
 
-    band: int
-    steps: int
-    halo: int
-    removed: int
+    @property
+    def total(self) -> int:
+        return self.above + self.below
 
 
 @dataclass(frozen=True)
-class Streaming:
-    """Every step computes `band` new strides of each tensor, `lag` rows late, and keeps `history` rows of it."""
+class Delays:
+    """If rows arrive band by band, each tensor is `lag` rows late, and `history` rows of it have to be kept."""
 
-    band: int
-    steps: int
     lag: Mapping[ir.Value, int]
     history: Mapping[ir.Value, int]
 
@@ -54,32 +48,39 @@ class Region:
     """A *stride* is the fewest rows that shift every tensor of the region by whole rows."""
 
     def __init__(self, row_map: RowMap, layers: Sequence[Layer]) -> None:
-        self.layers, self.rows = layers, row_map.rows
+        self.layers = layers
+        self.rows = row_map.rows
         written = dict.fromkeys(value for layer in layers for value in layer.unit.writes)
         self.inputs = list(dict.fromkeys(v for layer in layers for v in layer.cut.values() if v not in written))
+        # The tensors whose lengths set all the others': the inputs, and those that are filled from nothing.
+        self.origins = self.inputs + [value for layer in layers if not layer.cut for value in layer.unit.writes]
         inside = {layer.unit for layer in layers}
-        self.outputs = [
-            value
-            for layer in layers
-            for value in layer.unit.writes
-            if value.is_graph_output()
-            or any(unit not in inside and value in unit.reads for unit in row_map.graph.consumers[layer.unit])
-        ]
-        densities = [self.rows[value].density for value in (*self.inputs, *written)]
-        stride = Fraction(math.lcm(*(d.denominator for d in densities)), math.gcd(*(d.numerator for d in densities)))
+        self.outputs = [v for v in written if v.is_graph_output() or not inside.issuperset(row_map.readers(v))]
+        densities = {value: self.rows[value].density for value in (*self.inputs, *written)}
+        denominator = math.lcm(*(density.denominator for density in densities.values()))
+        numerator = math.gcd(*(density.numerator for density in densities.values()))
         self.per_stride = {
-            value: density.numerator * stride.numerator // (density.denominator * stride.denominator)
-            for value, density in zip((*self.inputs, *written), densities)
+            value: density.numerator * denominator // (density.denominator * numerator)
+            for value, density in densities.items()
         }
-        self.is_valid = bool(self.outputs) and not any(
-            value in written and value not in layer.cut.values() for layer in layers for value in layer.unit.reads
-        )
+        self.whole_reads = [v for layer in layers for v in layer.unit.reads if v not in layer.cut.values()]
+        self.is_valid = bool(self.outputs) and written.keys().isdisjoint(self.whole_reads)
 
     @property
     def strides(self) -> int:
+        """As many as cover the outputs, at the size that is planned for."""
         return max(-(-self.rows[value].count // self.per_stride[value]) for value in self.outputs)
 
-    def needs(self, wanted: Mapping[ir.Value, range], clip: bool) -> dict[ir.Value, range] | None:
+    @property
+    def whole_strides(self) -> int:
+        """As many as lie within every origin, at the size that is planned for."""
+        return min(self.rows[value].count // self.per_stride[value] for value in self.origins)
+
+    @property
+    def has_fixed_rows(self) -> bool:
+        return all(isinstance(self.rows[value].length, int) for value in self.per_stride)
+
+    def needs(self, wanted: Mapping[ir.Value, range], *, clip: bool) -> dict[ir.Value, range] | None:
         """The rows of every tensor that go into these output rows. None if a layer would get too few to run."""
         needed = dict(wanted)
         for layer in reversed(self.layers):
@@ -90,18 +91,18 @@ class Region:
                 continue
             needed.update(dict.fromkeys(layer.unit.writes, written))
             for value in layer.cut.values():
-                read = self.clipped_read(layer, value, written) if clip else layer.reach.rows_read(written)
+                read = self.clipped_read(layer, value, written) if clip else _read_anywhere(layer, written)
                 if read is None:
                     return None
                 needed[value] = _hull(needed.get(value), read)
         return needed
 
     def clipped_read(self, layer: Layer, value: ir.Value, written: range) -> range | None:
-        read, count = layer.reach.rows_read(written), self.rows[value].count
+        read = layer.reach.rows_read(written)
+        count = self.rows[value].count
         clipped = range(max(read.start, 0), min(read.stop, count))
-        overhang = max(-read.start, read.stop - count)
-        mirrors = nodes.op(layer.unit.node) == "Pad" and nodes.attribute(layer.unit.node, "mode") == "reflect"
-        return clipped if len(clipped) > (max(overhang, 0) if mirrors else 0) else None
+        mirrored = max(-read.start, read.stop - count, 0) if layer.reach.border is Border.MIRROR else 0
+        return clipped if len(clipped) > mirrored else None
 
     def parts(self, shares: Sequence[Fraction]) -> list[dict[ir.Value, range]] | None:
         """For each share, the rows of every tensor. None if a part would be empty."""
@@ -112,54 +113,51 @@ class Region:
         return None if None in found else [part for part in found if part is not None]
 
     @cached_property
-    def margins(self) -> dict[ir.Value, tuple[int, int]]:
-        """The rows above and below a band, of any height, that each tensor has to have."""
-        needed = self.needs({value: range(self.per_stride[value]) for value in self.outputs}, clip=False) or {}
-        return {value: (-rows.start, rows.stop - self.per_stride[value]) for value, rows in needed.items()}
+    def margins(self) -> dict[ir.Value, Margin]:
+        """In rows, for each tensor that an output depends on."""
+        needed = self.needs({value: range(self.per_stride[value]) for value in self.outputs}, clip=False)
+        assert needed is not None
+        return {value: Margin(-rows.start, rows.stop - self.per_stride[value]) for value, rows in needed.items()}
 
     @cached_property
-    def _slack(self) -> tuple[int, int, int]:
-        """The halo above, the strides that are free of the halo below, and the most that can be removed."""
-        per, margins = self.per_stride, self.margins
-        halo = max(0, *(-(-above // per[value]) for value, (above, _) in margins.items()))
-        free = min((self.rows[value].count - below) // per[value] for value, (_, below) in margins.items())
-        shortest = dict.fromkeys(per, 1)
+    def overlap(self) -> Margin:
+        """In strides: what a window of the origins needs around a band, so that no false padding reaches the band."""
+        # A tensor has at least this many rows more than the origins' whole strides give it.
+        surplus = dict.fromkeys(self.origins, 0)
         for layer in self.layers:
-            window = layer.reach.window
-            for value in layer.cut.values():
-                shortest[value] = max(shortest[value], window.pad_before + 1, window.pad_after + 1)
-        return (
-            halo,
-            free,
-            min((self.rows[value].count - rows) // per[value] for value, rows in shortest.items()),
-        )
-
-    def sliding(self, band: int) -> Sliding | None:
-        halo, free, most = self._slack
-        removed = min(free - band - halo, most)
-        return Sliding(band, -(-self.strides // band), halo, removed) if removed > 0 else None
+            if layer.cut:
+                fewest = layer.reach.fewest_written(min(surplus[value] for value in layer.cut.values()))
+                surplus.update(dict.fromkeys(layer.unit.writes, fewest))
+        above = 0
+        below = 0
+        for value, margin in self.margins.items():
+            above = max(above, -(-margin.above // self.per_stride[value]))
+            below = max(below, -((surplus[value] - margin.below) // self.per_stride[value]))
+        return Margin(above, below)
 
     @cached_property
-    def _delays(self) -> tuple[dict[ir.Value, int], dict[ir.Value, int]] | None:
+    def delays(self) -> Delays | None:
+        """None if some layer's padding cannot be made from the rows at hand."""
         lag = dict.fromkeys(self.inputs, 0)
         history: dict[ir.Value, int] = {}
         for layer in self.layers:
             reach = layer.reach
             if reach.border in (Border.NOTHING, Border.MIRROR):
                 return None
-            own = reach.lag(max(lag[value] for value in layer.cut.values()))
+            own = reach.lag(max((lag[value] for value in layer.cut.values()), default=0))
             lag.update(dict.fromkeys(layer.unit.writes, own))
             for value in layer.cut.values():
                 behind = -lag[value] - reach.rows_read(range(-own, 1 - own)).start
-                if reach.border is Border.ZERO or (
-                    value not in self.inputs and (behind > 0 or reach.border is Border.EDGE)
-                ):
+                is_kept = value not in self.inputs and (behind > 0 or reach.border is Border.EDGE)
+                if is_kept or reach.border is Border.ZERO:
                     history[value] = max(history.get(value, 0), behind)
-        return lag, history
+        return Delays(lag, history)
 
-    def streaming(self, band: int) -> Streaming | None:
-        if self._delays is None:
-            return None
-        lag, history = self._delays
-        steps = max(-(-(self.rows[v].count + lag[v]) // (band * self.per_stride[v])) for v in self.outputs)
-        return Streaming(band, steps, lag, history)
+
+def _read_anywhere(layer: Layer, written: range) -> range:
+    """At an edge, a mirror reads as far into the image as it pads."""
+    read = layer.reach.rows_read(written)
+    depth = max(layer.reach.window.pad_before, layer.reach.window.pad_after)
+    if layer.reach.border is Border.MIRROR and len(read) <= 2 * depth:
+        return range(read.start - 2 * depth, read.stop + 2 * depth)
+    return read

@@ -1,31 +1,46 @@
-"""Finds the split axis of every tensor that can be reached from a convolution through local ops."""
+"""Finds the split axis of every tensor that can be reached from a seed through local ops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families
+from onnxfit.graph.dims import Dim, nominal
 from onnxfit.ops.reach import Reach
 from onnxfit.qdq import quantization, selectors
 from onnxfit.qdq.units import Unit, UnitGraph
 from onnxfit.splitting import locality
+from onnxfit.splitting.locality import Local
 
-SEEDS = families.POOL | {"Conv", "ConvTranspose", "QLinearConv"}
+
+class Seed(NamedTuple):
+    """A unit, and the axis of its output to split along."""
+
+    unit: Unit
+    axis: int
+
+
+Seeding: TypeAlias = Callable[[UnitGraph], Iterable[Seed]]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A tensor's split axis. `density` is its rows for each row of its family's first tensor."""
+    """A tensor's split axis. `density` is its rows for each row of its family's seed."""
 
     axis: int
-    count: int
+    length: Dim
     density: Fraction
     family: int
+
+    @property
+    def count(self) -> int:
+        """At the size that is planned for."""
+        return nominal(self.length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,66 +52,73 @@ class Layer:
     reach: Reach
 
 
-class RowMap:
-    """`choose_axis` gives the axis to split a convolution or pool on, or None."""
+class _Lead(NamedTuple):
+    unit: Unit
+    axis: int
+    density: Fraction
 
-    def __init__(self, graph: ir.Graph, choose_axis: Callable[[ir.Node], int | None]) -> None:
+
+class RowMap:
+    """Each seed that no earlier one has reached starts a family of tensors that are cut in step."""
+
+    def __init__(self, graph: ir.Graph, seeding: Seeding) -> None:
         self.graph = UnitGraph(graph, selectors.tolerant())
         self.rows: dict[ir.Value, Rows] = {}
         self.layers: dict[Unit, Layer] = {}
+        self._local_axes: dict[ir.Node, dict[int, Local]] = {}
         self._readers: dict[ir.Value, list[Unit]] = {}
         for unit in self.graph.units:
             for value in unit.reads:
                 self._readers.setdefault(value, []).append(unit)
-        for family, unit in enumerate(self.graph.units):
-            if (
-                unit not in self.layers
-                and nodes.op(unit.node) in SEEDS
-                and (axis := choose_axis(unit.node)) is not None
-            ):
-                self._spread(unit, axis, family)
+        for family, seed in enumerate(seeding(self.graph)):
+            if seed.unit not in self.layers:
+                self._spread(seed, family)
 
-    def _spread(self, seed: Unit, axis: int, family: int) -> None:
-        reached = self._admit(seed, axis, Fraction(1), family)
+    def family(self, unit: Unit) -> int | None:
+        return self.rows[unit.writes[0]].family if unit in self.layers else None
+
+    def readers(self, value: ir.Value) -> list[Unit]:
+        return self._readers.get(value, [])
+
+    def _local(self, node: ir.Node) -> dict[int, Local]:
+        if node not in self._local_axes:
+            self._local_axes[node] = locality.local_axes(node)
+        return self._local_axes[node]
+
+    def _spread(self, seed: Seed, family: int) -> None:
+        reached = self._admit(_Lead(seed.unit, seed.axis, Fraction(1)), family)
         for value in reached:
-            for unit, output_axis, density in self._neighbours(value):
-                if unit not in self.layers:
-                    reached += self._admit(unit, output_axis, density, family)
+            for lead in self._neighbours(value):
+                if lead.unit not in self.layers:
+                    reached += self._admit(lead, family)
 
-    def _neighbours(self, value: ir.Value) -> Iterator[tuple[Unit, int, Fraction]]:
+    def _neighbours(self, value: ir.Value) -> Iterator[_Lead]:
         rows = self.rows[value]
         if value in self.graph.writer and not quantization.is_weight(value):
-            yield self.graph.writer[value], rows.axis, rows.density
-        for unit in self._readers.get(value, ()):
-            for axis in range(values.rank(unit.node.outputs[0]) or 0) if unit not in self.layers else ():
-                local = locality.locality(unit.node, axis)
-                if local and any(_source(unit, i) is value and own == rows.axis for i, own in local.inputs.items()):
-                    yield unit, axis, rows.density * local.reach.scale
+            yield _Lead(self.graph.writer[value], rows.axis, rows.density)
+        for unit in self.readers(value):
+            for axis, local in self._local(unit.node).items():
+                if any(_source(unit, index) is value and own == rows.axis for index, own in local.inputs.items()):
+                    yield _Lead(unit, axis, rows.density * local.reach.scale)
 
-    def _admit(self, unit: Unit, axis: int, density: Fraction, family: int) -> list[ir.Value]:
+    def _admit(self, lead: _Lead, family: int) -> list[ir.Value]:
         """Returns the tensors that are new. A unit that disagrees with what is known stays whole."""
-        if any(values.rank(value) is None for value in unit.writes) or not (
-            local := locality.locality(unit.node, axis)
-        ):
+        unit = lead.unit
+        local = self._local(unit.node).get(lead.axis)
+        if local is None or not self._group_follows(unit, lead.axis, local):
             return []
         cut = {index: _source(unit, index) for index in local.inputs}
-        members = [(q, axis) for q in unit.group.qs] if unit.group else []
-        members += [(dq, own) for i, own in local.inputs.items() if unit.group and (dq := unit.group.dq_at(i))]
-        if any(locality.locality(member, own) is None for member, own in members):
-            return []
-        wanted = [(value, axis, density) for value in unit.writes]
-        wanted += [(cut[index], own, density / local.reach.scale) for index, own in local.inputs.items()]
+        wanted = [(value, lead.axis, lead.density) for value in unit.writes]
+        wanted += [(cut[index], axis, lead.density / local.reach.scale) for index, axis in local.inputs.items()]
         found: dict[ir.Value, Rows] = {}
-        for value, own, rate in wanted:
-            known = values.dims(value) or ()
-            count = known[own]
-            dynamic = [a for a, dim in enumerate(known) if not isinstance(dim, int)]
-            if not isinstance(count, int) or 0 in known or dynamic not in ([], [0]) or values.dtype(value) is None:
+        for value, axis, density in wanted:
+            known = values.dims(value)
+            if known is None or 0 in known or values.dtype(value) is None:
                 return []
-            rows = Rows(own, count, rate, family)
+            rows = Rows(axis, known[axis], density, family)
             if found.setdefault(value, self.rows.get(value, rows)) != rows:
                 return []
-        whole = (value for index, value in enumerate(unit.node.inputs) if value and index not in cut)
+        whole = (_source(unit, i) for i, value in enumerate(unit.node.inputs) if value is not None and i not in cut)
         if any(value in found for value in whole):
             return []
         self.layers[unit] = Layer(unit, cut, local.reach)
@@ -104,19 +126,12 @@ class RowMap:
         self.rows.update(found)
         return new
 
-    def ordered(self) -> list[Unit]:
-        """An order that keeps local units together: what only prepares goes first, what only finishes goes last."""
-        units, graph = self.graph.units, self.graph
-        early: set[Unit] = set()
-        for unit in units:
-            is_free = unit not in self.layers or all(map(quantization.is_weight, unit.writes))
-            if is_free and early.issuperset(graph.producers[unit]):
-                early.add(unit)
-        late: set[Unit] = set()
-        for unit in reversed(units):
-            if unit not in self.layers and late.issuperset(graph.consumers[unit]):
-                late.add(unit)
-        return sorted(units, key=lambda unit: 0 if unit in early else 2 if unit in late else 1)
+    def _group_follows(self, unit: Unit, axis: int, local: Local) -> bool:
+        """Whether the Qs and DQs around the op have the same parameters in every row."""
+        if unit.group is None:
+            return True
+        dqs = {dq: own for index, own in local.inputs.items() if (dq := unit.group.dq_at(index)) is not None}
+        return all(own in self._local(member) for member, own in (dqs | dict.fromkeys(unit.group.qs, axis)).items())
 
 
 def _source(unit: Unit, index: int) -> ir.Value:

@@ -10,20 +10,26 @@ import onnx_ir as ir
 from onnxfit.graph import tags
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting.bands import BandWriter
+from onnxfit.rewrite.lengths import Lengths
+from onnxfit.splitting import bands
+from onnxfit.splitting.bands import BandWriter, Exactly
 from onnxfit.splitting.regions import Region, borders
+
+
+def can_write(region: Region) -> bool:
+    return region.has_fixed_rows and bands.can_repad(region)
 
 
 def write(editor: Editor, region: Region, shares: Sequence[Fraction], devices: Sequence[str] = ()) -> list[ir.Value]:
     """The nodes go at the cursor, band after band. Returns the joined outputs."""
     parts = region.parts(shares)
     assert parts is not None
-    writer = BandWriter(editor, region, own_weights=False)
+    sources = bands.length_sources(region, editor.model, editor.opset)
     pieces: dict[ir.Value, list[ir.Value]] = {value: [] for value in region.outputs}
     cuts = {value: borders(region.rows[value].count, shares) for value in region.outputs}
     for index, needed in enumerate(parts):
         editor.tagging(part_tags(index, devices))
-        band = _Band(writer, needed)
+        band = _Band(BandWriter(editor, region, Lengths(editor, sources)), needed)
         for value in region.outputs:
             pieces[value].append(band.rows(value, cuts[value][index]))
     editor.tagging({})
@@ -36,8 +42,10 @@ def part_tags(index: int, devices: Sequence[str]) -> dict[str, str]:
 
 class _Band:
     def __init__(self, writer: BandWriter, needed: Mapping[ir.Value, range]) -> None:
-        self._writer, self._needed, region = writer, needed, writer.region
+        self._writer = writer
+        self._needed = needed
         self._values: dict[tuple[ir.Value, range], ir.Value] = {}
+        region = writer.region
         for value in region.inputs:
             if value in needed:
                 whole = range(region.rows[value].count)
@@ -45,10 +53,10 @@ class _Band:
         for layer in region.layers:
             if (wanted := needed.get(layer.unit.writes[0])) is None:
                 continue
-            given = region.clipped_read(layer, next(iter(layer.cut.values())), wanted)
+            given = region.clipped_read(layer, next(iter(layer.cut.values())), wanted) if layer.cut else wanted
             assert given is not None
             cut = {index: self.rows(value, given) for index, value in layer.cut.items()}
-            for value, band in zip(layer.unit.writes, writer.write(layer, cut, (given, wanted))):
+            for value, band in zip(layer.unit.writes, writer.write_exactly(layer, cut, Exactly(given, wanted))):
                 self._values[value, wanted] = band
 
     def rows(self, value: ir.Value, wanted: range) -> ir.Value:

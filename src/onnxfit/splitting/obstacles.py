@@ -1,0 +1,65 @@
+"""Says what keeps a plan's memory from being lower."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.qdq.units import Unit
+from onnxfit.quantities import format_bytes
+from onnxfit.splitting.planner import Plan, Summit
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """The largest whole tensor at the peak, and why it is whole. Only text, since the plan's nodes may be undone."""
+
+    tensor: str
+    size: int
+    reason: str
+    is_output: bool
+
+    def __str__(self) -> str:
+        return f"the tensor '{self.tensor}' ({format_bytes(self.size)}), which {self.reason}"
+
+
+def of(plan: Plan, origins: Mapping[ir.Node, ir.Node]) -> Obstacle | None:
+    """`origins` gives the user's node for each that was written in its place."""
+    summit = plan.summit
+    if summit is None:
+        return None
+    planner = summit.planner
+    if summit.choice is None:
+        whole = planner.run.alive_at(summit.position)
+    else:
+        whole = [*planner.held_across(summit.position), *summit.choice.region.outputs]
+    if not whole:
+        return None
+    tensor = max(whole, key=values.nominal_bytes)
+    return Obstacle(
+        values.name(tensor), values.nominal_bytes(tensor), _reason(summit, tensor, origins), tensor.is_graph_output()
+    )
+
+
+def _reason(summit: Summit, tensor: ir.Value, origins: Mapping[ir.Node, ir.Node]) -> str:
+    def named(unit: Unit) -> str:
+        node = origins.get(unit.node, unit.node)
+        return f"{node.op_type} '{nodes.label(node)}'"
+
+    planner = summit.planner
+    if tensor.is_graph_output():
+        return "is an output, and is held twice while its bands are joined"
+    row_map = planner.row_map
+    writer = row_map.graph.writer[tensor]
+    for unit, verb in (*((reader, "reads") for reader in row_map.readers(tensor)), (writer, "writes")):
+        layer = row_map.layers.get(unit)
+        if layer is None or (verb == "reads" and tensor not in layer.cut.values()):
+            return f"{named(unit)} {verb} whole"
+    first, last = planner.run.spans.get(tensor, (summit.position, summit.position))
+    barrier = planner.next_fixed(first)
+    if barrier is not None and planner.order.index(barrier) <= last:
+        return f"has to wait for {named(barrier)}"
+    return f"is held from {named(writer)} on, since a region that hid it would add too much work"

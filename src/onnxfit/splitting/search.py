@@ -1,0 +1,143 @@
+"""Tries the variants of a model, and lists the plans of all of them by the memory that they need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnxfit.analysis.cost_model import Bands
+from onnxfit.graph import nodes, values
+from onnxfit.rewrite.editor import Editor
+from onnxfit.splitting import enclosure, obstacles, variants
+from onnxfit.splitting.loops import DYNAMIC_OPSET
+from onnxfit.splitting.obstacles import Obstacle
+from onnxfit.splitting.options import Effort, Setting
+from onnxfit.splitting.planner import Plan, Planner
+from onnxfit.splitting.seeds import Strategy
+from onnxfit.splitting.variants import Staged, Variant
+
+_RECOMPUTING_ROUNDS = 3
+# A region whose peak is this close to its plan's would be the next to set it.
+_NEAR_THE_PEAK = 0.8
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A plan, described so that it can be made again once its variant has been undone. No `variant` is no split."""
+
+    variant: Variant | None
+    peak: int
+    taken_apart: frozenset[ir.Node]
+    is_enclosed: bool
+    needs: int
+    extra_work: float
+    extra_multiply_adds: float
+    obstacle: Obstacle | None
+    # Whether the lowest bands there are still set the peak, so that only a second axis would help.
+    is_bound_by_one_row: bool = False
+
+
+def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candidate]:
+    """From the most memory to the least, with ever more work by both measures: more memory never buys more work.
+
+    What is recomputed is chosen for the lowest plan whose extra work is within `usual_cap`.
+    """
+    found: list[Candidate] = []
+    total = None
+    for strategy in Strategy if _has_outer_axis(editor.model) else [Strategy.LONG_AXIS]:
+        variant = Variant(strategy)
+        for _ in range(1 + _RECOMPUTING_ROUNDS):
+            staged = variants.stage(editor, setting, variant)
+            planner = Planner(editor.model.graph, setting, strategy, total)
+            total = planner.total
+            plans = list(planner.frontier(math.inf))
+            for plan in plans:
+                found += _described(plan, variant, staged, setting, total)
+            affordable = [plan for plan in plans if (plan.extra + staged.extra).share_of(total) <= usual_cap]
+            held = {values.name(value) for plan in affordable[-1:] for value in _held_near_the_peak(plan)}
+            variants.undo(editor)
+            if held <= variant.recomputed or (variant.recomputed and not staged.extra.multiply_adds):
+                break
+            variant = replace(variant, recomputed=variant.recomputed | held)
+    unsplit = setting.costs.run_bytes(editor.model.graph)
+    obstacle = next((candidate.obstacle for candidate in found), None)
+    found.append(Candidate(None, 0, frozenset(), False, unsplit, 0, 0, obstacle))
+    return _undominated(found, usual_cap)
+
+
+def _undominated(found: list[Candidate], usual_cap: float) -> list[Candidate]:
+    """Past the cap only time counts: there, bands of a single row waste no multiply-adds and would hide all else."""
+    kept: list[Candidate] = []
+    for candidate in sorted(found, key=lambda c: (c.needs, c.extra_work)):
+        if kept and candidate.extra_work >= kept[-1].extra_work:
+            continue
+        if not kept or kept[-1].extra_work > usual_cap or candidate.extra_multiply_adds <= kept[-1].extra_multiply_adds:
+            kept.append(candidate)
+    return kept[::-1]
+
+
+def _has_outer_axis(model: ir.Model) -> bool:
+    """A batch of several, or heads: the first axis of some product of two activations."""
+    products = (node for node in nodes.walk(model.graph) if nodes.op(node) in ("MatMul", "Einsum"))
+    tensors = [*nodes.fed_inputs(model.graph), *(node.outputs[0] for node in products)]
+    return any(
+        math.prod(values.nominal_shape(value)[:-2][: 1 if value.is_graph_input() else None]) > 1 for value in tensors
+    )
+
+
+def _described(plan: Plan, variant: Variant, staged: Staged, setting: Setting, total: Effort) -> Iterator[Candidate]:
+    obstacle = obstacles.of(plan, {node: origin for origin, written in staged.written.items() for node in written})
+    extra = plan.extra + staged.extra
+    inside = {layer.unit.node for choice in plan.choices for layer in choice.region.layers}
+    taken_apart = frozenset(node for node, written in staged.written.items() if not inside.isdisjoint(written))
+    own_weights = sum(_weight_bytes(choice.region.whole_reads) for choice in plan.choices)
+    graph = setting.model.graph
+    can_enclose = setting.costs.gains_from_enclosure and setting.opset >= DYNAMIC_OPSET and enclosure.can_enclose(graph)
+    for is_enclosed in (False, True) if can_enclose and plan.choices else (False,):
+        weights = own_weights + is_enclosed * _weight_bytes(list(graph.initializers.values()))
+        needs = setting.costs.banded_bytes(Bands(plan.peak, _outer_peak(plan), weights, is_enclosed))
+        if not plan.choices:  # only here for what blocks it
+            needs = setting.costs.run_bytes(graph) + 1
+        yield Candidate(
+            variant,
+            plan.peak,
+            taken_apart,
+            is_enclosed,
+            needs,
+            extra.share_of(total),
+            extra.multiply_adds,
+            obstacle,
+            _is_bound_by_one_row(plan),
+        )
+
+
+def _is_bound_by_one_row(plan: Plan) -> bool:
+    choice = None if plan.summit is None else plan.summit.choice
+    if choice is None:
+        return False
+    working = choice.option.peak - 2 * sum(map(values.nominal_bytes, choice.region.outputs))
+    return (
+        2 * choice.option.steps > choice.region.whole_strides - choice.region.overlap.total and 2 * working > plan.peak
+    )
+
+
+def _weight_bytes(tensors: list[ir.Value]) -> int:
+    return sum(values.nominal_bytes(value) for value in set(tensors) if values.is_constant(value))
+
+
+def _outer_peak(plan: Plan) -> int:
+    """Of the main graph's tensors that are not its outputs."""
+    if not plan.choices:
+        return plan.peak
+    planner = plan.choices[0].planner
+    return planner.outer_peak([choice for choice in plan.choices if choice.planner is planner])
+
+
+def _held_near_the_peak(plan: Plan) -> Iterator[ir.Value]:
+    for choice in plan.choices:
+        if choice.peak >= _NEAR_THE_PEAK * max(other.peak for other in plan.choices):
+            yield from choice.planner.held_across(choice.start)
+            yield from choice.region.outputs

@@ -1,0 +1,97 @@
+"""Computes a large tensor again, from smaller ones, for readers that no region could share with its writer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxfit.analysis import cost
+from onnxfit.graph import values
+from onnxfit.qdq import quantization
+from onnxfit.qdq.units import Unit
+from onnxfit.rewrite.editor import Editor
+from onnxfit.splitting.options import Effort, Work
+from onnxfit.splitting.rows import RowMap
+
+_LONGEST_PREFIX = 16
+# How many times smaller the tensors have to be that are held instead: for any tensor, and for one like a mask.
+_WORTHWHILE = 2
+_BROADCAST = 8
+
+
+class _Prefix(NamedTuple):
+    """The units that compute a tensor, in order, and the bytes of what they start from."""
+
+    units: list[Unit]
+    held: int
+
+
+def recompute(editor: Editor, row_map: RowMap, work: Work, wanted: Container[str], smallest: float) -> Effort:
+    """For the tensors with the wanted names, and all from the smallest size on that only broadcast smaller ones.
+
+    Returns the work that this adds.
+    """
+    units = row_map.graph.units
+    position = {unit: index for index, unit in enumerate(units)}
+    large = [
+        unit for unit in units if max(map(values.nominal_bytes, (*unit.reads, *unit.writes)), default=0) >= smallest
+    ]
+    # Units in one stretch have only local units of one family between them.
+    stretch = {
+        unit: number for number, (_, members) in enumerate(itertools.groupby(large, row_map.family)) for unit in members
+    }
+    extra = Effort()
+    done: set[Unit] = set()
+    for unit in reversed(units):
+        if unit not in row_map.layers or unit not in stretch or unit in done or len(unit.writes) != 1:
+            continue
+        (value,) = unit.writes
+        size = values.nominal_bytes(value)
+        is_wanted = value.name in wanted
+        prefix = _prefix(value, row_map, size // (_WORTHWHILE if is_wanted else _BROADCAST), may_multiply=is_wanted)
+        if size < smallest or prefix is None or value.is_graph_output():
+            continue
+        readers = [reader for reader in row_map.readers(value) if stretch.get(reader) != stretch[unit]]
+        for _, group in itertools.groupby(readers, stretch.get):
+            together = list(group)
+            if all(reader in row_map.layers and value in row_map.layers[reader].cut.values() for reader in together):
+                _copy_for(editor, sorted(prefix.units, key=position.__getitem__), together)
+                extra = sum((work.effort[member] for member in prefix.units), extra)
+                done.update(prefix.units)
+    return extra
+
+
+def _prefix(value: ir.Value, row_map: RowMap, most_held: int, *, may_multiply: bool) -> _Prefix | None:
+    units: list[Unit] = []
+    needed = {value: values.nominal_bytes(value)}
+    while sum(needed.values()) > most_held:
+        largest = max(needed, key=needed.__getitem__)
+        unit = row_map.graph.writer.get(largest)
+        if unit is None or unit not in row_map.layers or len(units) == _LONGEST_PREFIX:
+            return None
+        if not may_multiply and cost.multiply_adds(unit.node):
+            return None
+        units.append(unit)
+        for read in unit.reads:
+            is_there_anyway = read.is_graph_input() or quantization.is_weight(read)
+            if not is_there_anyway and row_map.graph.writer.get(read) not in units:
+                needed[read] = values.nominal_bytes(read)
+        for written in unit.writes:
+            needed.pop(written, None)
+    return _Prefix(units, sum(needed.values()))
+
+
+def _copy_for(editor: Editor, prefix: list[Unit], readers: list[Unit]) -> None:
+    members = [node for reader in readers for node in reader.nodes]
+    editor.before(readers[0].node)
+    copies: dict[ir.Value | None, ir.Value] = {}
+    for node in (node for unit in prefix for node in unit.nodes):
+        copies.update(zip(node.outputs, editor.copy(node, [copies.get(v, v) for v in node.inputs]).outputs))
+    (value,) = prefix[-1].writes
+    for node in members:
+        for index, read in enumerate(node.inputs):
+            if read is value:
+                editor.set_input(node, index, copies[value])

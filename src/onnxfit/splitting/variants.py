@@ -1,0 +1,82 @@
+"""The forms that a model is given before its regions are planned. Each is tried, and all but one are undone."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfit.analysis import liveness
+from onnxfit.graph import nodes, values
+from onnxfit.rewrite.editor import Editor
+from onnxfit.shapes import infer
+from onnxfit.splitting.options import Effort, Setting, Work
+from onnxfit.splitting.rows import RowMap
+from onnxfit.splitting.seeds import Strategy
+from onnxfit.splitting.staging import STAGERS, recomputation, shape_reads
+
+# Tensors below this share of the model's peak are left as they are.
+_NEGLIGIBLE_SHARE = 1 / 512
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`recomputed` names the tensors that are computed again where holding them would cost more."""
+
+    strategy: Strategy
+    recomputed: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Staged:
+    """`written` gives, for each node that was taken apart, the nodes that stand for it."""
+
+    written: dict[ir.Node, list[ir.Node]]
+    extra: Effort
+
+
+def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir.Node] | None = None) -> Staged:
+    """Takes apart the ops that block regions, or `only` these. The edit is left open, so that it can be undone."""
+    model = editor.model
+    smallest = _NEGLIGIBLE_SHARE * liveness.liveness(model.graph).peak
+    written = {}
+    for graph in _plannable(model.graph):
+        row_map = RowMap(graph, variant.strategy.seeds)
+        for node in reversed(list(graph)):  # so that each one still reads the tensors that have rows
+            if nodes.op(node) in STAGERS and (only is None or node in only) and _largest(node) >= smallest:
+                known = len(editor.added)
+                if infer.is_sound(node) and STAGERS[nodes.op(node)](editor.before(node), node, row_map):
+                    written[node] = editor.added[known:]
+        shape_reads.detach(editor, graph)
+    _settle(editor)
+    extra = Effort()
+    for graph in _plannable(model.graph):
+        row_map = RowMap(graph, variant.strategy.seeds)
+        work = Work(row_map.graph.units, setting.costs)
+        extra += recomputation.recompute(editor, row_map, work, variant.recomputed, smallest)
+    _settle(editor)
+    return Staged(written, extra)
+
+
+def undo(editor: Editor) -> None:
+    editor.undo()
+    infer.infer_model(editor.model)
+
+
+def _settle(editor: Editor) -> None:
+    editor.remove_unread()
+    if editor.stale:
+        infer.infer_model(editor.model)
+        editor.stale.clear()
+
+
+def _plannable(graph: ir.Graph) -> list[ir.Graph]:
+    found = [graph]
+    for current in found:
+        found += [body for node in current if nodes.op(node) in ("If", "Loop") for body in nodes.bodies(node)]
+    return found
+
+
+def _largest(node: ir.Node) -> int:
+    return max(map(values.nominal_bytes, (nodes.required(node), node.outputs[0])))

@@ -172,18 +172,22 @@ class PlacedUnit:
 
 @dataclass(frozen=True)
 class CompilerCheck:
-    """`agreement` is the share of ops that the compiler placed as predicted."""
+    """`agreement` is the share of ops that the compiler placed as predicted.
+
+    `figures` are its own counts of work: cycles and traffic_bytes for rknn, kernels and host_copies for webgpu.
+    """
 
     partitions: int | None
     ops_compared: int
     agreement: float | None
     differences: list[Finding]
     error: str | None = None
+    figures: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class PartitionReport(Report):
-    """`partitions` holds the accelerator's only."""
+    """`partitions` holds the accelerator's only. `figures` are the cost model's estimates of those in `check`."""
 
     target: str
     partitions: list[Partition]
@@ -196,6 +200,8 @@ class PartitionReport(Report):
     units: list[PlacedUnit]
     check: CompilerCheck | None = None
     exported: list[str] = field(default_factory=list)
+    figures: dict[str, int] = field(default_factory=dict)
+    warnings: list[Finding] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

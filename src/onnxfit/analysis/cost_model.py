@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -56,6 +57,10 @@ class CostModel(liveness.Buffers):
     is_measurable = False
     # The machines that the runtime may find, if it runs convolutions in a blocked layout.
     blocked_machines: tuple[Machine, ...] = ()
+
+    def counts(self, graph: ir.Graph, on_host: Collection[ir.Node]) -> dict[str, int]:
+        """What a run's time depends on beside its work, for a report. `on_host` has the nodes that are refused."""
+        return {}
 
     def run_bytes(self, graph: ir.Graph) -> int:
         """The memory that a budget is about."""

@@ -196,13 +196,18 @@ def partition(
     input_shape: Shapes = None,
     export: str | os.PathLike[str] | None = None,
     check: bool = False,
+    compiler_python: str | os.PathLike[str] | None = None,
 ) -> Outcome[PartitionReport]:
-    """Predicts what the target takes of the model, with no repair made."""
+    """Predicts what the target takes of the model, with no repair made.
+
+    `compiler_python` is the Python that has the target's compiler, if that cannot be ours. It implies `check`.
+    """
     profile = load_target(target)
     loaded = placement.as_loaded(model, arguments.shapes(input_shape), profile)
     placed, report = placement.predict(loaded, profile)
-    if check:
-        report = placement.checked(loaded, profile, placed, report)
+    if check or compiler_python is not None:
+        python = None if compiler_python is None else Path(compiler_python)
+        report = placement.checked(loaded, profile, placed, report, python)
     if export is not None:
         spare = frozenset(filter(None, (_path_of(model), *save.data_files(loaded))))
         report = replace(report, exported=exporting.export(loaded, placed, Path(export), spare))

@@ -14,7 +14,8 @@ def add_to(commands: flags.Commands) -> None:
     flags.add_target(parser)
     flags.add_input_shape(parser)
     parser.add_argument("--export", type=Path, metavar="DIR", help="write each partition as a model, with a manifest")
-    parser.add_argument("--check", action="store_true", help="compare the prediction with the real compiler (qnn)")
+    parser.add_argument("--check", action="store_true", help="compare with the real compiler (qnn, rknn, webgpu)")
+    parser.add_argument("--compiler-python", metavar="PYTHON", help="for rknn: the Python that has rknn-toolkit2")
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -28,6 +29,7 @@ def _run(arguments: argparse.Namespace) -> int:
             input_shape=flags.by_name(arguments.input_shape, "--input-shape"),
             export=arguments.export,
             check=arguments.check,
+            compiler_python=arguments.compiler_python,
         ).report
     output.show(arguments, report)
     return 1 if report.check is not None and report.check.error else 0

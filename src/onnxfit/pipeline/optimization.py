@@ -12,7 +12,7 @@ from onnxfit.analysis import cost, memory, quantized
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes
 from onnxfit.layout import pins
-from onnxfit.pipeline import budgeting, placement, tuning
+from onnxfit.pipeline import advice, budgeting, placement, tuning
 from onnxfit.pipeline.guard import Guard
 from onnxfit.pipeline.rewriting import Attempt, Job
 from onnxfit.report import Finding, OptimizeReport, PassRecord, RolledBack, Trial, Verification
@@ -68,6 +68,7 @@ def _report(
         )
         for name in dict.fromkeys((*exactness, *applied))
     ]
+    past = advice.Past(exactness.keys(), result.source_writers)
     return OptimizeReport(
         target=job.target.name,
         before=result.before,
@@ -81,7 +82,7 @@ def _report(
         memory_budget=job.split.limit if isinstance(job.split, Budget) else None,
         regions=result.split.regions,
         malformed=quantized.malformed(model.graph),
-        placement=None if job.target.takes_everything else placement.predict(model, job.target)[1],
+        placement=None if job.target.takes_everything else placement.predict(model, job.target, past)[1],
         notes=[*result.notes, *_runtime_only_ops(model.graph)],
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -16,18 +17,18 @@ from onnxfit.graph import nodes, values
 from onnxfit.graph.load import ModelSource
 from onnxfit.graph.names import Names
 from onnxfit.ops import families
-from onnxfit.pipeline import preparation
+from onnxfit.pipeline import advice, preparation
 from onnxfit.report import CompilerCheck, Finding, Partition, PartitionReport, PlacedUnit
 from onnxfit.rewrite.driver import Driver, PassError
 from onnxfit.runtime.base import RunError
 from onnxfit.runtime.compilers import COMPILERS
 from onnxfit.runtime.staging import runnable
 from onnxfit.shapes import declare
-from onnxfit.targets import decompositions, partitioning
+from onnxfit.targets import partitioning
 from onnxfit.targets.partitioning import Placement
 from onnxfit.targets.target import Target
 
-_OTHERWISE = "replace it in the source model, or leave it to the CPU"
+_UNTOUCHED = advice.Past()
 
 
 def as_loaded(source: ModelSource, shapes: Mapping[str, OpenShape], target: Target) -> ir.Model:
@@ -43,7 +44,7 @@ def as_loaded(source: ModelSource, shapes: Mapping[str, OpenShape], target: Targ
     return model
 
 
-def predict(model: ir.Model, target: Target) -> tuple[Placement, PartitionReport]:
+def predict(model: ir.Model, target: Target, past: advice.Past = _UNTOUCHED) -> tuple[Placement, PartitionReport]:
     """With a target that takes everything, a model from `split --devices` is divided by its tags."""
     by_device = target.takes_everything and partitioning.has_devices(model.graph)
     placed = partitioning.place_by_device(model.graph) if by_device else partitioning.place(model.graph, target)
@@ -61,10 +62,7 @@ def predict(model: ir.Model, target: Target) -> tuple[Placement, PartitionReport
         for part, written in zip(placed.parts, placed.outputs())
         if part.device != partitioning.HOST
     ]
-    refused = []
-    for unit, refusal in placed.refused.items():
-        fix = "decompose" if decompositions.is_decomposable(unit.node, context) else refusal.fix or _OTHERWISE
-        refused.append(Finding(nodes.label(unit.node), unit.node.op_type, refusal.reason, fix))
+    on_host = {node for part in placed.parts if part.device == partitioning.HOST for node in part.nodes}
     total, verdict = sum(map(cost.multiply_adds, model.graph)), _verdict(placed, target)
     causes = Counter(refusal.cause for refusal in placed.refused.values())
     if_static = None
@@ -77,9 +75,11 @@ def predict(model: ir.Model, target: Target) -> tuple[Placement, PartitionReport
         multiply_add_share=sum(p.multiply_adds for p in partitions) / total if total else _node_share(placed),
         verdict=verdict,
         verdict_if_static=if_static,
-        refused=refused,
+        refused=advice.refusals(placed, context, past),
         refused_by_cause=dict(causes),
         units=_placed_units(placed),
+        figures=target.costs.counts(model.graph, on_host),
+        warnings=advice.warnings(model, target, placed, past),
     )
 
 
@@ -115,19 +115,21 @@ def _placed_units(placed: Placement) -> list[PlacedUnit]:
     ]
 
 
-def checked(model: ir.Model, target: Target, placed: Placement, report: PartitionReport) -> PartitionReport:
+def checked(
+    model: ir.Model, target: Target, placed: Placement, report: PartitionReport, python: Path | None = None
+) -> PartitionReport:
     """Asks the target's compiler. Q and DQ nodes are not compared, since it copies and merges them freely."""
     if target.compiler and target.compiler not in COMPILERS:
         raise unknown_name("compiler", target.compiler, COMPILERS)
     if not target.compiler:
-        raise UsageError(f"--check needs a compiler that runs without a device, and {target.name} has none; qnn has")
+        raise UsageError(f"--check needs a compiler that runs without a device, and {target.name} has none")
     names = Names(nodes.graphs(model.graph))
     labels = {node: nodes.label(node) for node in model.graph}
     for node in model.graph:
         node.name = node.name or names.fresh(node.op_type)
     try:
         with runnable(model) as compiled:
-            assignment = COMPILERS[target.compiler].assign(compiled)
+            assignment = COMPILERS[target.compiler].assign(compiled, python)
     except RunError as error:
         return replace(report, check=CompilerCheck(None, 0, None, [], f"the model does not compile: {error}"))
     differences, compared = [], 0
@@ -141,4 +143,6 @@ def checked(model: ir.Model, target: Target, placed: Placement, report: Partitio
         elif not taken and unit not in placed.refused:
             differences.append(Finding(labels[node], node.op_type, "left on the CPU, though the profile allows it"))
     agreement = 1 - len(differences) / compared if compared else None
-    return replace(report, check=CompilerCheck(assignment.partitions, compared, agreement, differences))
+    return replace(
+        report, check=CompilerCheck(assignment.partitions, compared, agreement, differences, figures=assignment.figures)
+    )

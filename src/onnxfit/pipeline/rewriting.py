@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from onnxfit.analysis import cost, memory
 from onnxfit.graph import save
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import interface
-from onnxfit.pipeline import planned_size, preparation, splitters
+from onnxfit.pipeline import advice, planned_size, preparation, splitters
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.report import Memory, Summary
 from onnxfit.rewrite.driver import Driver, EditLimitError
@@ -52,6 +52,7 @@ class Attempt:
     split: splitters.Split
     notes: list[str]
     data_files: frozenset[Path]
+    source_writers: Mapping[str, advice.SourceNode]
     # As the job's, for sizes that are known only once the model is rewritten.
     shapes_to_try: Sequence[Shapes] = ()
 
@@ -61,6 +62,7 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
     notes: list[str] = []
     job.progress("loading")
     model = preparation.prepare(job.source, job.signature, notes)
+    writers = advice.writers(model.graph)
     driver = Driver(preparation.context_for(model, job.target), job.progress, edit_limit)
     size = None
     if isinstance(job.split, Budget):
@@ -85,4 +87,4 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
         driver.run(job.optimizers)
     driver.refresh()
     declare.declare(model, allowance=declared, refine_outputs=bool(job.signature.shapes))
-    return Attempt(model, driver, before, memory_before, split, notes, data_files, split.shapes_to_try)
+    return Attempt(model, driver, before, memory_before, split, notes, data_files, writers, split.shapes_to_try)

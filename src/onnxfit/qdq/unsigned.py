@@ -1,10 +1,11 @@
-"""Moves int8 tensors to uint8. Adding 128 to the integers and the zero point changes no real value."""
+"""Moves signed integers to unsigned ones. Adding the same to them and to their zero point changes no real value."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +19,7 @@ from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer
 
 _INT8 = ir.DataType.INT8
 _UINT8 = ir.DataType.UINT8
+_UNSIGNED = {_INT8: _UINT8, ir.DataType.INT16: ir.DataType.UINT16}
 _WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 
@@ -30,6 +32,7 @@ class Uint8Activations(Optimizer):
 
     name = "uint8-activations"
     default = False
+    signed: ClassVar[ir.DataType] = _INT8
 
     only_if_refused: bool = False
 
@@ -42,7 +45,7 @@ class Uint8Activations(Optimizer):
             if node.graph is None or nodes.op(node) not in families.QDQ:
                 continue
             start = node.outputs[0] if quantization.is_q(node) else nodes.required(node)
-            if values.dtype(start) is not _INT8 or start in seen or _is_layer_weight(node):
+            if values.dtype(start) is not self.signed or start in seen or _is_layer_weight(node):
                 continue
             if values.is_constant(start):
                 if decision := _constant(node, context):
@@ -58,6 +61,13 @@ class Uint8Activations(Optimizer):
                 yield Selection((node,), partial(_convert, members=sorted(members, key=order.__getitem__)))
             else:
                 yield from filter(None, map(_bridge, ends))
+
+
+class Uint16Activations(Uint8Activations):
+    """Moves int16 activations to uint16, the only 16-bit type that some NPUs compile whole models in."""
+
+    name = "uint16-activations"
+    signed = ir.DataType.INT16
 
 
 def _is_layer_weight(node: ir.Node) -> bool:
@@ -86,7 +96,9 @@ def _is_enclosed(value: ir.Value) -> bool:
 
 
 def _shifted(editor: Editor, value: ir.Value) -> ir.Value:
-    return editor.derived([value], lambda signed: signed.astype(np.int16) + 128, dtype=_UINT8)
+    kind = values.dtype(value)
+    assert kind is not None
+    return editor.derived([value], lambda signed: signed.astype(np.int32) - int(kind.min), dtype=_UNSIGNED[kind])
 
 
 def _unsigned_copy(editor: Editor, node: ir.Node, x: ir.Value) -> ir.Value:
@@ -115,11 +127,11 @@ def _constant(dq: ir.Node, _: Context) -> Selection | Declined:
 
 
 def _unsigned(on: Grid) -> Grid:
-    return replace(on, zero=on.zero + 128, integer_type=_UINT8)
+    return replace(on, zero=on.zero - on.limits[0], integer_type=_UNSIGNED[on.integer_type])
 
 
 def _bridge(node: ir.Node) -> Selection | None:
-    """The tensor has to stay int8, so the op beside it gets a uint8 pair on the same grid."""
+    """The tensor has to stay signed, so the op beside it gets an unsigned pair on the same grid."""
     if node.graph is None or (on := quantization.sound_grid(node)) is None:
         return None
     if quantization.is_q(node):

@@ -181,19 +181,35 @@ def _partitioned(report: facts.PartitionReport, screen: _Screen) -> None:
     )
     screen.table(("Partition", "Device", ">Nodes", ">Multiply-adds", ">Bytes in", ">Bytes out"), rows)
     screen.findings("On the CPU", report.refused)
+    screen.findings("Warning", report.warnings)
     count = len(report.partitions)
     screen.line(
         f"{report.target}: {count} partition{'s' * (count != 1)}, {report.node_share:.0%} of the nodes, "
         f"{report.multiply_add_share:.0%} of the multiply-adds. Worth using: {report.verdict}"
         + (f"; with shapes pinned: {report.verdict_if_static}" if report.verdict_if_static else "")
     )
+    if report.figures:
+        screen.line(f"Estimated: {_figures(report.figures)}")
     if (check := report.check) is not None:
         screen.line()
         screen.findings("The compiler differs", check.differences)
         agreed = f"{check.ops_compared - len(check.differences)} of {check.ops_compared} ops placed as predicted"
-        screen.line(text.sentence(check.error or f"the compiler's partitions: {check.partitions}, with {agreed}"))
+        if check.partitions is not None:
+            agreed = f"the compiler's partitions: {check.partitions}, with {agreed}"
+        screen.line(text.sentence(check.error or agreed))
+        if check.figures:
+            screen.line(f"The compiler counts: {_figures(check.figures)}")
     if report.exported:
         screen.line(f"Wrote {', '.join(report.exported)}")
+
+
+def _figures(figures: dict[str, int]) -> str:
+    return ", ".join(
+        f"{format_bytes(number)} of {name.removesuffix('_bytes')}"
+        if name.endswith("_bytes")
+        else f"{number:,} {name.replace('_', ' ')}"
+        for name, number in figures.items()
+    )
 
 
 @_show.register

@@ -1,4 +1,4 @@
 """Running models, always in a child process. This is the only package that imports onnxruntime.
 
-`session`, `serve` and `qnn_htp` run in the child, and the rest of onnxfit never imports them.
+`session`, `serve`, `providers`, `qnn_htp` and `webgpu` run in the child, and the rest of onnxfit never imports them.
 """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -32,3 +32,16 @@ class Allowance:
 
     seconds: float
     bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Where a compiler put each node. `taken` is by node name, without the nodes that it removed or renamed.
+
+    `partitions` is None if it makes none. `figures` are its own counts of work, such as cycles or kernels.
+    """
+
+    partitions: int | None
+    taken: dict[str, bool]
+    ops_on_cpu: list[str]
+    figures: dict[str, int] = field(default_factory=dict)

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import importlib.util
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, cast
 
 from onnxfit import limits
-from onnxfit.errors import UnmetError
-from onnxfit.runtime.base import Allowance, Runnable
+from onnxfit.errors import UnmetError, UsageError
+from onnxfit.runtime import rknn
+from onnxfit.runtime.base import Allowance, Assignment, Runnable
 from onnxfit.runtime.child import Child
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """`taken` is by node name. A node that the runtime's own optimizer removed first is not in it."""
-
-    partitions: int
-    taken: dict[str, bool]
-    ops_on_cpu: list[str]
-
-
 class Compiler(Protocol):
-    def assign(self, model: Runnable) -> Assignment:
-        """Raises UnmetError if the compiler is not installed, and RunError if the model does not compile."""
+    def assign(self, model: Runnable, python: Path | None = None) -> Assignment:
+        """`python` is the user's, for a compiler that cannot be installed beside onnxfit.
+
+        Raises UnmetError if the compiler is not installed, and RunError if the model does not compile.
+        """
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,9 @@ class Provider:
     package: str
     if_missing: str
 
-    def assign(self, model: Runnable) -> Assignment:
+    def assign(self, model: Runnable, python: Path | None = None) -> Assignment:
+        if python is not None:
+            raise UsageError(f"{self.package} runs in onnxfit's own Python; leave out --compiler-python")
         if importlib.util.find_spec(self.package) is None:
             raise UnmetError(self.if_missing)
         with Child() as fresh:
@@ -47,4 +45,10 @@ COMPILERS: dict[str, Compiler] = {
         package="onnxruntime_qnn",
         if_missing="Qualcomm's compiler is not installed; install onnxfit with its qnn extra",
     ),
+    "webgpu": Provider(
+        "onnxfit.runtime.webgpu:assign",
+        package="onnxruntime_ep_webgpu",
+        if_missing="the WebGPU provider is not installed; install onnxfit with its webgpu extra",
+    ),
+    "rknn": rknn.Toolkit(),
 }

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters, windows
 from onnxfit.qdq import quantization
 from onnxfit.qdq.groups import Group
-from onnxfit.rewrite import patterns
+from onnxfit.rewrite import biases, patterns
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Conditions:
     min_opset: int = 0
     attributes: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     absent_attributes: tuple[str, ...] = ()
+    stated_attributes: tuple[str, ...] = ()
     last_axis_only: bool = False
     spatial_only: bool = False
     no_cropping: bool = False
@@ -53,20 +55,39 @@ class Conditions:
     zero_point_zero: bool = False
     follows: tuple[str, ...] | None = None
     feeds: tuple[str, ...] | None = None
+    boundary_types: tuple[str, ...] = ()
+    vector_inputs: tuple[int, ...] = ()
+    channel_inputs: tuple[int, ...] = ()
+    equal_batches: bool = False
+    same_quantization: bool = False
+    max_attributes: Mapping[str, int] = field(default_factory=dict)
+    max_kernel: int | None = None
+    on_axes: tuple[int, ...] | None = None
+    bounds: tuple[tuple[float, ...], ...] | None = None
+    depthwise_only: bool = False
+    any_of: tuple[Conditions, ...] = ()
 
     def refusals(self, node: ir.Node, group: Group | None) -> Iterator[Objection]:
         yield from self._shape_refusals(node)
         yield from self._type_refusals(node, group)
         yield from self._operand_refusals(node)
         yield from self._attribute_refusals(node)
+        yield from self._geometry_refusals(node)
+        yield from self._neighbour_refusals(node)
+        alternatives = [list(conditions.refusals(node, group)) for conditions in self.any_of]
+        yield from min(alternatives, key=len, default=[])
 
     def takes_tensor(self, value: ir.Value) -> bool:
         known = values.dims(value)
         if self.static_shapes and values.static_shape(value) is None:
             return False
-        if known is not None and not self.min_rank <= len(known) <= (self.max_rank or len(known)):
+        if known is not None and (len(known) < self.min_rank or self.refuses_rank(len(known))):
             return False
-        return self.types is None or type_name(values.dtype(value)) in self.types
+        kind = type_name(values.dtype(value))
+        return kind not in self.boundary_types and (self.types is None or kind in self.types)
+
+    def refuses_rank(self, rank: int) -> bool:
+        return self.max_rank is not None and rank > self.max_rank
 
     def _shape_refusals(self, node: ir.Node) -> Iterator[Objection]:
         for value in (*nodes.present(node), *nodes.results(node)):
@@ -76,7 +97,7 @@ class Conditions:
                 yield Objection("dynamic shape", f"'{value.name}' has a dynamic shape", "pin it with --input-shape")
             elif known is None:
                 continue
-            elif self.max_rank is not None and len(known) > self.max_rank:
+            elif self.refuses_rank(len(known)):
                 fix = "lower-transpose-rank" if nodes.op(node) == "Transpose" else None
                 yield Objection("rank", f"'{value.name}' has rank {len(known)}, over {self.max_rank}", fix)
             elif self.max_dim is not None and any(isinstance(d, int) and d > self.max_dim for d in known):
@@ -87,23 +108,38 @@ class Conditions:
             yield Objection("rank", f"its input has rank {rank}, under {self.min_rank}")
 
     def _type_refusals(self, node: ir.Node, group: Group | None) -> Iterator[Objection]:
-        op = nodes.op(node)
         if group is not None:
-            kind = type_name(quantization.integer_type(group.dqs[0]))
-            if self.quantized_types is not None and kind not in self.quantized_types:
-                fix = "uint8-activations" if kind == "int8" and "uint8" in self.quantized_types else None
-                yield Objection("element type", f"it is not taken when quantized to {kind}", fix)
-            for index in self.matching_inputs:
-                other = group.input_type(index)
-                if other is not None and other.is_signed() != kind.startswith("int"):
-                    fix = "uint8-activations" if (kind, type_name(other)) == ("uint8", "int8") else None
-                    yield Objection("element type", f"input {index} has to be signed only if input 0 is", fix)
+            yield from self._group_refusals(group)
             return
+        op = nodes.op(node)
         value = node.outputs[0] if op in families.QUANTIZE or not node.inputs else node.inputs[op == "Where"]
-        if self.types is not None and (kind := type_name(values.dtype(value))) not in self.types:
-            raw = kind in (self.quantized_types or ()) and op not in families.QDQ
-            fix = "wrap-integer-ops" if raw else f"export it in {self.types[0]}" if self.types else None
-            yield Objection("element type", f"it is not taken on {'raw ' if raw else ''}{kind}", fix)
+        kind = type_name(values.dtype(value))
+        if self.types is not None and kind not in self.types:
+            is_raw = self.quantized_types is not None and kind in self.quantized_types and op not in families.QDQ
+            if is_raw:
+                yield Objection("element type", f"it is not taken on raw {kind}", "wrap-integer-ops")
+            else:
+                fix = _unsigned_fix(kind, self.types) if op in families.QDQ else None
+                fix = fix or (f"export it in {self.types[0]}" if self.types else None)
+                yield Objection("element type", f"it is not taken on {kind}", fix)
+        for tensor in (*nodes.present(node), *nodes.results(node)) if self.boundary_types else ():
+            held = type_name(values.dtype(tensor))
+            is_at_boundary = tensor.is_graph_input() or tensor.is_graph_output()
+            if held in self.boundary_types and not (op == "Cast" and is_at_boundary):
+                yield Objection("element type", f"{held} is taken only in a Cast at the model's input or output")
+
+    def _group_refusals(self, group: Group) -> Iterator[Objection]:
+        kind = type_name(quantization.integer_type(group.dqs[0]))
+        if self.quantized_types is not None and kind not in self.quantized_types:
+            fix = _unsigned_fix(kind, self.quantized_types)
+            yield Objection("element type", f"it is not taken when quantized to {kind}", fix)
+        for index in self.matching_inputs:
+            other = group.input_type(index)
+            if other is not None and other.is_signed() != kind.startswith("int"):
+                fix = "uint8-activations" if (kind, type_name(other)) == ("uint8", "int8") else None
+                yield Objection("element type", f"input {index} has to be signed only if input 0 is", fix)
+        if self.same_quantization and any(quantization.grid(q) != quantization.grid(group.dqs[0]) for q in group.qs):
+            yield Objection("input", "its input and its output need the same scale and zero point")
 
     def _operand_refusals(self, node: ir.Node) -> Iterator[Objection]:
         for index, value in enumerate(node.inputs):
@@ -114,6 +150,10 @@ class Conditions:
             if index in self.constant_inputs and not quantization.is_weight(value):
                 fix = "optimize, which turns listed weights into constants" if value.is_initializer() else None
                 yield Objection("input", f"input {index} has to be constant", fix)
+            if index in self.vector_inputs and not biases.is_bias(value, node.outputs[0]):
+                yield Objection("input", f"input {index} has to be a vector along the last axis")
+            if index in self.channel_inputs and not _is_per_channel(value):
+                yield Objection("input", f"input {index} needs the shape [C, 1, 1], or one element")
             quantizer = node if nodes.op(node) in families.QDQ else quantization.dq_of(value)
             if index in self.per_tensor_inputs and quantizer and not quantization.is_per_tensor(quantizer):
                 yield Objection("input", f"input {index} has to be quantized per tensor", "quantize it per tensor")
@@ -124,35 +164,104 @@ class Conditions:
             yield Objection("output", f"it has more than {self.max_outputs} output", "dead-code" if unread else None)
         if self.zero_point_zero and (zero := values.array(nodes.operand(node, 2))) is not None and zero.any():
             yield Objection("input", "its zero point is not 0", "quantize symmetrically")
+        if self.equal_batches and not _have_equal_batches(node):
+            yield Objection("input", "its inputs need the same lengths before their last two axes")
+
+    def _neighbour_refusals(self, node: ir.Node) -> Iterator[Objection]:
         if self.follows is not None and not nodes.private_source(node.inputs[0], *self.follows):
             yield Objection("op type", f"it is taken only right after {' or '.join(self.follows)}")
-
-        reader = values.sole_reader(node.outputs[0]) if self.feeds is not None else None
-        if self.feeds is not None and (reader is None or nodes.op(reader) not in self.feeds):
-            yield Objection("op type", f"it is taken only right before {' or '.join(self.feeds)}")
+        if self.feeds is not None:
+            reader = values.sole_reader(node.outputs[0])
+            if reader is None or nodes.op(reader) not in self.feeds:
+                yield Objection("op type", f"it is taken only right before {' or '.join(self.feeds)}")
 
     def _attribute_refusals(self, node: ir.Node) -> Iterator[Objection]:
         if node.version and node.version < self.min_opset:
             yield Objection("opset", f"it needs opset {self.min_opset}", "export at a newer opset")
         for name, allowed in self.attributes.items():
             found = patterns.attribute_or_default(node, name)
-            items = found if isinstance(found, list | tuple) else [] if found is None else [found]
-            if any(item not in allowed for item in items):
+            if any(item not in allowed for item in _items(found)):
                 yield Objection("attribute", f"{name} is {found}; it has to be {' or '.join(map(str, allowed))}")
+        for name, limit in self.max_attributes.items():
+            found = patterns.attribute_or_default(node, name)
+            if any(isinstance(item, int | float) and item > limit for item in _items(found)):
+                yield Objection("attribute", f"{name} is {found}; it has to be {limit} at most")
         for name in self.absent_attributes:
             if name in node.attributes:
                 yield Objection("attribute", f"{name} has to be left out")
-        rank = values.rank(nodes.operand(node, 0))
-        if self.last_axis_only and nodes.opset(node) >= 13 and parameters.axis_of(node, -1) != (rank or 0) - 1:
+        for name in self.stated_attributes:
+            if name not in node.attributes:
+                yield Objection("attribute", f"{name} has to be written out", "state-attributes")
+        if self.bounds is not None and parameters.clip_bounds(node) not in self.bounds:
+            ranges = " or ".join(str(list(pair)) for pair in self.bounds)
+            yield Objection("attribute", f"it may clip only to {ranges}")
+
+    def _geometry_refusals(self, node: ir.Node) -> Iterator[Objection]:
+        if self.last_axis_only and nodes.opset(node) >= 13 and not _works_only_on(node, (-1,)):
             yield Objection("attribute", "it is taken only over the last axis")
-        if self.spatial_only and (parameters.resize_scales(node) or [])[:2] != [1, 1]:
-            yield Objection("attribute", "it may change only the axes after the channels, by constant factors")
-        if self.no_cropping and min(map(min, parameters.pad_widths(node) or [(0, 0)])) < 0:
+        if self.on_axes is not None and not _works_only_on(node, self.on_axes):
+            yield Objection("attribute", f"it is taken only on axis {' or '.join(map(str, self.on_axes))}")
+        if self.spatial_only and not _keeps_batch_and_channels(node):
+            yield Objection("attribute", "it may change only the axes after the channels, by constant amounts")
+        if self.no_cropping and (widths := parameters.pad_widths(node)) and min(map(min, widths)) < 0:
             yield Objection("attribute", "its pads may not be negative")
         if self.equal_parts and len({values.dims(value) for value in node.outputs}) > 1:
             yield Objection("attribute", "its parts have to be equal")
-        if self.min_kernel > 1 and max(windows.kernel_shape(node) or (0,)) < self.min_kernel:
+        if self.depthwise_only and not _is_depthwise(node):
+            yield Objection("attribute", "its groups have to be of one channel each")
+        if self.min_kernel > 1 and not ((kernel := _kernel(node)) and max(kernel) >= self.min_kernel):
             yield Objection("attribute", f"its kernel has to be at least {self.min_kernel} long")
+        if self.max_kernel is not None and not ((kernel := _kernel(node)) and max(kernel) <= self.max_kernel):
+            yield Objection("attribute", f"its kernel may be {self.max_kernel} long at most")
+
+
+def _items(attribute: Any) -> Sequence[Any]:
+    if attribute is None:
+        return ()
+    return attribute if isinstance(attribute, list | tuple) else (attribute,)
+
+
+def _unsigned_fix(kind: str, taken: tuple[str, ...]) -> str | None:
+    return f"u{kind}-activations" if kind in ("int8", "int16") and f"u{kind}" in taken else None
+
+
+def _is_per_channel(value: ir.Value) -> bool:
+    shape = values.static_shape(value)
+    return shape is not None and (math.prod(shape) == 1 or (len(shape) == 3 and shape[1:] == (1, 1)))
+
+
+def _have_equal_batches(node: ir.Node) -> bool:
+    known = [values.dims(value) for value in nodes.present(node)]
+    return None not in known and len({(len(dims), dims[:-2]) for dims in known if dims is not None}) == 1
+
+
+def _works_only_on(node: ir.Node, allowed: tuple[int, ...]) -> bool:
+    rank = values.rank(nodes.operand(node, 0))
+    if not rank:
+        return False
+    axes = parameters.reduced_axes(node) if nodes.op(node) in families.REDUCE else [parameters.axis_of(node, -1)]
+    return axes is not None and set(axes) <= {axis % rank for axis in allowed if -rank <= axis < rank}
+
+
+def _keeps_batch_and_channels(node: ir.Node) -> bool:
+    if nodes.op(node) == "Pad":
+        widths = parameters.pad_widths(node)
+        return widths is not None and not any(map(any, widths[:2]))
+    scales = parameters.resize_scales(node)
+    return scales is not None and scales[:2] == [1, 1]
+
+
+def _kernel(node: ir.Node) -> Sequence[int] | None:
+    """A global pool's is its image."""
+    if nodes.op(node) not in ("GlobalAveragePool", "GlobalMaxPool"):
+        return windows.kernel_shape(node)
+    shape = values.static_shape(node.inputs[0])
+    return None if shape is None else shape[2:]
+
+
+def _is_depthwise(node: ir.Node) -> bool:
+    known = values.dims(node.inputs[0])
+    return known is not None and known[1:2] == (nodes.attribute(node, "group", 1),)
 
 
 def type_name(kind: ir.DataType | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import parameters, windows
+from onnxfit.ops.parameters import Span
 from onnxfit.qdq import quantization, weights
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
@@ -26,7 +28,7 @@ class Decompose(NodeOptimizer):
     default = False
 
     def rules(self) -> Mapping[str, Rule]:
-        return {**dict.fromkeys(RECIPES, _decompose), "ConvTranspose": _dilated_conv_transpose}
+        return {**dict.fromkeys((*RECIPES, *FOR_ACCELERATORS), _decompose), "ConvTranspose": _dilated_conv_transpose}
 
     def repairs(self, node: ir.Node, context: Context) -> bool:
         return self.rewrites(node, context)
@@ -52,7 +54,9 @@ class _Writer:
         return build.reduce(self.editor, op, x, axes, nodes.attribute(self.node, "keepdims", 1))
 
     def hard_sigmoid(self, alpha: float, beta: float) -> ir.Value:
-        return build.clip(self.editor, self("Add", self("Mul", self.x, alpha), beta), 0, 1)
+        """By way of Relu6, the one Clip that every accelerator has."""
+        line = self("Add", self("Mul", self.x, 6 * alpha), 6 * beta)
+        return self("Mul", build.clip(self.editor, line, 0, 6), 1 / 6)
 
     def softplus(self) -> ir.Value:
         """In the form that cannot overflow."""
@@ -167,6 +171,33 @@ RECIPES = {
 }
 
 
+def _space_to_depth(w: _Writer) -> ir.Value:
+    size = int(w.get("blocksize", 1))
+    end = np.iinfo(np.int64).max
+    corners = itertools.product(range(size), repeat=2)
+    parts = [build.slice_(w.editor, w.x, {2: Span(row, end, size), 3: Span(col, end, size)}) for row, col in corners]
+    return build.concat(w.editor, parts, 1)
+
+
+def _is_image_maximum(node: ir.Node) -> bool:
+    shape = values.static_shape(node.inputs[0])
+    is_image = shape is not None and len(shape) == 4 and 0 not in shape
+    return is_image and parameters.reduced_axes(node) == [2, 3] and bool(nodes.attribute(node, "keepdims", 1))
+
+
+def _minimum(w: _Writer) -> ir.Value:
+    return w("Neg", w("Max", *(w("Neg", value) for value in nodes.present(w.node))))
+
+
+# These are tried first. They need ops that are no more basic, but that an accelerator is more likely to have.
+FOR_ACCELERATORS = {
+    "Min": Recipe("Neg Max", _minimum),
+    "Mish": Recipe("Softplus Tanh Mul", lambda w: w("Mul", w.x, w("Tanh", w("Softplus", w.x)))),
+    "ReduceMax": Recipe("GlobalMaxPool", lambda w: w("GlobalMaxPool", w.x), _is_image_maximum),
+    "SpaceToDepth": Recipe("Slice Concat", _space_to_depth, lambda node: nodes.opset(node) >= 10 and _is_static(node)),
+}
+
+
 def is_decomposable(node: ir.Node, context: Context) -> bool:
     """Whether `decompose` would rewrite the node, once the target refuses it."""
     return Decompose().rewrites(node, context)
@@ -178,7 +209,12 @@ def write(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _decompose(node: ir.Node, context: Context) -> Decision:
-    recipe = RECIPES[nodes.op(node)]
+    recipes = [table[nodes.op(node)] for table in (FOR_ACCELERATORS, RECIPES) if nodes.op(node) in table]
+    decisions = [_by_recipe(recipe, node, context) for recipe in recipes]
+    return next((decision for decision in decisions if isinstance(decision, Selection)), decisions[-1])
+
+
+def _by_recipe(recipe: Recipe, node: ir.Node, context: Context) -> Decision:
     x = nodes.required(node)
     target = context.target
     if (target.lists(nodes.op(node)) and not recipe.refused_as_listed) or target.refusal(node) is None:
@@ -188,7 +224,7 @@ def _decompose(node: ir.Node, context: Context) -> Decision:
         return Declined(node, "its type, shape or attributes have no exact decomposition")
     if missing := [op for op in recipe.needs.split() if not context.can_write(op) or not target.takes(op, x)]:
         return Declined(node, f"the target would not take its {missing[0]} either")
-    return Selection.replacing(node, lambda editor: write(editor, node))
+    return Selection.replacing(node, lambda editor: recipe.write(_Writer(editor, node)))
 
 
 def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:

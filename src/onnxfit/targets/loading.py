@@ -23,12 +23,12 @@ from onnxfit.targets.conditions import Conditions, type_name
 from onnxfit.targets.target import SelectorEntry, Target
 
 FORMAT_VERSION = 1
-BUILT_IN = ("generic", "cpu", "qnn", "nnapi", "coreml", "xnnpack", "tensorrt", "tensorrt-dla")
+BUILT_IN = ("generic", "cpu", "qnn", "rknn", "webgpu", "nnapi", "coreml", "xnnpack", "tensorrt", "tensorrt-dla")
 
 _FOLDER = Path(__file__).with_name("profiles")
 _MAX_BYTES = 1 << 20
 _NOT_INHERITED = ("name", "description", "source", "checked")
-_TYPE_KEYS = ("types", "quantized_types", "input_types")
+_TYPE_KEYS = ("types", "quantized_types", "input_types", "boundary_types")
 _OP_KEYS = ("ops", "without_ops", "stop_ops", "trivial_ops", "follows", "feeds")
 _TYPE_ALIASES = {
     "float": "float32",
@@ -37,7 +37,7 @@ _TYPE_ALIASES = {
     "half": "float16",
     "double": "float64",
 }
-_KINDS = {bool: "true or false", int: "a whole number", str: "a string"}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
 
 def load_target(target: str | os.PathLike[str]) -> Target:
@@ -146,6 +146,8 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         return {name: _convert(arguments[1], item, f"{key}.{name}") for name, item in _table(value, key).items()}
     if dataclasses.is_dataclass(hint):
         return _record(hint, _table(value, key), key)
+    if hint is float and type(value) is int:
+        return float(value)
     if type(value) is not hint:
         raise UsageError(f"{key}: expected {_KINDS[hint]}, not {value!r}")
     return value
@@ -157,9 +159,14 @@ def _record(kind: Any, table: dict[str, Any], key: str) -> Any:
     if "name" in hints and "name" not in fields:
         raise UsageError(f"{key}: 'name' is missing")
     record = kind(**{name: _convert(hints[name], value, f"{key}.{name}".lstrip(".")) for name, value in fields.items()})
-    schema = normalize.schema(key.removeprefix("ops."), onnx.defs.onnx_opset_version())
+    schema = normalize.schema(key.removeprefix("ops.").removesuffix(".any_of"), onnx.defs.onnx_opset_version())
     if schema is not None and kind is Conditions:
-        for name in {*record.attributes, *record.absent_attributes} - schema.attributes.keys():
+        for name in {
+            *record.attributes,
+            *record.absent_attributes,
+            *record.stated_attributes,
+            *record.max_attributes,
+        } - schema.attributes.keys():
             raise UsageError(f"{key}: {unknown_name('attribute', name, schema.attributes)}")
     return record
 

@@ -79,6 +79,7 @@ class Target:
     layout: str = "nchw"
     loops: bool = True
     max_opset: int = 0  # 0 is no limit
+    runs_in_float16: bool = False
     resizes_any_axis: bool = False
     takes_unlisted_ops: bool = False
     every_op: Conditions = field(default_factory=Conditions)
@@ -144,7 +145,7 @@ class Target:
 
     def refuses_rank(self, rank: int) -> bool:
         conditions = self.conditions("Transpose")
-        return conditions is not None and rank > (conditions.max_rank or rank)
+        return conditions is not None and conditions.refuses_rank(rank)
 
     def fixes(self, node: ir.Node) -> list[str | None]:
         return [refusal.fix for refusal in self.refusals(node, self.manager.group(node))]

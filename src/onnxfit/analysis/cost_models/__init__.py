@@ -4,11 +4,12 @@ from typing import Protocol
 
 from onnxfit.analysis.cost_model import CostModel
 from onnxfit.analysis.cost_models.onnxruntime_cpu import OnnxRuntimeCpu
+from onnxfit.analysis.cost_models.webgpu import WebGpu
 
 PLAIN = CostModel()
 STOCK_SESSION = OnnxRuntimeCpu()
 
-BY_NAME: dict[str, CostModel] = {"plain": PLAIN, "onnxruntime-cpu": STOCK_SESSION}
+BY_NAME: dict[str, CostModel] = {"plain": PLAIN, "onnxruntime-cpu": STOCK_SESSION, "webgpu": WebGpu()}
 
 
 class Priced(Protocol):

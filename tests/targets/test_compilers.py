@@ -1,0 +1,92 @@
+"""`partition --check`. Rockchip's toolkit is played by a stand-in, unless ONNXFIT_RKNN_PYTHON names the real one."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+from support import quantized
+from support.models import parse
+
+import onnxfit
+
+MODEL = (
+    "g (float[1,4,6,8] x) => (float[1,4,6,8] y) { [conv] c = Conv (x, $w)  [sine] s = Asin (c)  [relu] y = Relu (s) }"
+)
+TABLE = """
+D RKNN: [1] 0  InputOperator  FLOAT16 CPU \\          (1,4,6,8) 0/0/0      0   InputOperator:x
+D RKNN: [1] 1  Conv           FLOAT16 NPU (1,4,6,8)  (1,4,6,8) 10/700/700 3   Conv:conv#2
+D RKNN: [1] 2  Asin           FLOAT16 CPU (1,4,6,8)  (1,4,6,8) 0/0/0      1   Asin:sine
+D RKNN: [1] 3  Relu           FLOAT16 NPU (1,4,6,8)  (1,4,6,8) 50/0/50    1   Relu:relu
+D RKNN: [1] 4  Reshape        FLOAT16 CPU (1,4,6,8)  (1,192)   0/0/0      0   Reshape:y-rs
+D RKNN: [1] 5  OutputOperator FLOAT16 CPU (1,192)    \\         0/0/0      0   OutputOperator:y
+"""
+STAND_IN = """
+class RKNN:
+    def __init__(self, verbose): pass
+    def config(self, target_platform): pass
+    def load_onnx(self, path): return 0
+    def build(self, do_quantization): {}
+"""
+
+
+def model():
+    return parse(MODEL, 19, w=(4, 4, 1, 1))
+
+
+@pytest.fixture
+def python_with(tmp_path):
+    def make(build):
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+        if build is not None:
+            package = next(tmp_path.glob("env/lib/*/site-packages")) / "rknn"
+            package.mkdir()
+            (package / "api.py").write_text(STAND_IN.format(build))
+        return tmp_path / "env/bin/python"
+
+    return make
+
+
+def check(python):
+    return onnxfit.partition(model(), target="rknn", check=True, compiler_python=python).report.check
+
+
+def test_the_table_of_layers_gives_placement_cycles_and_traffic(python_with):
+    found = check(python_with(f"print({TABLE!r})"))
+    assert (found.partitions, found.ops_compared, found.agreement) == (2, 3, 1.0)
+    assert found.figures == {"cycles": 750, "traffic_bytes": 5 * 1024}
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [("raise ValueError('Unsupport op')", "Unsupport op"), ("import os; os.abort()", "it gave no reason")],
+)
+def test_a_model_that_does_not_compile_is_reported(python_with, build, reason):
+    assert check(python_with(build)).error == f"the model does not compile: {reason}"
+
+
+def test_a_python_without_the_toolkit_is_named(python_with):
+    with pytest.raises(onnxfit.UnmetError, match=r"cannot import .*No module named 'rknn'"):
+        check(python_with(None))
+
+
+@pytest.mark.parametrize(("python", "message"), [(None, "--compiler-python"), ("no/such/python", "not a program")])
+def test_the_python_has_to_be_named(python, message):
+    with pytest.raises(onnxfit.UsageError, match=message):
+        check(python)
+
+
+@pytest.mark.skipif("ONNXFIT_RKNN_PYTHON" not in os.environ, reason="needs Rockchip's toolkit")
+def test_rockchips_compiler_agrees():
+    found = check(os.environ["ONNXFIT_RKNN_PYTHON"])
+    assert (found.error, found.agreement) == (None, 1.0)
+    assert found.figures["cycles"] > 0
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_ep_webgpu"), reason="needs the webgpu extra")
+def test_the_webgpu_provider_agrees():
+    source = quantized.model(f"r = Tanh (x)  {quantized.pair('r', 'a')}  y = Sin (a)")
+    report = onnxfit.partition(source, target="webgpu", check=True).report
+    assert (report.check.error, report.check.agreement) == (None, 1.0)
+    assert report.check.figures == report.figures == {"kernels": 3, "host_copies": 2}

@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test lint exhaustive bench install-check
+.PHONY: demo test lint exhaustive bench portable install-check
 
 demo: .venv/.run
 	mkdir -p build
@@ -29,6 +29,9 @@ bench: .venv/.run
 	$(INSTALL) -e '.[bench]'
 	$(BIN)/python benchmarks/compare.py $(MODELS)
 
+portable: .venv/.run build/runtimes/.ready
+	$(BIN)/python benchmarks/portable.py build/runtimes/bin/python $(MODELS)
+
 install-check:
 	$(PYTHON) tools/check_install.py $(PYTHONS)
 
@@ -40,4 +43,11 @@ install-check:
 .venv/.dev: .venv/.run
 	$(INSTALL) -e '.[dev]'
 	$(INSTALL) -e '.[qnn]' || echo "onnxruntime-qnn has no build for this platform; its tests will be skipped"
+	touch $@
+
+# Without their dependencies: OpenVINO's include a telemetry client, and pnnx's PyTorch.
+build/runtimes/.ready:
+	$(PYTHON) -m venv build/runtimes
+	build/runtimes/bin/python -m pip install --quiet numpy onnxruntime
+	build/runtimes/bin/python -m pip install --quiet --no-deps openvino opencv-python-headless ncnn pnnx tract
 	touch $@

@@ -26,6 +26,19 @@ from onnxfit.layout import cut, pointwise, transposes
 from onnxfit.qdq import constants, dropping, fusion, pairs, propagation, unsigned
 from onnxfit.qdq.groups import Selector
 from onnxfit.rewrite.optimizer import Optimizer
+from onnxfit.speed import (
+    blocking,
+    bypass,
+    hoisting,
+    lifting,
+    narrowing,
+    rows,
+    siblings,
+    softmax,
+    subpixel,
+    taps,
+    widening,
+)
 from onnxfit.targets import decompositions
 from onnxfit.targets.target import Target
 
@@ -47,6 +60,9 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     layers.FoldPads,
     layers.FuseGemm,
     affine.FoldAffine,
+    hoisting.MergeLinear,
+    siblings.MergeSiblings,
+    narrowing.NarrowToSlice,
     spellings.PlainConstants,
     pairs.RemoveRedundantActivations,
     pairs.RemoveDqQPairs,
@@ -60,6 +76,13 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     cut.CutReshapes,
     transposes.AbsorbTransposes,
     layers.FlattenLinear,
+    narrowing.SplitConvOutputs,
+    subpixel.ConvolveBeforeShuffle,
+    bypass.BypassPRelu,
+    lifting.LiftConvolutions,
+    widening.WidenChannels,
+    taps.TapsAsChannels,
+    blocking.BlockedCut,
     transposes.LowerTransposeRank,
     decompositions.Decompose,
     constants.ConstantFoldingDq,
@@ -71,6 +94,8 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     fusion.FuseMicrosoft,
     pairs.FillZeroPoints,
     pairs.UniqueDq,
+    softmax.SpellSoftmax,
+    rows.FoldRows,
 )
 
 _ALIASES = {"constantfoldingdq": "fold-dq"}  # ONNX Runtime's name for it

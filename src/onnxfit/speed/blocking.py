@@ -1,0 +1,146 @@
+"""Chooses, by minimum cut, which ops to respell so that a stock session stays in its blocked layout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfit.analysis.blocked import NODE, PASS, REORDER, SLOW_KERNELS, Machine
+from onnxfit.graph import nodes, values
+from onnxfit.mincut import SINK, SOURCE, Network
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
+from onnxfit.shapes import infer
+from onnxfit.speed import convolution, pricing, residency, spellings
+from onnxfit.speed.residency import Residency
+from onnxfit.speed.spellings import Spelling
+
+_PLAIN = SOURCE
+_BLOCKED = SINK
+
+
+@dataclass(frozen=True)
+class BlockedCut(Optimizer):
+    """Respells PRelu, affine ops, channel Pads and means as Convs, where that saves reorders into blocked layout.
+
+    `keep` names ops that are left as they are.
+    """
+
+    name = "blocked-cut"
+    stage = Stage.LOWERING
+    default = False
+
+    keep: tuple[str, ...] = ()
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        for member in nodes.graphs(graph) if pricing.machines(context) else ():
+            gates = residency.fused_gates(member)
+            offers = {
+                node: offer
+                for node in member
+                if node not in gates and nodes.op(node) not in self.keep and (offer := _offer(node)) is not None
+            }
+            choices = [_Cut(member, machine, offers, gates).choose() for machine in pricing.machines(context)]
+            spelled = set.intersection(*(choice.spelled for choice in choices))
+            entered = set.intersection(*(choice.entered for choice in choices))
+            for node in list(member):
+                if node in spelled or any((node, value) in entered for value in node.inputs):
+                    offer = offers[node] if node in spelled else None
+                    # By position, since an earlier edit may replace the value.
+                    positions = [index for index, value in enumerate(node.inputs) if (node, value) in entered]
+                    yield Selection.replacing(node, functools.partial(_rewritten, node, offer, positions))
+
+
+def _offer(node: ir.Node) -> Spelling | None:
+    if not infer.is_sound(node) or not node.outputs or not residency.is_image(node.outputs[0]):
+        return None
+    return spellings.spelling(node)
+
+
+def _rewritten(node: ir.Node, offer: Spelling | None, entered: list[int], editor: Editor) -> ir.Value:
+    """A Conv that changes nothing takes an operand into the blocked layout."""
+    blocked = {value: spellings.scaled(editor, value) for value in (nodes.required(node, index) for index in entered)}
+    operands = [None if value is None else blocked.get(value, value) for value in node.inputs]
+    if offer is None:
+        return editor.copy(node, operands).outputs[0]
+    return offer.write(editor, [value for value in operands if value is not None])
+
+
+@dataclass(frozen=True)
+class _Choice:
+    spelled: set[ir.Node]
+    # A node, and an operand that has to be taken into the blocked layout for it.
+    entered: set[tuple[ir.Node, ir.Value | None]]
+
+
+class _Cut:
+    """Each node ends on the plain side or the blocked one. A tensor that is needed on both costs one reorder."""
+
+    def __init__(
+        self, graph: ir.Graph, machine: Machine, offers: Mapping[ir.Node, Spelling], gates: set[ir.Node]
+    ) -> None:
+        self._machine = machine
+        self._network = Network()
+        self._writes: dict[ir.Node | None, int] = {}
+        self._reads: dict[ir.Node, int] = {}
+        self._offered: list[ir.Node] = []
+        self._followed: list[tuple[ir.Node, ir.Value]] = []
+        for node in filter(infer.is_sound, graph):
+            kind = Residency.FOLLOWS if node in gates else residency.residency(node, machine)
+            self._add_node(node, kind, offers.get(node))
+        tensors = (value for node in graph for value in (*nodes.present(node), *node.outputs))
+        for value in filter(residency.is_image, dict.fromkeys(tensors)):
+            sides = [self._side_of(value), *(self._reads.get(reader, _PLAIN) for reader in value.consumers())]
+            sides += [_PLAIN] if value.is_graph_output() else []
+            self._network.together(sides, NODE + REORDER * convolution.elements(value))
+
+    def choose(self) -> _Choice:
+        _, is_blocked = self._network.cut()
+        return _Choice(
+            {node for node in self._offered if is_blocked[self._writes[node]]},
+            {
+                (node, value)
+                for node, value in self._followed
+                if is_blocked[self._writes[node]] and not is_blocked[self._side_of(value)]
+            },
+        )
+
+    def _side_of(self, value: ir.Value) -> int:
+        return self._writes.get(value.producer(), _PLAIN)
+
+    def _add_node(self, node: ir.Node, kind: Residency, offer: Spelling | None) -> None:
+        if kind in (Residency.BLOCKED, Residency.ENTERS):
+            self._writes[node] = _BLOCKED
+            self._reads[node] = _BLOCKED if kind is Residency.BLOCKED else _PLAIN
+            return
+        if kind is Residency.FOLLOWS and all(map(residency.is_image, node.outputs)):
+            blocked_time = NODE + PASS * convolution.elements(node.outputs[0])
+            followed = residency.images(node)
+        elif offer is not None:
+            blocked_time = round(offer.time(self._machine))
+            followed = list(offer.followed)
+            self._offered.append(node)
+        else:
+            return
+        vertex = self._network.vertex()
+        self._writes[node] = vertex
+        self._reads[node] = vertex
+        self._network.edge(_PLAIN, vertex, blocked_time)
+        self._network.edge(vertex, _BLOCKED, _plain_time(node))
+        for value in followed:
+            entering = NODE + PASS * convolution.elements(value) if spellings.can_scale(value) else None
+            self._network.edge(self._side_of(value), vertex, entering)
+            self._followed.append((node, value))
+
+
+def _plain_time(node: ir.Node) -> int:
+    op = nodes.op(node)
+    is_nearest = op == "Resize" and nodes.attribute(node, "mode", "nearest") == "nearest"
+    per_element = 2 * PASS if is_nearest else SLOW_KERNELS.get(op, PASS)
+    tensors = (value for value in (*node.inputs[:1], *node.outputs) if value is not None)
+    if op.startswith("Reduce") and values.dims(node.outputs[0]) and convolution.length(node.outputs[0]) != 1:
+        per_element = PASS  # over the last axes it is fast
+    return NODE + per_element * max(map(convolution.elements, tensors))

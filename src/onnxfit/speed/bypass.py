@@ -1,0 +1,61 @@
+"""Writes a PRelu between two Convs as a Relu and a linear path around it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.analysis.blocked import PASS, Kernel, Machine
+from onnxfit.graph import nodes
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.speed import convolution, pricing, residency, spellings
+from onnxfit.speed.layers import Layer, Linear
+
+
+class BypassPRelu(NodeOptimizer):
+    """Writes a wide PRelu between two narrow Convs as a fused Relu, and a small Conv that goes around it.
+
+    PRelu(u) is `a * u + (1 - a) * Relu(u)`, and the first term is linear from the first Conv to the second.
+    """
+
+    name = "bypass-prelu"
+    stage = Stage.LOWERING
+    default = False
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"Conv": _bypassed}
+
+
+def _bypassed(node: ir.Node, context: Context) -> Decision:
+    second = Layer.of(node)
+    if second is None or not second.is_pointwise or not residency.is_image(second.x):
+        return None
+    prelu = convolution.sole_source(second.x)
+    if prelu is None or nodes.op(prelu) != "PRelu":
+        return None
+    middle = nodes.required(prelu)
+    first = Layer.of(convolution.sole_source(middle))
+    conv = None if first is None else convolution.Convolution.of(first.node)
+    if first is None or conv is None or (slope := spellings.prelu_slope(prelu)) is None:
+        return None
+
+    def spelled(machine: Machine) -> float:
+        return 2 * PASS * machine.padded(first.outputs)
+
+    def bypassed(machine: Machine) -> float:
+        return machine.time(Kernel(conv.inputs, second.outputs, conv.taps))
+
+    if not pricing.pays(context, spelled, bypassed):
+        return None
+
+    def write(editor: Editor) -> ir.Value:
+        mix = second.linear()
+        around = first.write(editor, first.x, Linear(mix.matrix * slope, mix.bias).after(first.linear()))
+        rectified = editor.op("Relu", middle)
+        through = second.write(editor, rectified, Linear(mix.matrix * (1 - slope), np.zeros(second.outputs)))
+        return editor.op("Add", through, around)
+
+    return Selection.replacing(node, write)

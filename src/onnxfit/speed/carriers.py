@@ -1,0 +1,90 @@
+"""Ops that treat all the channels of a tensor alike and are linear, so that a mix of channels commutes with them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.ops import families, parameters, permutations, reshapes
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+from onnxfit.speed import convolution
+
+
+@dataclass(frozen=True)
+class Carrier:
+    """A node, and where the channels are in its input and in its output."""
+
+    node: ir.Node
+    axis_before: int
+    axis_after: int
+
+    @staticmethod
+    def of(node: ir.Node, axis: int) -> Carrier | None:
+        """`axis` is that of the output."""
+        op = nodes.op(node)
+        before = values.dims(nodes.operand(node, 0))
+        after = values.dims(node.outputs[0])
+        if before is None or after is None:
+            return None
+        found = None
+        if op == "Transpose" and (perm := permutations.perm_of(node)) is not None:
+            found = perm[axis]
+        elif op == "Squeeze" and not parameters.listed(node, "axes", 1):
+            return None  # it would also take a single channel away
+        elif op in families.RESHAPING and after[axis] != 1:
+            sources = {target: source for source, target in reshapes.kept_axes(before, after).items()}
+            found = sources.get(axis)
+        elif op in families.RESIZE and before[axis] == after[axis] and _leaves_alone(node, axis):
+            found = axis
+        return None if found is None else Carrier(node, found, axis)
+
+    @property
+    def x(self) -> ir.Value:
+        return nodes.required(self.node)
+
+    @property
+    def copies(self) -> bool:
+        return nodes.op(self.node) not in families.RESHAPING
+
+    def write(self, editor: Editor, x: ir.Value) -> ir.Value:
+        """The same op on a tensor that may have another number of channels."""
+        operands = [x, *self.node.inputs[1:]]
+        channels = convolution.length(x, self.axis_before)
+        after = values.dims(self.node.outputs[0])
+        assert channels is not None
+        assert after is not None
+        index = _lengths_operand(self.node)
+        if index is None or channels == after[self.axis_after]:
+            return editor.copy(self.node, operands).outputs[0]
+        wanted = [channels if axis == self.axis_after else dim for axis, dim in enumerate(after)]
+        if nodes.op(self.node) == "Reshape" and build.reshape_operand(values.dims(x), wanted) is not None:
+            return build.reshape(editor, x, wanted)
+        is_channels = np.arange(len(after)) == self.axis_after
+        others = editor.op("Mul", operands[index], editor.constant(~is_channels, np.int64))
+        operands[index] = editor.op("Add", others, editor.constant(is_channels * channels, np.int64))
+        return editor.copy(self.node, operands).outputs[0]
+
+
+def _lengths_operand(node: ir.Node) -> int | None:
+    """The position of an input that lists the output's lengths."""
+    if nodes.op(node) == "Reshape":
+        return 1
+    index = parameters.resize_operands(node)[1] if nodes.op(node) in families.RESIZE else None
+    if index is None or (sizes := nodes.operand(node, index)) is None:
+        return None
+    return None if values.static_shape(sizes) == (0,) else index
+
+
+def _leaves_alone(resize: ir.Node, axis: int) -> bool:
+    """Also that its weights sum to 1, as they do not where it extrapolates."""
+    if nodes.attribute(resize, "coordinate_transformation_mode", "").startswith("tf_"):
+        return False
+    if _lengths_operand(resize) is not None:
+        stretches = nodes.attribute(resize, "keep_aspect_ratio_policy", "stretch") == "stretch"
+        return stretches and nodes.attribute(resize, "axes") is None
+    scales = parameters.resize_scales(resize)
+    return scales is not None and scales[axis] == 1

@@ -1,0 +1,120 @@
+"""Which nodes a stock ONNX Runtime session runs in its blocked layout, as its NchwcTransformer decides."""
+
+from __future__ import annotations
+
+import enum
+
+import onnx_ir as ir
+
+from onnxfit.analysis.blocked import Machine
+from onnxfit.graph import nodes, values
+from onnxfit.ops import families, parameters
+from onnxfit.rewrite import patterns
+from onnxfit.speed import convolution, pricing
+from onnxfit.speed.convolution import CHANNEL_AXIS, IMAGE_RANK, Convolution
+
+_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "com.microsoft:Gelu")
+_POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+_SCALAR_ARITHMETIC = ("Add", "Mul", "Div")
+
+
+class Residency(enum.Enum):
+    PLAIN = enum.auto()
+    BLOCKED = enum.auto()
+    ENTERS = enum.auto()  # reads a plain tensor and writes a blocked one
+    FOLLOWS = enum.auto()  # blocked if all its operands are
+
+
+def is_image(value: ir.Value) -> bool:
+    """Whether the value is one that could be held in blocks."""
+    has_form = values.rank(value) == IMAGE_RANK and convolution.length(value) is not None
+    return has_form and convolution.is_float(value) and not values.is_constant(value)
+
+
+def images(node: ir.Node) -> list[ir.Value]:
+    return list(dict.fromkeys(filter(is_image, nodes.present(node))))
+
+
+def residency(node: ir.Node, machine: Machine) -> Residency:
+    op = nodes.op(node)
+    operands = images(node)
+    if not operands or len(nodes.results(node)) != 1 or not is_image(node.outputs[0]):
+        return Residency.PLAIN
+    if (conv := Convolution.of(node)) is not None:
+        kernel = pricing.kernel_of(conv)
+        if machine.reads_blocks(kernel):
+            return Residency.BLOCKED
+        return Residency.ENTERS if machine.writes_blocks(kernel) else Residency.PLAIN
+    fills_blocks = all(machine.fills_blocks(values.nominal_shape(value)[CHANNEL_AXIS]) for value in operands)
+    if op in _POOLS:
+        return Residency.BLOCKED if fills_blocks else Residency.PLAIN
+    if op == "Concat":
+        follows = fills_blocks and parameters.axis_of(node) == CHANNEL_AXIS and all(map(is_image, nodes.present(node)))
+    else:
+        follows = _follows(node)
+    return Residency.FOLLOWS if follows else Residency.PLAIN
+
+
+def can_end_conv(node: ir.Node) -> bool:
+    """Whether the runtime would fuse the node into a Conv before it."""
+    return nodes.op(node) == "LeakyRelu" or (nodes.op(node) == "Clip" and parameters.clip_bounds(node) is not None)
+
+
+def _follows(node: ir.Node) -> bool:
+    op = nodes.op(node)
+    operands = nodes.present(node)
+    if op in ("Add", "Sum", "Mul"):
+        # Only a sum may broadcast, and not along the channels.
+        forms = {values.dims(value) if op == "Mul" else convolution.length(value) for value in operands}
+        return all(map(is_image, operands)) and len(forms) == 1
+    if op in families.RESIZE:
+        is_fixed = all(map(values.is_constant, operands[1:]))
+        return is_fixed and whole_factors(node) is not None and has_blocked_modes(node)
+    if op == "BatchNormalization":
+        return all(map(values.is_constant, operands[1:]))
+    if can_end_conv(node):
+        return Convolution.of(nodes.private_source(operands[0], "Conv")) is not None
+    return op in _ACTIVATIONS
+
+
+def whole_factors(resize: ir.Node) -> list[float] | None:
+    """The factors of a Resize that enlarges only height and width, each by a whole number."""
+    scales = parameters.resize_scales(resize)
+    if scales is None or scales[:2] != [1, 1] or nodes.attribute(resize, "antialias"):
+        return None
+    return scales if all(scale >= 1 and float(scale).is_integer() for scale in scales) else None
+
+
+def has_blocked_modes(resize: ir.Node) -> bool:
+    mode = nodes.attribute(resize, "mode", "nearest")
+    if nodes.opset(resize) < 11:
+        return mode in ("nearest", "linear")
+    coordinates = nodes.attribute(resize, "coordinate_transformation_mode", "half_pixel")
+    if mode == "nearest":
+        return (coordinates, nodes.attribute(resize, "nearest_mode")) == ("asymmetric", "floor")
+    return mode == "linear" and coordinates in ("asymmetric", "align_corners", "half_pixel")
+
+
+def fused_gates(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes of each spelled-out `x * gate(x)`, such as Gelu, which the runtime fuses only while it is whole."""
+    found: set[ir.Node] = set()
+    for node in graph:
+        if nodes.op(node) == "Erf":
+            found.update(_around_erf(node))
+        elif nodes.op(node) == "Sigmoid" and (factor := nodes.private_source(node.inputs[0], "Mul")) is not None:
+            pair = patterns.with_scalar(factor)
+            product = values.sole_reader(node.outputs[0])
+            if pair is not None and product is not None and nodes.op(product) == "Mul" and pair[0] in product.inputs:
+                found.add(factor)
+    return found
+
+
+def _around_erf(erf: ir.Node) -> list[ir.Node]:
+    """For `0.5 * x * (1 + Erf(x / sqrt(2)))`, with the factors in any order."""
+    members = [erf]
+    while len(members) < 4 and (reader := values.sole_reader(members[-1].outputs[0])) is not None:
+        if nodes.op(reader) not in _SCALAR_ARITHMETIC:
+            break
+        members.append(reader)
+    sources = [nodes.private_source(value, "Mul", "Div") for member in members for value in member.inputs]
+    return members + [source for source in sources if source is not None and patterns.with_scalar(source)]

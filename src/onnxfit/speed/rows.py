@@ -1,0 +1,118 @@
+"""Folds a long signal into overlapping rows, because blocked convolutions share out their work by rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfit.analysis.blocked import PASS, Machine
+from onnxfit.graph import nodes
+from onnxfit.rewrite import lengths
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
+from onnxfit.speed import pricing, stretches
+from onnxfit.speed.convolution import IMAGE_RANK
+from onnxfit.speed.stretches import ROWS, Stretch
+
+_HEIGHT = 2
+_WIDTH = 3
+_SLICE_TAKES_INPUTS = 10
+# What one thread may lose, as a share of its time, so that several can gain.
+_MOST_EXTRA = 0.25
+_LEAST_WORK = 10_000_000
+
+
+@dataclass(frozen=True)
+class FoldRows(Optimizer):
+    """Runs Convs of height 1 on a few overlapping rows of their signal, so that several threads share the work.
+
+    With `rows=1` it does nothing, which is a little faster on one thread.
+    """
+
+    name = "fold-rows"
+    stage = Stage.FUSION
+    default = False
+
+    rows: int = ROWS
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        if self.rows < 2 or not pricing.machines(context):
+            return
+        for member in nodes.graphs(graph):
+            for stretch in stretches.stretches(member, IMAGE_RANK):
+                work = min(_work(stretch, machine) for machine in pricing.machines(context))
+                if work * stretch.length < _LEAST_WORK:
+                    continue
+                if context.opset < _SLICE_TAKES_INPUTS:
+                    yield Declined(stretch.members[0], "before opset 10 a Slice cannot take computed bounds")
+                elif stretch.overlap(self.rows) + 2 * PASS * stretch.crossing() / work > _MOST_EXTRA:
+                    yield Declined(stretch.members[0], "the overlap and the copies would cost too much")
+                else:
+                    yield Selection(tuple(stretch.members), functools.partial(_fold, stretch, self.rows))
+
+
+def _work(stretch: Stretch, machine: Machine) -> float:
+    """For each position."""
+    return sum(machine.time(pricing.kernel_of(conv)) for conv in stretch.convs)
+
+
+class _Rows:
+    """Rows of equal length. The first starts with the signal and the last ends with it, so the padding there is right.
+
+    At the other ends `reach` positions come out wrong, and are taken from the neighbouring row.
+    """
+
+    def __init__(self, editor: Editor, signal: ir.Value, count: int, reach: int) -> None:
+        self._editor = editor
+        self._total = editor.op("Gather", editor.op("Shape", signal), editor.integers([_WIDTH]))
+        covered = editor.op("Add", self._total, editor.integers([(2 * reach + 1) * (count - 1)]))
+        self._length = lengths.minimum(editor, self._total, editor.op("Div", covered, editor.integers([count])))
+        last_start = editor.op("Sub", self._total, self._length)
+        zero = editor.integers([0])
+        step = lengths.maximum(editor, editor.op("Sub", self._length, editor.integers([2 * reach])), zero)
+        later = [editor.op("Mul", step, editor.integers([row])) for row in range(1, count)]
+        self._starts = [zero, *(lengths.minimum(editor, start, last_start) for start in later)]
+        # Row i gives the result from seam i to seam i + 1.
+        inner = [editor.op("Add", start, editor.integers([reach])) for start in self._starts[1:]]
+        self._seams = [zero, *inner, self._total]
+
+    def fold(self, signal: ir.Value) -> ir.Value:
+        editor = self._editor
+        axes = editor.integers([_WIDTH])
+        rows = [
+            editor.op("Slice", signal, start, editor.op("Add", start, self._length), axes) for start in self._starts
+        ]
+        return editor.op("Concat", *rows, axis=_HEIGHT)
+
+    def unfold(self, folded: ir.Value) -> ir.Value:
+        editor = self._editor
+        pieces = []
+        for row, start in enumerate(self._starts):
+            first, end = (
+                editor.op("Concat", editor.integers([at]), editor.op("Sub", self._seams[at], start), axis=0)
+                for at in (row, row + 1)
+            )
+            pieces.append(editor.op("Slice", folded, first, end, editor.integers([_HEIGHT, _WIDTH])))
+        return editor.op("Concat", *pieces, axis=_WIDTH)
+
+
+def _fold(stretch: Stretch, count: int, editor: Editor) -> None:
+    first = stretch.members[0]
+    rows = _Rows(editor.before(first), stretches.signals(first)[0], count, stretch.reach)
+    exits = set(stretch.exits())
+    folded: dict[ir.Value | None, ir.Value] = {}
+    restored = {}
+    for node in stretch.members:
+        editor.before(node)
+        for value in stretches.signals(node):
+            if value not in folded:
+                folded[value] = rows.fold(value)
+        result = editor.copy(node, [folded.get(value, value) for value in node.inputs]).outputs[0]
+        folded[node.outputs[0]] = result
+        if node.outputs[0] in exits:
+            restored[node.outputs[0]] = rows.unfold(result)
+    for old, new in restored.items():
+        editor.replace(old, new)

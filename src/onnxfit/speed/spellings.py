@@ -1,0 +1,257 @@
+"""For ops that have no blocked kernel, or a slow plain one: the same op in terms of those that have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.analysis.blocked import ALIGNMENT, NODE, PASS, Kernel
+from onnxfit.graph import nodes, values
+from onnxfit.graph.tensors import Array
+from onnxfit.ops import families, parameters
+from onnxfit.rewrite import build, patterns
+from onnxfit.rewrite.editor import Editor
+from onnxfit.speed import convolution, residency
+from onnxfit.speed.convolution import CHANNEL_AXIS, IMAGE_RANK
+from onnxfit.speed.pricing import Time
+
+# Beyond these, the two terms of a spelled PRelu would cancel too many digits.
+_FLATTEST_SLOPE = 1e-3
+_STEEPEST_SLOPE = 16
+_LARGEST_FACTOR = 1e15
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """`write` is given the node's operands as they are by then.
+
+    `followed` are the operands that have to be blocked already; a Conv reorders the others by itself.
+    """
+
+    time: Time
+    write: Callable[[Editor, Sequence[ir.Value]], ir.Value]
+    followed: Sequence[ir.Value] = ()
+
+
+def spelling(node: ir.Node) -> Spelling | None:
+    spell = _SPELLERS.get(nodes.op(node))
+    return None if spell is None else spell(node)
+
+
+def scaled(editor: Editor, x: ir.Value, scale: Array | float = 1.0, shift: Array | float = 0.0) -> ir.Value:
+    """A depthwise 1x1 Conv. The runtime fuses an Add or an activation after it."""
+    ones = np.ones(_channels(x))
+    return convolution.write(editor, x, (ones * scale).reshape(-1, 1, 1, 1), ones * shift, group=len(ones))
+
+
+def can_scale(x: ir.Value) -> bool:
+    """Whether `scaled` would run in blocks."""
+    return residency.is_image(x) and _channels(x) % ALIGNMENT == 0
+
+
+def per_channel(constant: ir.Value, x: ir.Value) -> Array | None:
+    """One number for each channel, if that is all that the constant holds."""
+    shape = values.static_shape(constant)
+    if shape is None or not values.is_constant(constant) or not patterns.keeps_shape(x, constant):
+        return None
+    aligned = (1,) * (IMAGE_RANK - len(shape)) + shape
+    if math.prod(shape) != aligned[CHANNEL_AXIS]:
+        return None
+    return convolution.constant(constant).reshape(-1) * np.ones(_channels(x))
+
+
+def _channels(x: ir.Value) -> int:
+    channels = convolution.length(x)
+    assert channels is not None
+    return channels
+
+
+def _passes(x: ir.Value, count: int) -> Time:
+    return lambda machine: count * (NODE + PASS * machine.padded(_channels(x)) * convolution.positions(x))
+
+
+def _pointwise(x: ir.Value, outputs: int) -> Time:
+    return lambda machine: NODE + machine.time_among_blocks(Kernel(_channels(x), outputs)) * convolution.positions(x)
+
+
+def prelu_slope(node: ir.Node) -> Array | None:
+    """For each channel of an image, unless it is too steep to be spelled."""
+    slope = per_channel(nodes.required(node, 1), nodes.required(node))
+    return slope if slope is not None and (np.abs(slope) <= _STEEPEST_SLOPE).all() else None
+
+
+def _prelu(node: ir.Node) -> Spelling | None:
+    x = nodes.required(node)
+    if not can_scale(x) or (slope := prelu_slope(node)) is None:
+        return None
+    is_flat = ((slope != 0) & (np.abs(slope) < _FLATTEST_SLOPE)).any() and (slope <= 1).all()
+
+    def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
+        x = operands[0]
+        if (slope == slope[0]).all():
+            return editor.op("LeakyRelu", scaled(editor, x), alpha=float(slope[0]))
+        if is_flat:  # a little slower, but its terms do not cancel
+            positive = editor.op("Relu", scaled(editor, x, 1 - slope))
+            return editor.op("Add", scaled(editor, x, slope), positive)
+        negative = editor.op("Relu", scaled(editor, x, -1.0))
+        return editor.op("Add", scaled(editor, negative, 1 - slope), x)
+
+    return Spelling(_passes(x, 2), write, [] if is_flat or (slope == slope[0]).all() else [x])
+
+
+def _activation(node: ir.Node) -> Spelling | None:
+    """These have a blocked kernel only as the end of a Conv."""
+    x = nodes.required(node)
+    if not can_scale(x) or not residency.can_end_conv(node):
+        return None
+    return Spelling(
+        _passes(x, 1),
+        lambda editor, operands: editor.copy(node, [scaled(editor, operands[0]), *node.inputs[1:]]).outputs[0],
+    )
+
+
+def _arithmetic(node: ir.Node) -> Spelling | None:
+    left = nodes.required(node, 0)
+    right = nodes.required(node, 1)
+    if values.is_constant(left) or values.is_constant(right):
+        return _affine(node, 1 if values.is_constant(left) else 0)
+    if not can_scale(node.outputs[0]) or not residency.is_image(left) or not residency.is_image(right):
+        return None
+    if values.dims(left) == values.dims(right):
+        return _difference(node) if nodes.op(node) == "Sub" else None
+    if values.dims(left) == values.dims(node.outputs[0]):
+        return _broadcast(node, 0)
+    is_swapped = values.dims(right) == values.dims(node.outputs[0]) and nodes.op(node) in families.COMMUTATIVE
+    return _broadcast(node, 1) if is_swapped else None
+
+
+def _affine(node: ir.Node, variable: int) -> Spelling | None:
+    x = nodes.required(node, variable)
+    op = nodes.op(node)
+    if not can_scale(x) or (numbers := per_channel(nodes.required(node, 1 - variable), x)) is None:
+        return None
+    if op == "Div" and (variable == 1 or not numbers.all()):
+        return None
+    ones = np.ones_like(numbers)
+    sign = -1 if op == "Sub" else 1
+    if op in ("Mul", "Div"):
+        scale = numbers if op == "Mul" else 1 / numbers
+        shift = 0 * ones
+    else:
+        scale = ones * (sign if variable == 1 else 1)
+        shift = numbers * (sign if variable == 0 else 1)
+    if not (np.abs([scale, shift]) < _LARGEST_FACTOR).all():
+        return None
+    return Spelling(_passes(x, 1), lambda editor, operands: scaled(editor, operands[variable], scale, shift))
+
+
+def _difference(node: ir.Node) -> Spelling:
+    def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
+        return editor.op("Add", operands[0], scaled(editor, operands[1], -1.0))
+
+    return Spelling(_passes(node.outputs[0], 1), write, [nodes.required(node)])
+
+
+def _broadcast(node: ir.Node, full: int) -> Spelling | None:
+    """One number for each position, as in a norm over channels. A Conv repeats it for every channel."""
+    x = nodes.required(node, full)
+    other = nodes.required(node, 1 - full)
+    op = nodes.op(node)
+    known = values.dims(x)
+    assert known is not None
+    if values.dims(other) != (known[0], 1, *known[2:]):
+        return None
+    if op in ("Mul", "Div") and values.static_shape(x) is None:
+        return None  # the runtime would not see that the shapes are equal
+    if op == "Div" and nodes.source(other, "Sqrt") is None:
+        return None  # the reciprocal of a root cannot overflow
+
+    def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
+        plane = editor.op("Reciprocal", operands[1]) if op == "Div" else operands[1 - full]
+        repeated = convolution.write(editor, plane, np.full((_channels(x), 1, 1, 1), -1 if op == "Sub" else 1))
+        return editor.op("Add" if op in ("Add", "Sub") else "Mul", operands[full], repeated)
+
+    return Spelling(_passes(x, 2), write, [x])
+
+
+def _square(node: ir.Node) -> Spelling | None:
+    pair = patterns.with_scalar(node)
+    if pair is None or pair[1] != 2:
+        return None
+    x = pair[0]
+    return Spelling(_passes(x, 1), lambda editor, operands: editor.op("Mul", operands[0], operands[0]), [x])
+
+
+def added_channels(pad: ir.Node) -> tuple[int, int] | None:
+    """Before and after, for a Pad that only adds channels of zeros."""
+    widths = parameters.pad_widths(pad)
+    if widths is None or parameters.pad_fill(pad) != 0 or len(widths) != IMAGE_RANK:
+        return None
+    others = {width for axis, width in enumerate(widths) if axis != CHANNEL_AXIS}
+    return widths[CHANNEL_AXIS] if others == {(0, 0)} and min(widths[CHANNEL_AXIS]) >= 0 else None
+
+
+def _channel_pad(node: ir.Node) -> Spelling | None:
+    x = nodes.required(node)
+    if not can_scale(x) or (added := added_channels(node)) is None:
+        return None
+    outputs = _channels(node.outputs[0])
+
+    def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
+        return convolution.write(editor, operands[0], np.eye(outputs, _channels(x), -added[0])[:, :, None, None])
+
+    return Spelling(_pointwise(x, outputs), write)
+
+
+def _reduction(node: ir.Node) -> Spelling | None:
+    x = nodes.required(node)
+    axes = parameters.reduced_axes(node)
+    is_mean = nodes.op(node) == "ReduceMean"
+    if not residency.is_image(x):
+        return None
+    if axes == [CHANNEL_AXIS]:
+        weight = np.full((1, _channels(x), 1, 1), 1 / _channels(x) if is_mean else 1)
+        return Spelling(_pointwise(x, 1), lambda editor, operands: convolution.write(editor, operands[0], weight))
+    if axes == [2, 3] and is_mean:
+        return Spelling(_passes(x, 1), lambda editor, operands: editor.op("GlobalAveragePool", operands[0]), [x])
+    return None
+
+
+def _resize(node: ir.Node) -> Spelling | None:
+    """Whole factors, in the one way of writing them that the blocked kernel takes."""
+    if (scales := residency.whole_factors(node)) is None or nodes.opset(node) < 11:
+        return None
+    coordinates = nodes.attribute(node, "coordinate_transformation_mode", "half_pixel")
+    rounding = nodes.attribute(node, "nearest_mode", "round_prefer_floor")
+    mode = nodes.attribute(node, "mode", "nearest")
+    is_centred = coordinates in ("half_pixel", "pytorch_half_pixel")
+    if mode == "nearest" and is_centred and rounding.startswith("round"):
+        changed = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    elif mode == "linear" and is_centred:
+        changed = {"coordinate_transformation_mode": "half_pixel"}
+    elif residency.has_blocked_modes(node):
+        changed = {}
+    else:
+        return None
+
+    def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
+        by_factors = build.resize(editor, node, operands[0], scales).producer()
+        assert by_factors is not None
+        return editor.copy(by_factors, by_factors.inputs, **changed).outputs[0]
+
+    return Spelling(_passes(node.outputs[0], 1), write, [nodes.required(node)])
+
+
+_SPELLERS: dict[str, Callable[[ir.Node], Spelling | None]] = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _arithmetic),
+    **dict.fromkeys(("LeakyRelu", "Clip"), _activation),
+    **dict.fromkeys(("ReduceMean", "ReduceSum"), _reduction),
+    "Pad": _channel_pad,
+    "Pow": _square,
+    "PRelu": _prelu,
+    "Resize": _resize,
+}

@@ -1,0 +1,128 @@
+"""Connected Convs and elementwise ops that keep the length of a signal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxfit.graph import dims as symbolic
+from onnxfit.graph import nodes, tags, values
+from onnxfit.graph.dims import STAND_IN_LENGTH, Dim
+from onnxfit.ops import families
+from onnxfit.shapes import infer
+from onnxfit.speed import convolution
+from onnxfit.speed.convolution import Convolution
+
+# A signal is folded into this many rows, so that as many threads find work.
+ROWS = 4
+
+
+@dataclass
+class Stretch:
+    """`members` are in order. `reach` is how far along the signal any of them depends on what enters."""
+
+    members: list[ir.Node] = field(default_factory=list)
+    reach: int = 0
+
+    @property
+    def convs(self) -> list[Convolution]:
+        return [conv for node in self.members if (conv := Convolution.of(node)) is not None]
+
+    @property
+    def length(self) -> int:
+        """A length that depends on data is taken to be as long as one that the user chooses."""
+        length = _last_length(self.members[0].outputs[0])
+        assert length is not None
+        return symbolic.nominal(length) * (STAND_IN_LENGTH if symbolic.depends_on_data(length) else 1)
+
+    def entries(self) -> list[ir.Value]:
+        inside = set(self.members)
+        read = dict.fromkeys(value for node in self.members for value in signals(node))
+        return [value for value in read if value.producer() not in inside]
+
+    def exits(self) -> list[ir.Value]:
+        inside = set(self.members)
+        written = (node.outputs[0] for node in self.members)
+        return [value for value in written if value.is_graph_output() or not inside.issuperset(value.consumers())]
+
+    def crossing(self) -> int:
+        """The channels that enter or leave."""
+        return sum(map(channels, (*self.entries(), *self.exits())))
+
+    def overlap(self, rows: int) -> float:
+        """The share of the work that is done twice if the signal is folded."""
+        return 2 * self.reach * (rows - 1) / self.length
+
+
+def channels(value: ir.Value) -> int:
+    return values.nominal_shape(value)[convolution.CHANNEL_AXIS]
+
+
+def signals(node: ir.Node) -> list[ir.Value]:
+    """The operands that run along the signal."""
+    operands = nodes.present(node)[:1] if nodes.op(node) == "Conv" else nodes.present(node)
+    return [value for value in operands if _last_length(value) == _last_length(node.outputs[0])]
+
+
+def stretches(graph: ir.Graph, rank: int) -> list[Stretch]:
+    """Of tensors [N, C, T], or [N, C, 1, T]. Those without a Conv are left out."""
+    reach: dict[ir.Node | None, int] = {}
+    for node in graph:
+        if (own := _own_reach(node, rank)) is not None:
+            reach[node] = own + max(reach.get(value.producer(), 0) for value in signals(node))
+    stretch_of: dict[ir.Node, Stretch] = {}
+    found = []
+    for node in graph:
+        if node not in reach:
+            continue
+        if node not in stretch_of:
+            found.append(Stretch())
+            stretch_of.update(dict.fromkeys(_connected(node, reach), found[-1]))
+        stretch = stretch_of[node]
+        stretch.members.append(node)
+        stretch.reach = max(stretch.reach, reach[node])
+    return [stretch for stretch in found if stretch.convs]
+
+
+def _connected(start: ir.Node, candidates: dict[ir.Node | None, int]) -> set[ir.Node]:
+    found = {start}
+    pending = [start]
+    while pending:
+        node = pending.pop()
+        writers = [value.producer() for value in signals(node)]
+        readers = [reader for reader in node.outputs[0].consumers() if reader in candidates]
+        for other in (*writers, *(reader for reader in readers if node.outputs[0] in signals(reader))):
+            if other and other in candidates and other not in found and tags.part(other) == tags.part(start):
+                found.add(other)
+                pending.append(other)
+    return found
+
+
+def _last_length(value: ir.Value) -> Dim | None:
+    known = values.dims(value)
+    return known[-1] if known else 1
+
+
+def _own_reach(node: ir.Node, rank: int) -> int | None:
+    """None for a node that cannot be in a stretch."""
+    op = nodes.op(node)
+    if (op != "Conv" and op not in families.ELEMENTWISE) or not infer.is_sound(node):
+        return None
+    known = values.dims(node.outputs[0])
+    if known is None or len(known) != rank or set(known[2:-1]) - {1} or known[-1] == 1:
+        return None
+    along = signals(node)
+    if not along or not all(values.rank(value) == rank and convolution.is_float(value) for value in along):
+        return None
+    if op != "Conv":
+        others = [value for value in nodes.present(node) if value not in along]
+        is_broadcast = all(values.dims(value) is not None and _last_length(value) == 1 for value in others)
+        return 0 if is_broadcast and convolution.is_float(node.outputs[0]) else None
+    conv = Convolution.of(node)
+    if conv is None or (pads := conv.pads) is None or set(conv.strides) != {1} or conv.taps != conv.kernel[-1]:
+        return None
+    before = pads[len(pads) // 2 - 1]
+    after = pads[-1]
+    keeps_length = before + after == sum(pads) == (conv.taps - 1) * conv.dilations[-1]
+    return max(before, after) if keeps_length else None

@@ -20,6 +20,7 @@ WEIGHTS = {
     "matrix": (4, 4),
     "bias": (4,),
     "taps": (4, 4, 3),
+    "points": (4, 4, 1),
 }
 
 
@@ -110,3 +111,11 @@ def test_a_computed_shape_is_not_reordered_so_that_its_zero_copies_another_axis(
         a = Transpose <perm = [0, 3, 1, 2]> (x)  s = Shape (a)  n = Gather (s, $i0)  t = Gather (s, $i1)
         p = Concat <axis = 0> (n, t, $eight)  r = Reshape (a, p)  y = Transpose <perm = [0, 2, 1]> (r) }"""
     fit_for_all_lengths(text, only=["transpose-cut"])
+
+
+@pytest.mark.parametrize("layer", ["Conv (t, $points)", "MaxPool <kernel_shape = [1]> (t)", "GlobalMaxPool (t)"])
+@pytest.mark.parametrize("target", ["generic", "cpu"])
+def test_a_batch_that_may_be_empty_does_not_become_an_axis_of_the_image(layer, target):
+    text = f"""g (float[3,4,N] x) => (float[?,4,N] y) {{
+        t = Transpose <perm = [2, 1, 0]> (x)  m = {layer}  y = Transpose <perm = [2, 1, 0]> (m) }}"""
+    fit_for_all_lengths(text, target=target)

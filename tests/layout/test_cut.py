@@ -4,7 +4,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from support.models import all_nodes, draw, fit, ops, parse, run
+from support.models import all_nodes, declined, draw, fit, ops, parse, run
 
 import onnxfit
 from onnxfit.layout import region
@@ -318,3 +318,15 @@ def test_regions_do_not_regrow_over_a_graph_of_many_permutations(monkeypatch):
         return sum(grown)
 
     assert nets_for(240) < 5 * nets_for(60)
+
+
+def test_a_cut_that_would_never_settle_stops_with_a_correct_model(monkeypatch):
+    def flip_everything(self):
+        transforms = [node for net in self.nets for node in net.transforms]
+        return region.Cut([movable.unit for movable in self._movable.values()], transforms, wraps_integers=False)
+
+    monkeypatch.setattr(region.CutRegion, "cut", flip_everything)
+    model = parse("g (float[2,3] x) => (float[3,2] y) { t = Transpose (x)  y = Tanh (t) }")
+    result = onnxfit.optimize(model)
+    assert (result.report.rolled_back, result.report.verification.status) == ([], "verified")
+    assert "not settled" in declined(result, "transpose-cut")

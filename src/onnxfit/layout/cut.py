@@ -20,6 +20,10 @@ from onnxfit.qdq import integers, propagation, quantization
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 
+# Costs that rest on stand-in lengths can favour a change and then its opposite. Every round gives a correct model,
+# so the cut stops after this many.
+_MAX_ROUNDS = 16
+
 
 @dataclass(frozen=True)
 class CutTransposes(Optimizer):
@@ -65,6 +69,7 @@ class CutOptimizer(Optimizer):
 def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
     units = Units(transform, context)
     manager = context.target.groups
+    rounds = context.cut_rounds[transform.op]
     visits: Counter[Place] = Counter()
     searched: set[tuple[Place, Change]] = set()
     for node in list(nodes.walk(graph)):
@@ -75,7 +80,12 @@ def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> 
             continue
         region = CutRegion(units, manager, node, visits)
         searched.update((place, standing.change) for place, standing in region.members.items())
-        if (cut := region.cut()) is not None:
+        if (cut := region.cut()) is None:
+            continue
+        if rounds >= _MAX_ROUNDS:
+            yield Declined(node, f"the cut has not settled in {_MAX_ROUNDS} rounds")
+        else:
+            context.cut_rounds[transform.op] = rounds + 1
             yield Selection(tuple(cut.transforms), partial(_apply, transform, cut))
 
 

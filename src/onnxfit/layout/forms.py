@@ -77,7 +77,7 @@ def own_form(entry: Entry) -> Form[Perm] | None:
         return _WITHOUT_INDEX_MAP[op](entry)
     described = maps.index_map(node)
     moved = None if described is None else _moved(described, entry)
-    if described is None or moved is None:
+    if described is None or moved is None or _puts_empty_batch_in_image(entry):
         return None
     reads = {}
     for index, labels in described.inputs.items():
@@ -93,6 +93,14 @@ def own_form(entry: Entry) -> Form[Perm] | None:
     }
     write = _WRITERS.get(op, _respelled)(entry, described, moved)
     return None if write is None else Form(reads, writes, write)
+
+
+def _puts_empty_batch_in_image(entry: Entry) -> bool:
+    """Convolutions and pools take an empty batch, but no other empty axis."""
+    if entry.perm[:1] == (0,) or nodes.op(entry.node) not in families.CONVOLUTION | families.POOL:
+        return False
+    known = values.dims(entry.node.inputs[0])
+    return known is None or not symbolic.never_zero(known[0])
 
 
 def _moved(described: IndexMap, entry: Entry) -> IndexMap | None:

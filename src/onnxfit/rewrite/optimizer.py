@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -108,6 +109,7 @@ class Context:
     weight_bytes: int
     folded_growth: int = 0
     missing_kernel: Callable[[ir.Node], str | None] = lambda _: None
+    cut_rounds: Counter[str] = field(default_factory=Counter, init=False)  # by transform: walks that changed anything
     opset: int = field(init=False)
 
     def __post_init__(self) -> None:

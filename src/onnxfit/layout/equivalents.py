@@ -38,6 +38,8 @@ def other_form(entry: Entry) -> Form[Perm] | None:
         return _resize(entry)
     if op == "PRelu" and _moves_slopes_off_channels(entry) and not _is_asked_for(entry, ExtraForm.PRELU):
         return None
+    if op == "ReduceMean" and _gains_nothing(entry) and _is_in_layer_norm(entry.node):
+        return None
     if op in ("Reshape", "Flatten") and (form := _flatten_into_weights(entry)) is not None:
         return form
     if (form := forms.own_form(entry)) is not None:
@@ -63,6 +65,15 @@ def _layer_cost(entry: Entry) -> float:
     return _costs(entry).layer * smaller
 
 
+def _is_in_layer_norm(mean: ir.Node) -> bool:
+    """Compilers fuse one that is spelled out, but only over the last axis."""
+    rank = values.rank(mean.inputs[0])
+    if rank is None or parameters.reduced_axes(mean) != [rank - 1]:
+        return False
+    centres = any(nodes.op(reader) == "Sub" for reader in mean.outputs[0].consumers())
+    return centres or nodes.source(mean.inputs[0], "Pow", "Mul") is not None
+
+
 def _moves_slopes_off_channels(entry: Entry) -> bool:
     slopes = values.dims(entry.node.inputs[1])
     rank = len(entry.perm)
@@ -79,7 +90,9 @@ def _matmul(entry: Entry) -> Form[Perm] | None:
     shape = values.static_shape(weight)
     if shape is None or len(shape) != 2 or values.rank(node.inputs[0]) != rank or not quantization.is_weight(weight):
         return None
-    if values.dtype(weight) not in CONV_TYPES or not _is_convertible(entry, "Conv") or _gains_nothing(entry):
+    if values.dtype(weight) not in CONV_TYPES or not _is_convertible(entry, "Conv"):
+        return None
+    if _gains_nothing(entry) and not _is_asked_for(entry, ExtraForm.IMAGE_CONV):
         return None
     if rank == 2:
         return _matrix_as_conv(entry)

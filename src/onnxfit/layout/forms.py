@@ -52,6 +52,7 @@ class ExtraForm(enum.StrEnum):
     BATCH_NORM = "batch-norm"  # as a Mul and an Add, with the channels last
     GLOBAL_POOL = "global-pool"  # as a reduction, with the channels last
     PRELU = "prelu"  # with its slopes along another axis than the second
+    IMAGE_CONV = "image-conv"  # the MatMul of a 2-D image as a Conv, although the device is channels-last
     SEQUENCE_CONV = "sequence-conv"  # a MatMul or Gemm of anything but a 2-D image, as a Conv
 
 

@@ -41,6 +41,7 @@ from onnxfit.speed import (
 )
 from onnxfit.targets import decompositions
 from onnxfit.targets.target import Target
+from onnxfit.transformers import grouping, heads, multi_head, norms, residuals, simplification
 
 # Within a stage, optimizers run in this order.
 BUILT_IN: tuple[type[Optimizer], ...] = (
@@ -53,6 +54,7 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     constants.FoldQ,
     control_flow.SimplifyControlFlow,
     activations.FuseActivations,
+    norms.RespellNorms,
     layer_norm.FuseLayerNorm,
     chains.MergeChains,
     idioms.SimplifyIdioms,
@@ -68,7 +70,9 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     pairs.RemoveDqQPairs,
     pairs.MergeUnequalPairs,
     pairs.RemoveQDqPairs,
+    simplification.SimplifyAttention,
     duplicates.MergeDuplicates,
+    heads.SettleHeads,
     unsigned.Uint8Activations,
     unsigned.Uint8Weights,
     cut.CutTransposes,
@@ -94,6 +98,9 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     fusion.FuseMicrosoft,
     pairs.FillZeroPoints,
     pairs.UniqueDq,
+    multi_head.FuseAttention,
+    grouping.ShareKeyHeads,
+    residuals.ResidualSum,
     softmax.SpellSoftmax,
     rows.FoldRows,
 )

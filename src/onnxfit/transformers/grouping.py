@@ -2,36 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
+from onnxfit.ops import families
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
 from onnxfit.rewrite.matching import OneOf, Op
-from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
+from onnxfit.shapes import infer
 from onnxfit.transformers.recognition import known_dims
 
 _SWAP_LAST_TWO = (0, 1, 3, 2)
 _REPEATED = Op("Reshape", Op("Expand", "shared", "shape").named("copies"), ...).named("repeated")
 _OPERAND = OneOf(_REPEATED, Op("Transpose", _REPEATED, perm=_SWAP_LAST_TWO).named("transposed"))
 _ALLOW_ZERO_OPSET = 14
-_ALL_BUT_THE_COPIES = (0, 1, 3, 4)
 
 
-class ShareKeyHeads(Tunable, NodeOptimizer):
+class ShareKeyHeads(Tunable, Optimizer):
     """Stacks the queries of a group of heads, so that their keys and values are not copied for each head."""
 
     name = "share-key-heads"
     stage = Stage.FUSION
     default = False
 
-    def rules(self) -> Mapping[str, Rule]:
-        return {"MatMul": _product}
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
+        """In a walk of its own, since attention is no longer recognised once its first product is regrouped."""
+        for node in list(nodes.walk(graph)):
+            is_product = nodes.op(node) == "MatMul" and node.graph is not None and infer.is_sound(node)
+            if is_product and (decision := _product(node, context)) is not None:
+                yield decision
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,15 @@ def _product(node: ir.Node, context: Context) -> Decision:
 
 def _once(editor: Editor, repeat: Repeat) -> ir.Value:
     x = build.squeeze(editor, repeat.shared, [2])
+    is_transposed = repeat.is_transposed
     if repeat.shape is not None:
-        shape = editor.op("Gather", repeat.shape, editor.integers(_ALL_BUT_THE_COPIES))
+        axes = [0, 1, 3, 4]
+        unsqueezed = nodes.source(repeat.shared, *families.RESHAPING)
+        if unsqueezed is not None and nodes.source(unsqueezed.inputs[0], "Transpose") is not None:
+            # A stock session lets a MatMul absorb a Transpose only if that comes right before it.
+            x = build.transpose(editor, x, _SWAP_LAST_TWO)
+            axes = [0, 1, 4, 3]
+            is_transposed = not is_transposed
+        shape = editor.op("Gather", repeat.shape, editor.integers(axes))
         x = editor.op("Reshape", editor.op("Expand", x, shape), shape, allowzero=1)
-    return build.transpose(editor, x, _SWAP_LAST_TWO) if repeat.is_transposed else x
+    return build.transpose(editor, x, _SWAP_LAST_TWO) if is_transposed else x

@@ -22,7 +22,7 @@ def added_mask(attention: Attention) -> Decision:
     """A Where that puts in the most negative number, or minus infinity, is an Add of it for finite scores."""
     mask = attention.scores.masks[0]
     fill = None if mask.is_added else bounds.only(mask.operand)
-    if fill is None or fill > ir.DataType.FLOAT.min or not recognition.has_finite_scores(attention):
+    if fill is None or fill > float(ir.DataType.FLOAT.min) or not recognition.has_finite_scores(attention):
         return Declined(attention.softmax, "its mask replaces scores, which an Add would not provably do as well")
 
     def write(editor: Editor) -> ir.Value:
@@ -34,7 +34,7 @@ def added_mask(attention: Attention) -> Decision:
     return Selection.replacing(mask.node, write)
 
 
-def behind_product(attention: Attention) -> Decision:
+def behind_product(attention: Attention, *, assume_long: bool) -> Decision:
     """A row of weights is NaN as a whole or not at all, so its row of the result can be zeroed in its place."""
     guard = attention.guard
     assert guard is not None
@@ -44,7 +44,7 @@ def behind_product(attention: Attention) -> Decision:
         return Selection((guard,), lambda editor: _by_mask(editor, attention, masks[0]))
     queries, keys = map(symbolic.nominal, known_dims(guard.outputs[0])[-2:])
     width = symbolic.nominal(known_dims(attention.values)[-1])
-    if queries * keys < _LEAST_SAVING * (queries + keys) * width:
+    if queries * keys < _LEAST_SAVING * (queries + keys) * width and not assume_long:
         return Declined(guard, "it may zero a row, and moving it behind the product pays only for long sequences")
     return Selection((guard,), lambda editor: _by_result(editor, attention))
 

@@ -25,6 +25,7 @@ _FUSED = "com.microsoft:MultiHeadAttention"
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 _SWAP_LAST_TWO = (0, 1, 3, 2)
 _FIRST_OPSET = 11
+_FEWEST_MASKED_KEYS = 128
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,16 @@ class FuseAttention(Tunable, NodeOptimizer):
     """Writes attention as ONNX Runtime's com.microsoft MultiHeadAttention.
 
     With `quadratic` off, only where the fused op holds nothing of the size of queries times keys.
+    With `assume_long`, also where it pays only for longer sequences than the shapes show.
     """
 
     name = "fuse-attention"
     stage = Stage.FUSION
     default = False
-    variants = ({"quadratic": False},)
+    variants = ({"assume_long": True}, {"quadratic": False})
 
     quadratic: bool = True
+    assume_long: bool = False
 
     def rules(self) -> Mapping[str, Rule]:
         return {"MatMul": self._spelled_out, "Attention": _standard}
@@ -57,10 +60,12 @@ class FuseAttention(Tunable, NodeOptimizer):
         if any(not mask.is_added for mask in masks):
             return guards.added_mask(attention)
         if attention.guard is not None:
-            return guards.behind_product(attention)
+            return guards.behind_product(attention, assume_long=self.assume_long)
         block = _block(attention)
         if isinstance(block, str):
             return Declined(attention.softmax, block)
+        if masks and isinstance(block.keys, int) and block.keys < _FEWEST_MASKED_KEYS and not self.assume_long:
+            return Declined(attention.softmax, "with a mask, the fused op is no faster for so few keys")
         return Selection.replacing(node, lambda editor: _write_spelled_out(editor, attention, block))
 
 
@@ -188,7 +193,10 @@ def _unmasked(editor: Editor, operands: _Operands) -> ir.Value:
 
 def _masked(editor: Editor, operands: _Operands, mask: ir.Value, block: _Block) -> ir.Value:
     # Lengths are read from the graph's inputs where they can be, so that the layers share one expanded mask.
-    sources = Sources([*editor.graph.inputs, operands.query, operands.keys], editor.opset)
+    sources = Sources(editor.graph.inputs, editor.opset)
+    if not all(map(sources.give, (block.batch, block.queries, block.keys))):
+        sources.add(operands.query)
+        sources.add(operands.keys)
     lengths = Lengths(editor, sources)
     if _is_padding(mask) and block.queries != 1:
         return _mask_as_feature(editor, operands, mask, lengths.vector([block.batch, block.heads, 1, block.keys]))

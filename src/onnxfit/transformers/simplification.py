@@ -139,7 +139,7 @@ def _idle_guard(attention: Attention) -> Decision:
         return None
     masks = [bounds.of(mask.operand) for mask in attention.scores.masks]
     total = sum(math.inf if mask is None or mask.nan_from else mask.magnitude for mask in masks)
-    if total > ir.DataType.FLOAT.max:
+    if total > float(ir.DataType.FLOAT.max):
         return Declined(attention.guard, "its mask may be infinite, and it zeroes a row that is all masked")
     if not recognition.has_finite_scores(attention):
         return Declined(attention.guard, "its scores may be infinite, since they do not come from one normalization")

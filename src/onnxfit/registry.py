@@ -41,7 +41,7 @@ from onnxfit.speed import (
 )
 from onnxfit.targets import decompositions
 from onnxfit.targets.target import Target
-from onnxfit.transformers import grouping, heads, multi_head, norms, residuals, simplification
+from onnxfit.transformers import grouping, heads, multi_head, norms, simplification, slow_fusions
 
 # Within a stage, optimizers run in this order.
 BUILT_IN: tuple[type[Optimizer], ...] = (
@@ -94,13 +94,14 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     propagation.PropagateQdq,
     propagation.WrapIntegerOps,
     dropping.DropQdq,
+    slow_fusions.FloatSoftmax,
     fusion.FuseQLinear,
     fusion.FuseMicrosoft,
     pairs.FillZeroPoints,
     pairs.UniqueDq,
     multi_head.FuseAttention,
     grouping.ShareKeyHeads,
-    residuals.ResidualSum,
+    slow_fusions.ResidualSum,
     softmax.SpellSoftmax,
     rows.FoldRows,
 )

@@ -108,3 +108,11 @@ def test_a_residual_is_kept_apart_from_its_normalization(end, is_sum, tmp_path):
     result = fit(model(f"a = Relu(x) r = Add(a, x) {end}", 17), enable="residual-sum")
     assert ("Sum" in ops(result)) is is_sum
     assert "SkipLayerNormalization" not in as_stock_session_runs(result, tmp_path)
+
+
+@pytest.mark.parametrize(("length", "runs_as"), [(64, "Softmax"), (8, "QLinearSoftmax")])
+def test_a_quantized_softmax_over_long_rows_stays_in_float(length, runs_as, tmp_path):
+    text = f"""g (uint8[600,{length}] x) => (uint8[600,{length}] y) {{
+        d = DequantizeLinear(x, $wide, $middle) p = Softmax(d) y = QuantizeLinear(p, $fine, $none) }}"""
+    held = {"wide": 0.21, "middle": np.uint8(115), "fine": 1 / 256, "none": np.uint8(0)}
+    assert runs_as in as_stock_session_runs(fit(text, weights=held, enable="float-softmax"), tmp_path)

@@ -61,7 +61,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Attention:
-    """Nothing else reads the elements of the tensors between the two products. `guard` is the Where that turns NaN into 0."""
+    """Nothing else reads the numbers between the two products. `guard` is the Where that turns NaN into 0."""
 
     scores: Scores
     softmax: ir.Node

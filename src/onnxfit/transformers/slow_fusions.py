@@ -1,0 +1,79 @@
+"""Keeps a stock session from the fusions that lose time on the CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.qdq import quantization
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
+from onnxfit.transformers import recognition
+
+_BROADCASTING_SUM_OPSET = 8
+_SMALLEST_SCALE = 1e-30  # its half is still a normal float
+_SHORTEST_ROW = 32
+_FEWEST_ELEMENTS = 4096
+
+
+class ResidualSum(Tunable, NodeOptimizer):
+    """Writes the Add before a LayerNormalization as a Sum, which a stock session does not fuse into a slower op.
+
+    On the CPU, SkipLayerNormalization takes several times as long as the two ops that it replaces.
+    """
+
+    name = "residual-sum"
+    stage = Stage.FUSION
+    default = False
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"Add": _residual}
+
+
+def _residual(node: ir.Node, context: Context) -> Decision:
+    result = node.outputs[0]
+    if values.dtype(result) is not ir.DataType.FLOAT or any(values.rank(x) != 3 for x in node.inputs):
+        return None
+    readers = sorted(nodes.op(reader) for reader in result.consumers() if nodes.op(reader) != "Shape")
+    is_normalized = readers in (["LayerNormalization"], ["ReduceMean", "Sub"])
+    if not is_normalized or result.is_graph_output() or context.opset < _BROADCASTING_SUM_OPSET:
+        return None
+    return Selection.replacing(node, lambda editor: editor.op("Sum", *node.inputs))
+
+
+class FloatSoftmax(Tunable, NodeOptimizer):
+    """Keeps a quantized Softmax over long rows in float, as written, which is faster than a stock session's integer op.
+
+    It holds the scores in float, so it takes more memory.
+    """
+
+    name = "float-softmax"
+    stage = Stage.LOWERING  # so that a memory budget counts the float scores
+    default = False
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"Softmax": _quantized_softmax}
+
+
+def _quantized_softmax(node: ir.Node, _: Context) -> Decision:
+    x = nodes.required(node)
+    dq = quantization.dq_of(x)
+    if dq is None or values.dtype(x) is not ir.DataType.FLOAT or not recognition.is_softmax_of_rows(node):
+        return None
+    scale = values.scalar(dq.inputs[1])
+    if scale is None or scale < _SMALLEST_SCALE or not quantization.is_q(values.sole_reader(node.outputs[0])):
+        return None
+    shape = values.nominal_shape(x)
+    if shape[-1] < _SHORTEST_ROW or math.prod(shape) < _FEWEST_ELEMENTS:
+        return Declined(node, "the integer op is faster for short rows")
+
+    def write(editor: Editor) -> ir.Value:
+        # Halving and doubling change no bit, and the Mul parts the Softmax from its DQ.
+        halved = editor.copy(dq, [dq.inputs[0], editor.constant_like(x, scale / 2), *dq.inputs[2:]]).outputs[0]
+        return editor.copy(node, [editor.op("Mul", halved, editor.constant_like(x, 2))]).outputs[0]
+
+    return Selection.replacing(node, write)

@@ -23,7 +23,7 @@ from onnxfit.cleanup import (
 )
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.layout import cut, pointwise, transposes
-from onnxfit.qdq import constants, dropping, fusion, pairs, propagation, unsigned
+from onnxfit.qdq import constants, dropping, fusion, pairs, propagation, rounding, unsigned
 from onnxfit.qdq.groups import Selector
 from onnxfit.rewrite.optimizer import Optimizer
 from onnxfit.speed import (
@@ -39,7 +39,7 @@ from onnxfit.speed import (
     taps,
     widening,
 )
-from onnxfit.targets import decompositions
+from onnxfit.targets import attributes, casts, decompositions, half_precision
 from onnxfit.targets.target import Target
 from onnxfit.transformers import grouping, heads, multi_head, norms, simplification, slow_fusions
 
@@ -70,11 +70,14 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     pairs.RemoveDqQPairs,
     pairs.MergeUnequalPairs,
     pairs.RemoveQDqPairs,
+    rounding.RoundInFloat,
     simplification.SimplifyAttention,
     duplicates.MergeDuplicates,
     heads.SettleHeads,
     unsigned.Uint8Activations,
+    unsigned.Uint16Activations,
     unsigned.Uint8Weights,
+    half_precision.ClampFills,
     cut.CutTransposes,
     pointwise.PixelLayers,
     cut.CutReshapes,
@@ -88,6 +91,8 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     taps.TapsAsChannels,
     blocking.BlockedCut,
     transposes.LowerTransposeRank,
+    casts.CastFirst,
+    attributes.StateAttributes,
     decompositions.Decompose,
     constants.ConstantFoldingDq,
     constants.QuantizeWeights,

@@ -1,0 +1,121 @@
+"""Each limit that was read from a provider's op builders, on a node just inside it and one just outside."""
+
+import numpy as np
+import pytest
+from support import quantized
+from support.models import fit, ops
+
+import onnxfit
+
+WEIGHTS = {
+    **{"one": 1.0, "minus": -1.0, "slopes": (4, 1, 1), "row": (4,), "k": (4, 4), "table": (48, 4)},
+    **{"dense": (4, 4, 3, 3), "halves": (4, 2, 3, 3), "single": (4, 1, 3, 3), "wide": (4, 4, 1, 33)},
+    **{"border": [0, 0, 1, 1, 0, 0, 1, 1], "more": [0, 1, 0, 0, 0, 1, 0, 0], "five": [2, 2, 2, 6, 4]},
+}
+DILATED = "dilations = [2,1]"
+FLOOR = 'nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"'
+POOL = "AveragePool <kernel_shape = [2,2]"
+FLAT = "r = Reshape (x, $flat)"
+SWAP = "t = Transpose <perm = [0,1,3,2]> (x)"
+
+# The target, a body that it takes, one that it refuses, and a part of the reason.
+CASES = [
+    ("nnapi", "y = Clip (x, $zero, $six)", "y = Clip (x, $zero, $one)", "clip only to"),
+    ("nnapi", "y = Clip (x, $minus, $one)", "y = Clip (x, $minus)", "clip only to"),
+    ("nnapi", f"y = {POOL}> (x)", f"y = {POOL}, count_include_pad = 1> (x)", "count_include_pad"),
+    ("nnapi", f"{FLAT}  y = Relu (r)", "r = Reshape (x, $five)  y = Relu (r)", "rank 5"),
+    ("nnapi", f"{FLAT}  y = Gemm (r, $k, $row)", f"{FLAT}  y = Gemm (r, $k, $table)", "vector"),
+    ("nnapi", f"{SWAP}  y = MatMul (x, t)", "y = MatMul (x, $k)", "same lengths"),
+    ("nnapi", f"y = Conv <group = 4, {DILATED}> (x, $single)", f"y = Conv <group = 2, {DILATED}> (x, $halves)", "dil"),
+    ("nnapi", f'y = Resize <{FLOOR}> (x, "", $up)', 'y = Resize (x, "", $up)', "mode"),
+    ("nnapi", quantized.between("p = Add (a, a)"), quantized.between("p = Add (a, a)", "$s, $i"), "int8"),
+    ("nnapi", quantized.between("p = Softmax (a)"), quantized.between("p = Sigmoid (a)"), "when quantized"),
+    ("nnapi", quantized.between(f"p = {POOL}> (a)"), quantized.between(f"p = {POOL}> (a)", out="$s2, $u"), "same"),
+    ("coreml", "y = PRelu (x, $slopes)", "y = PRelu (x, $row)", "[C, 1, 1]"),
+    ("coreml", "y = Pad (x, $more)", 'y = Pad <mode = "edge"> (x, $border)', "mode"),
+    ("coreml", 'y = Pad <mode = "reflect"> (x, $border)', 'y = Pad <mode = "reflect"> (x, $more)', "mode"),
+    ("tensorrt", "y = Cast <to = 2> (x)", "c = Cast <to = 2> (x)  y = Cast <to = 1> (c)", "only in a Cast"),
+    ("tensorrt-dla", "y = Concat <axis = -3> (x, x)", "y = Concat <axis = 2> (x, x)", "only on axis 1"),
+    ("tensorrt-dla", "y = Conv <strides = [8,8]> (x, $dense)", "y = Conv <strides = [9,1]> (x, $dense)", "8 at most"),
+    ("tensorrt-dla", "y = Conv (x, $dense)", "y = Conv <pads = [0,16,0,16]> (x, $wide)", "32 long at most"),
+]
+
+
+def refused(model, target):
+    return onnxfit.partition(model, target=target).report.refused
+
+
+@pytest.mark.parametrize(("target", "inside", "outside", "reason"), CASES)
+def test_a_limit_parts_what_is_taken_from_what_is_refused(target, inside, outside, reason):
+    assert refused(quantized.model(inside, **WEIGHTS), target) == []
+    assert reason in refused(quantized.model(outside, **WEIGHTS), target)[0].reason
+
+
+@pytest.mark.parametrize(("target", "inside"), [case[:2] for case in CASES])
+def test_optimizing_keeps_it_taken(target, inside):
+    assert refused(fit(quantized.model(inside, **WEIGHTS), target=target).model, target) == []
+
+
+def test_a_mistake_in_an_alternative_is_named(tmp_path):
+    profile = tmp_path / "mine.toml"
+    profile.write_text("format_version = 1\nops.Conv.any_of = [{ max_attributes = { stride = 2 } }]")
+    with pytest.raises(onnxfit.UsageError, match=r"ops\.Conv\.any_of.*strides"):
+        refused(quantized.model("y = Relu (x)"), profile)
+
+
+def test_hard_swish_reaches_nnapi_through_relu6():
+    result = fit(quantized.model("y = HardSwish (x)"), target="nnapi")
+    assert "Clip" in ops(result)
+    assert result.report.placement.refused == []
+
+
+def test_int8_activations_move_to_uint8_for_nnapi():
+    result = fit(quantized.model(quantized.between(quantized.CONV, "$s, $i")), target="nnapi")
+    assert result.report.placement.refused == []
+
+
+@pytest.mark.parametrize("zero", [-32768, -5, 0, 32767])
+def test_int16_activations_move_to_uint16_for_qnn(zero):
+    result = fit(quantized.model(quantized.between("p = Tanh (a)", "$s, $z"), z=np.int16(zero)), target="qnn")
+    zeros = [tensor for tensor in result.model.graph.initializer if tensor.data_type != 1]
+    assert [np.frombuffer(tensor.raw_data, np.uint16).item() for tensor in zeros] == [zero + 32768]
+
+
+FRAME = "t = Transpose <perm = [0,3,1,2]> (x)  r = Reshape (t, $flat)  c = Cast <to = 1> (r)  y = Softmax (c)"
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 6, 4), (4, 4, 4, 4)])
+@pytest.mark.parametrize("target", ["tensorrt", "qnn", "webgpu"])
+def test_a_frame_is_cast_before_the_moves_that_are_refused_in_uint8(target, shape):
+    model = quantized.model(FRAME, shape, kind="uint8")
+    assert refused(model, target)[0].fix == "cast-first"
+    result = fit(model, target=target)
+    assert ops(result)[0] == "Cast"
+    assert result.report.placement.refused == []
+
+
+def test_a_frame_stays_uint8_where_its_moves_are_taken():
+    model = quantized.model(FRAME, kind="uint8")
+    assert ops(fit(model, enable="cast-first")) == ops(model)
+
+
+LEFT_BY_RKNN = [
+    "y = Mish (x)",
+    "r = Relu (x)  y = Min (r, x, $one)",
+    "y = ReduceMax (x, $image)",
+    "y = SpaceToDepth <blocksize = 2> (x)",
+    "y = LayerNormalization (x, $row)",
+]
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 6, 4), (4, 4, 4, 4)])
+@pytest.mark.parametrize("body", LEFT_BY_RKNN)
+def test_what_rknn_leaves_on_the_cpu_is_repaired(body, shape):
+    model = quantized.model(body, shape, 19, image=[2, 3], **WEIGHTS)
+    assert refused(model, "rknn")[0].fix in ("decompose", "state-attributes")
+    assert fit(model, target="rknn").report.placement.refused == []
+
+
+def test_a_maximum_over_the_channels_is_no_pool():
+    result = fit(quantized.model("y = ReduceMax (x, $second)", opset=19, second=[1]), target="rknn")
+    assert ops(result) == ["ReduceMax"]

@@ -165,3 +165,13 @@ def test_a_tiny_slope_keeps_its_digits():
         target="cpu",
     )
     assert "PRelu" not in ops(result)
+
+
+def test_a_run_of_affine_ops_and_a_clip_is_one_conv():
+    body = "r = Tanh(a)  s = Mul(r, $each)  t = Add(s, $two)  u = Div(t, $two)  b = Clip(u, , $two)"
+    assert ops(between_convs(body, two=2.0, each=slopes(0.5, 3))) == ["Conv", "Tanh", "Conv", "Clip", "Conv"]
+
+
+def test_hard_swish_in_an_old_opset_is_a_product_with_hard_sigmoid():
+    body = "s = Add(a, $three)  c = Clip(s, $zero, $six)  m = Mul(a, c)  b = Div(m, $six)"
+    assert ops(between_convs(body, 11, three=3.0, zero=0.0, six=6.0)) == ["Conv", "HardSigmoid", "Mul", "Conv"]

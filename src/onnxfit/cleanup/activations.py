@@ -63,8 +63,20 @@ def _product(node: ir.Node, context: Context) -> Decision:
             return Selection.replacing(node, lambda editor: _spelled_out_gelu(editor, x))
         return _write(node, context, "Gelu", found["x"], approximate=None if found.get("tanh") is None else "tanh")
     if (found := _HARD_SWISH.match(node)) is not None:
-        return _write(node, context, "HardSwish", found["x"])
+        return _hard_swish(node, context, found["x"])
     return None
+
+
+def _hard_swish(node: ir.Node, context: Context, x: ir.Value) -> Decision:
+    """Where there is no HardSwish, a product with HardSigmoid is what runtimes fuse."""
+    is_gated = any(nodes.source(value, "HardSigmoid") for value in node.inputs)
+    if is_gated or context.can_write("HardSwish") or not context.can_write("HardSigmoid"):
+        return _write(node, context, "HardSwish", x)
+    if values.dtype(x) not in _KERNEL_TYPES:
+        return None
+    return Selection.replacing(
+        node, lambda editor: editor.op("Mul", x, editor.op("HardSigmoid", x, alpha=1 / 6, beta=0.5))
+    )
 
 
 def _spelled_out_gelu(editor: Editor, x: ir.Value) -> ir.Value:

@@ -13,6 +13,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.mincut import SINK, SOURCE, Network
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
 from onnxfit.speed import convolution, pricing, residency, spellings
 from onnxfit.speed.residency import Residency
@@ -23,7 +24,7 @@ _BLOCKED = SINK
 
 
 @dataclass(frozen=True)
-class BlockedCut(Optimizer):
+class BlockedCut(Tunable, Optimizer):
     """Respells PRelu, affine ops, channel Pads and means as Convs, where that saves reorders into blocked layout.
 
     `keep` names ops that are left as they are.
@@ -32,6 +33,7 @@ class BlockedCut(Optimizer):
     name = "blocked-cut"
     stage = Stage.LOWERING
     default = False
+    variants = ({"keep": ("Add", "Sub", "Mul", "Div", "Pad")},)
 
     keep: tuple[str, ...] = ()
 
@@ -46,6 +48,7 @@ class BlockedCut(Optimizer):
             choices = [_Cut(member, machine, offers, gates).choose() for machine in pricing.machines(context)]
             spelled = set.intersection(*(choice.spelled for choice in choices))
             entered = set.intersection(*(choice.entered for choice in choices))
+            spelled -= {node for node in spelled if _follows_affine(node, spelled)}
             for node in list(member):
                 if node in spelled or any((node, value) in entered for value in node.inputs):
                     offer = offers[node] if node in spelled else None
@@ -58,6 +61,12 @@ def _offer(node: ir.Node) -> Spelling | None:
     if not infer.is_sound(node) or not node.outputs or not residency.is_image(node.outputs[0]):
         return None
     return spellings.spelling(node)
+
+
+def _follows_affine(node: ir.Node, spelled: set[ir.Node]) -> bool:
+    """Such a node waits for the next round: the Conv that is written before it may take it over."""
+    sources = [nodes.private_source(value, "Add", "Sub", "Mul", "Div") for value in residency.images(node)]
+    return len(sources) == 1 and sources[0] in spelled
 
 
 def _rewritten(node: ir.Node, offer: Spelling | None, entered: list[int], editor: Editor) -> ir.Value:

@@ -11,11 +11,12 @@ from onnxfit.analysis.blocked import PASS, Kernel, Machine
 from onnxfit.graph import nodes
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import convolution, pricing, residency, spellings
 from onnxfit.speed.layers import Layer, Linear
 
 
-class BypassPRelu(NodeOptimizer):
+class BypassPRelu(Tunable, NodeOptimizer):
     """Writes a wide PRelu between two narrow Convs as a fused Relu, and a small Conv that goes around it.
 
     PRelu(u) is `a * u + (1 - a) * Relu(u)`, and the first term is linear from the first Conv to the second.

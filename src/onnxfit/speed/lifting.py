@@ -12,6 +12,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import pricing, stretches
 from onnxfit.speed.convolution import Convolution
 from onnxfit.speed.stretches import ROWS, Stretch
@@ -22,7 +23,7 @@ _HEIGHT = 2
 _BLOCKED_OPS = ("Conv", "Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "Tanh", "Gelu")
 
 
-class LiftConvolutions(Optimizer):
+class LiftConvolutions(Tunable, Optimizer):
     """Writes runs of narrow 1-D Convs as 2-D Convs of height 1."""
 
     name = "lift-1d"

@@ -16,6 +16,7 @@ from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import convolution, pricing, residency
 from onnxfit.speed.cones import Cone
 from onnxfit.speed.convolution import CHANNEL_AXIS, Convolution
@@ -78,7 +79,7 @@ def _worthwhile(node: ir.Node, axis: int, span: Span) -> Cone | None:
     return cone if saving > copying else None
 
 
-class SplitConvOutputs(NodeOptimizer):
+class SplitConvOutputs(Tunable, NodeOptimizer):
     """Gives each part of a Split of channels a Conv of its own, so that the parts stay in the blocked layout."""
 
     name = "split-conv-outputs"

@@ -13,6 +13,7 @@ from onnxfit.graph import nodes
 from onnxfit.rewrite import lengths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import pricing, stretches
 from onnxfit.speed.convolution import IMAGE_RANK
 from onnxfit.speed.stretches import ROWS, Stretch
@@ -26,7 +27,7 @@ _LEAST_WORK = 10_000_000
 
 
 @dataclass(frozen=True)
-class FoldRows(Optimizer):
+class FoldRows(Tunable, Optimizer):
     """Runs Convs of height 1 on a few overlapping rows of their signal, so that several threads share the work.
 
     With `rows=1` it does nothing, which is a little faster on one thread.
@@ -35,6 +36,7 @@ class FoldRows(Optimizer):
     name = "fold-rows"
     stage = Stage.FUSION
     default = False
+    variants = ({"rows": 2}, {"rows": 8})
 
     rows: int = ROWS
 
@@ -67,36 +69,37 @@ class _Rows:
 
     def __init__(self, editor: Editor, signal: ir.Value, count: int, reach: int) -> None:
         self._editor = editor
+        self._count = count
+        self._reach = reach
         self._total = editor.op("Gather", editor.op("Shape", signal), editor.integers([_WIDTH]))
-        covered = editor.op("Add", self._total, editor.integers([(2 * reach + 1) * (count - 1)]))
-        self._length = lengths.minimum(editor, self._total, editor.op("Div", covered, editor.integers([count])))
-        last_start = editor.op("Sub", self._total, self._length)
-        zero = editor.integers([0])
-        step = lengths.maximum(editor, editor.op("Sub", self._length, editor.integers([2 * reach])), zero)
-        later = [editor.op("Mul", step, editor.integers([row])) for row in range(1, count)]
-        self._starts = [zero, *(lengths.minimum(editor, start, last_start) for start in later)]
-        # Row i gives the result from seam i to seam i + 1.
-        inner = [editor.op("Add", start, editor.integers([reach])) for start in self._starts[1:]]
-        self._seams = [zero, *inner, self._total]
+        inner = lengths.maximum(
+            editor, editor.op("Sub", self._total, editor.integers([2 * reach])), editor.integers([0])
+        )
+        # From the start of one row to that of the next. At 0 every row is the whole signal.
+        self._step = editor.op("Div", inner, editor.integers([count]))
+        self._starts = [editor.op("Mul", self._step, editor.integers([row])) for row in range(count)]
+        self._ends = [editor.op("Sub", self._total, start) for start in reversed(self._starts)]
 
     def fold(self, signal: ir.Value) -> ir.Value:
         editor = self._editor
         axes = editor.integers([_WIDTH])
-        rows = [
-            editor.op("Slice", signal, start, editor.op("Add", start, self._length), axes) for start in self._starts
-        ]
+        rows = [editor.op("Slice", signal, start, end, axes) for start, end in zip(self._starts, self._ends)]
         return editor.op("Concat", *rows, axis=_HEIGHT)
 
     def unfold(self, folded: ir.Value) -> ir.Value:
         editor = self._editor
+        seam = editor.op("Add", self._step, editor.integers([self._reach]))
+        axes = editor.integers([_HEIGHT, _WIDTH])
         pieces = []
-        for row, start in enumerate(self._starts):
-            first, end = (
-                editor.op("Concat", editor.integers([at]), editor.op("Sub", self._seams[at], start), axis=0)
-                for at in (row, row + 1)
+        for row in range(self._count):
+            first = editor.integers([row, self._reach if row else 0])
+            end = editor.op(
+                "Concat", editor.integers([row + 1]), seam if row + 1 < self._count else self._total, axis=0
             )
-            pieces.append(editor.op("Slice", folded, first, end, editor.integers([_HEIGHT, _WIDTH])))
-        return editor.op("Concat", *pieces, axis=_WIDTH)
+            pieces.append(editor.op("Slice", folded, first, end, axes))
+        joined = editor.op("Concat", *pieces, axis=_WIDTH)
+        # This changes nothing, but says that the length is the signal's again.
+        return editor.op("Reshape", joined, editor.op("Concat", editor.integers([0, 0, 1]), self._total, axis=0))
 
 
 def _fold(stretch: Stretch, count: int, editor: Editor) -> None:

@@ -12,6 +12,7 @@ from onnxfit.ops import families, parameters
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import convolution
 
 # The spelled form works on runs of the elements after the axis, and starts five nodes.
@@ -19,7 +20,7 @@ _SHORTEST_RUN = 64
 _FEWEST_ELEMENTS = 4096
 
 
-class SpellSoftmax(NodeOptimizer):
+class SpellSoftmax(Tunable, NodeOptimizer):
     """Writes a Softmax that is not over the last axis as ReduceMax, Sub, Exp, ReduceSum and Div."""
 
     name = "spell-softmax"

@@ -13,6 +13,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import convolution, pricing, residency, spellings
 from onnxfit.speed.convolution import Convolution
 
@@ -20,7 +21,7 @@ _ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "PRelu")
 _MOST_WEIGHTS = 1 << 18
 
 
-class ConvolveBeforeShuffle(NodeOptimizer):
+class ConvolveBeforeShuffle(Tunable, NodeOptimizer):
     """Moves an activation, and a Conv with few output channels, above the DepthToSpace before it."""
 
     name = "conv-before-shuffle"

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxfit.analysis.blocked import NODE, PASS, REORDER, Kernel, Machine
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import convolution, pricing
 from onnxfit.speed.convolution import Convolution
 
@@ -22,7 +23,7 @@ _BLOCK = 16
 _MOST_CHANNELS = 2 * _BLOCK
 
 
-class TapsAsChannels(NodeOptimizer):
+class TapsAsChannels(Tunable, NodeOptimizer):
     """Writes a Conv with few output channels as a smaller kernel with more of them, a shift and a sum."""
 
     name = "taps-as-channels"

@@ -16,6 +16,7 @@ from onnxfit.ops import families
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
 from onnxfit.speed import convolution, pricing, residency, spellings
 from onnxfit.speed.carriers import Carrier
@@ -29,7 +30,7 @@ _KEEP_ZEROS = ("Relu", "LeakyRelu", "PRelu", "Tanh", "HardSwish", "Gelu", "Add",
 _KEEP_FINITE = ("Sigmoid", "HardSigmoid", "Clip")
 
 
-class WidenChannels(Optimizer):
+class WidenChannels(Tunable, Optimizer):
     """Adds unused channels between Convs, where an odd number keeps a layer or a pool out of the blocked layout."""
 
     name = "widen-channels"

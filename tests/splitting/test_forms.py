@@ -58,7 +58,10 @@ def writer(editor, region, module, join, pick):
         )
     if module is sliding:
         plan = sliding.Sliding(pick.randint(1, 4), join)
-        is_split = sliding.can_write(region, sources, join) and sliding.planned_schedule(region, plan).removed
+        is_split = (
+            sliding.can_write(region, sources, join)
+            and sliding.planned_schedules(region, np.array([plan.band]), join)[1][0]
+        )
         return is_split and partial(sliding.write, editor, region, plan)
     plan = streaming.Streaming(pick.randint(1, 4), join)
     return streaming.can_write(region, sources) and partial(streaming.write, editor, region, plan)

@@ -40,8 +40,10 @@ class Bands:
     """What the memory of a run depends on, once it has Loops over bands."""
 
     live_peak: int
-    # The most that is alive outside the Loops, without what they return.
+    # The most that is alive of the tensors that are written outside the Loops.
     outer_peak: int
+    # What the outputs that are joined from bands take. Neither peak counts them.
+    returned: int
     body_weights: int
     is_enclosed: bool
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -48,6 +48,10 @@ class Liveness:
         """Largest first."""
         alive = (value for value, (first, last) in self.spans.items() if first <= step <= last)
         return sorted(alive, key=self.sizes.__getitem__, reverse=True)
+
+    def bytes_of(self, buffers: Iterable[ir.Value]) -> list[int]:
+        """At each step, of just these."""
+        return _totals({value: self.spans[value] for value in buffers}, self.sizes, len(self.units))
 
     def between(self) -> list[int]:
         """For each step, and for the end, the bytes that are kept from earlier steps."""

@@ -16,14 +16,15 @@ from onnxfit.graph import nodes
 from onnxfit.qdq.units import Unit
 from onnxfit.shapes import infer
 from onnxfit.splitting import options, ordering
-from onnxfit.splitting.options import Effort, Option, Setting, Unrolled, Work
+from onnxfit.splitting.options import Option, Setting, Unrolled
+from onnxfit.splitting.pricing import Effort, Work
 from onnxfit.splitting.regions import Region
 from onnxfit.splitting.rows import RowMap
 from onnxfit.splitting.seeds import Strategy
 
 # Bounds the layers that are priced over all candidate regions of one run, and so the planning time.
-_PRICING_BUDGET = 200_000
-_FEWEST_CUTS = 6
+_PRICING_BUDGET = 40_000
+_FEWEST_CUTS = 10
 # Nothing is split to get below this share of the unsplit peak.
 _NEGLIGIBLE_SHARE = 1 / 256
 # How many units before and after the large tensors a region may reach, to end at small ones.
@@ -128,8 +129,8 @@ class Planner:
         if not region.is_valid or region.strides < 2:
             return []
         choices = (
-            Choice(self, start, stop, region, options.repeated(option, self._runs), self._between[start] + option.peak)
-            for option in options.options(region, self.work, self._setting, self.total)
+            Choice(self, start, stop, region, option, self._between[start] + option.peak)
+            for option in options.options(region, self.work, self._setting, self.total, self._runs)
         )
         return [choice for choice in choices if choice.peak < unsplit]
 
@@ -194,12 +195,9 @@ class Planner:
         """The most that is alive of the tensors that this graph's own nodes write, beside its outputs."""
         hidden = {position for choice in choices for position in range(choice.start, choice.stop)}
         joined = {value for choice in choices for value in choice.region.outputs}
-        changes = [0] * (len(self.order) + 2)
-        for value, (first, last) in self.run.spans.items():
-            if not value.is_graph_output() and (first not in hidden or value in joined):
-                changes[first] += self.run.sizes[value]
-                changes[last + 1] -= self.run.sizes[value]
-        return max(itertools.accumulate(changes))
+        spans = self.run.spans
+        outer = [v for v in spans if not v.is_graph_output() and (spans[v][0] not in hidden or v in joined)]
+        return max(self.run.bytes_of(outer))
 
     def next_fixed(self, position: int) -> Unit | None:
         """The first unit from this position on that no region can hold."""

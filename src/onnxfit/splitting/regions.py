@@ -66,17 +66,17 @@ class Region:
         self.whole_reads = [v for layer in layers for v in layer.unit.reads if v not in layer.cut.values()]
         self.is_valid = bool(self.outputs) and written.keys().isdisjoint(self.whole_reads)
 
-    @property
+    @cached_property
     def strides(self) -> int:
         """As many as cover the outputs, at the size that is planned for."""
         return max(-(-self.rows[value].count // self.per_stride[value]) for value in self.outputs)
 
-    @property
+    @cached_property
     def whole_strides(self) -> int:
         """As many as lie within every origin, at the size that is planned for."""
         return min(self.rows[value].count // self.per_stride[value] for value in self.origins)
 
-    @property
+    @cached_property
     def has_fixed_rows(self) -> bool:
         return all(isinstance(self.rows[value].length, int) for value in self.per_stride)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
@@ -37,7 +38,7 @@ class Rows:
     density: Fraction
     family: int
 
-    @property
+    @cached_property
     def count(self) -> int:
         """At the size that is planned for."""
         return nominal(self.length)

@@ -14,8 +14,9 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.splitting import enclosure, obstacles, variants
 from onnxfit.splitting.loops import DYNAMIC_OPSET
 from onnxfit.splitting.obstacles import Obstacle
-from onnxfit.splitting.options import Effort, Setting
+from onnxfit.splitting.options import Setting
 from onnxfit.splitting.planner import Plan, Planner
+from onnxfit.splitting.pricing import Effort
 from onnxfit.splitting.seeds import Strategy
 from onnxfit.splitting.variants import Staged, Variant
 
@@ -49,8 +50,13 @@ def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candi
     total = None
     for strategy in Strategy if _has_outer_axis(editor.model) else [Strategy.LONG_AXIS]:
         variant = Variant(strategy)
+        added = None
         for _ in range(1 + _RECOMPUTING_ROUNDS):
             staged = variants.stage(editor, setting, variant)
+            if staged.extra == added:  # nothing more could be recomputed
+                variants.undo(editor)
+                break
+            added = staged.extra
             planner = Planner(editor.model.graph, setting, strategy, total)
             total = planner.total
             plans = list(planner.frontier(math.inf))
@@ -59,7 +65,7 @@ def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candi
             affordable = [plan for plan in plans if (plan.extra + staged.extra).share_of(total) <= usual_cap]
             held = {values.name(value) for plan in affordable[-1:] for value in _held_near_the_peak(plan)}
             variants.undo(editor)
-            if held <= variant.recomputed or (variant.recomputed and not staged.extra.multiply_adds):
+            if held <= variant.recomputed:
                 break
             variant = replace(variant, recomputed=variant.recomputed | held)
     unsplit = setting.costs.run_bytes(editor.model.graph)
@@ -94,11 +100,12 @@ def _described(plan: Plan, variant: Variant, staged: Staged, setting: Setting, t
     inside = {layer.unit.node for choice in plan.choices for layer in choice.region.layers}
     taken_apart = frozenset(node for node, written in staged.written.items() if not inside.isdisjoint(written))
     own_weights = sum(_weight_bytes(choice.region.whole_reads) for choice in plan.choices)
+    returned = sum(choice.option.returned for choice in plan.choices)
     graph = setting.model.graph
     can_enclose = setting.costs.gains_from_enclosure and setting.opset >= DYNAMIC_OPSET and enclosure.can_enclose(graph)
     for is_enclosed in (False, True) if can_enclose and plan.choices else (False,):
         weights = own_weights + is_enclosed * _weight_bytes(list(graph.initializers.values()))
-        needs = setting.costs.banded_bytes(Bands(plan.peak, _outer_peak(plan), weights, is_enclosed))
+        needs = setting.costs.banded_bytes(Bands(plan.peak, _outer_peak(plan), returned, weights, is_enclosed))
         if not plan.choices:  # only here for what blocks it
             needs = setting.costs.run_bytes(graph) + 1
         yield Candidate(
@@ -118,9 +125,10 @@ def _is_bound_by_one_row(plan: Plan) -> bool:
     choice = None if plan.summit is None else plan.summit.choice
     if choice is None:
         return False
-    working = choice.option.peak - 2 * sum(map(values.nominal_bytes, choice.region.outputs))
+    working = choice.option.peak + choice.option.returned - 2 * sum(map(values.nominal_bytes, choice.region.outputs))
     return (
-        2 * choice.option.steps > choice.region.whole_strides - choice.region.overlap.total and 2 * working > plan.peak
+        2 * choice.option.steps > choice.region.whole_strides - choice.region.overlap.total
+        and 2 * working > plan.peak + choice.option.returned
     )
 
 

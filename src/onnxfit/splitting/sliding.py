@@ -10,11 +10,13 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import values
 from onnxfit.graph.dims import Dim
+from onnxfit.graph.tensors import Array
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Sources
 from onnxfit.splitting.loops import BandLoop, Join, Piece
@@ -52,9 +54,11 @@ def can_write(region: Region, sources: Sources, join: Join) -> bool:
     return all(map(sources.give, lengths)) and all(symbolic.never_zero(d) for shape in shapes for d in shape[1:])
 
 
-def planned_schedule(region: Region, plan: Sliding) -> Schedule:
-    """At the size that is planned for, in plain numbers."""
-    return _schedule(region, plan, region.whole_strides, region.strides)
+def planned_schedules(region: Region, bands: Array, join: Join) -> tuple[Array, Array]:
+    """The steps and the removed strides that `write` arrives at for the planned size, for several heights at once."""
+    spanned = max(region.whole_strides - region.overlap.total, 1)
+    steps = -(-(region.strides if join is Join.STACK else spanned) // bands)
+    return steps, np.maximum(spanned - (bands if join is Join.STACK else -(-spanned // steps)), 0)
 
 
 def _schedule(region: Region, plan: Sliding, whole_strides: Dim, covering_strides: Dim) -> Schedule:

@@ -77,11 +77,6 @@ def _stored_zero(layer: Layer) -> float | None:
     return 0 if zero_point is None else values.scalar(zero_point)
 
 
-def planned_steps(region: Region, plan: Streaming) -> int:
-    """At the size that is planned for."""
-    return symbolic.nominal(_steps(region, plan, {value: region.rows[value].count for value in region.outputs}))
-
-
 def _steps(region: Region, plan: Streaming, lengths: dict[ir.Value, Dim]) -> Dim:
     assert region.delays is not None
     each = (

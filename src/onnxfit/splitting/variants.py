@@ -11,7 +11,8 @@ from onnxfit.analysis import liveness
 from onnxfit.graph import nodes, values
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import infer
-from onnxfit.splitting.options import Effort, Setting, Work
+from onnxfit.splitting.options import Setting
+from onnxfit.splitting.pricing import Effort, Work
 from onnxfit.splitting.rows import RowMap
 from onnxfit.splitting.seeds import Strategy
 from onnxfit.splitting.staging import STAGERS, recomputation, shape_reads

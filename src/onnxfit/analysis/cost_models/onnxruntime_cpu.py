@@ -27,9 +27,13 @@ _INTEGER_KERNELS = families.RESHAPING | {
 }
 # Float convolutions run on channels in blocks of 8, or of 16 with AVX-512.
 _CHANNEL_BLOCK = 16
-# What a stock session holds for each byte of its live peak. Its arena fragments, more so around Loops,
-# and outside an enclosing Loop it keeps the first run's tensors beside the block that later runs use.
-_PLAIN_FACTOR, _BANDED_FACTOR, _ENCLOSED_FACTOR = 2.0, 2.6, 1.8
+# What a stock session holds for each byte of its live peak, since its arena fragments. Outside an enclosing Loop
+# it also keeps the first run's tensors beside one block for all that later runs write there.
+_PLAIN_FACTOR = 2.0
+_BANDED_FACTOR = 1.5
+_BLOCK_FACTOR = 1.0
+# An enclosing Loop copies what it returns.
+_ENCLOSED_RETURN_FACTOR = 1.5
 _SESSION_BASE = 1 << 19
 # For each byte of a weight inside a subgraph, of which a session keeps the stored form as well.
 _BODY_WEIGHT_FACTOR = 1.3
@@ -48,13 +52,26 @@ class OnnxRuntimeCpu(CostModel):
         if not any(tags.LOOP in node.metadata_props for node in graph):
             return math.ceil(_PLAIN_FACTOR * _peak_with_kept_buffers(run)) + _SESSION_BASE
         stored = sum(values.nominal_bytes(v) for inner in nodes.graphs(graph)[1:] for v in inner.initializers.values())
-        has_bands = any(unit.node.metadata_props.get(tags.LOOP) == tags.BANDS for unit in run.units)
-        peak = run.peak if has_bands else _peak_with_kept_buffers(run)
-        return self.banded_bytes(Bands(peak, peak, stored, is_enclosed=body is not None))
+        if not any(unit.node.metadata_props.get(tags.LOOP) == tags.BANDS for unit in run.units):
+            return self.banded_bytes(Bands(_peak_with_kept_buffers(run), 0, 0, stored, is_enclosed=True))
+        joins = [
+            join
+            for value in run.spans
+            if value.is_graph_output() and (join := nodes.source(value, "ConcatFromSequence"))
+        ]
+        returned = {value for join in joins for value in (nodes.required(join), join.outputs[0])}
+        outer = [v for v in run.spans if not v.is_graph_output() and values.dtype(v) is not None]
+        peak = max(map(operator.sub, run.live, run.bytes_of(returned)))
+        held = sum(run.sizes[value] for value in returned)
+        return self.banded_bytes(Bands(peak, max(run.bytes_of(outer)), held, stored, is_enclosed=body is not None))
 
     def banded_bytes(self, bands: Bands) -> int:
-        factor = _ENCLOSED_FACTOR if bands.is_enclosed else _BANDED_FACTOR
-        return math.ceil(factor * bands.live_peak + _BODY_WEIGHT_FACTOR * bands.body_weights) + _SESSION_BASE
+        if bands.is_enclosed:
+            apart = _ENCLOSED_RETURN_FACTOR * bands.returned
+        else:
+            apart = bands.returned + _BLOCK_FACTOR * bands.outer_peak
+        weights = _BODY_WEIGHT_FACTOR * bands.body_weights
+        return math.ceil(_BANDED_FACTOR * bands.live_peak + apart + weights) + _SESSION_BASE
 
     def owner(self, value: ir.Value) -> ir.Value:
         if (producer := value.producer()) is None or value.is_graph_output():

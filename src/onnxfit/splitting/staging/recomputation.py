@@ -13,7 +13,7 @@ from onnxfit.graph import values
 from onnxfit.qdq import quantization
 from onnxfit.qdq.units import Unit
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting.options import Effort, Work
+from onnxfit.splitting.pricing import Effort, Work
 from onnxfit.splitting.rows import RowMap
 
 _LONGEST_PREFIX = 16

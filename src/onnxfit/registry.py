@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from onnxfit.changes.precision import integers
 from onnxfit.cleanup import (
     activations,
     affine,
@@ -94,6 +95,7 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     casts.CastFirst,
     attributes.StateAttributes,
     decompositions.Decompose,
+    integers.NarrowIntegers,
     constants.ConstantFoldingDq,
     constants.QuantizeWeights,
     propagation.PropagateQdq,

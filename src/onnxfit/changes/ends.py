@@ -54,7 +54,8 @@ def plan(model: ir.Model, request: Ends) -> list[Conversion]:
         old = values.dtype(value)
         if old is not None and (new := _plain(old, request.input_types)) is not None:
             found.append(Conversion(values.name(value), False, old, new))
-    ranges = integers.ranges(graph)
+    narrowed = {conversion.name for conversion in found if conversion.new is _INT32}
+    ranges = integers.ranges(graph, (value for value in graph.inputs if value.name in narrowed))
     as_bytes = _UINT8 in request.output_types or request.output_alpha
     for value in dict.fromkeys(graph.outputs):
         if (old := values.dtype(value)) is None:

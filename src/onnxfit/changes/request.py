@@ -11,7 +11,7 @@ import onnx_ir as ir
 # None leaves an axis as it is, and a string also names it.
 OpenShape: TypeAlias = tuple[int | str | None, ...]
 
-DEFAULT_MAX_ERROR = 0.02
+DEFAULT_MAX_ERROR = 0.05
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def add_to(commands: flags.Commands) -> None:
     change.add_argument("--inputs", action="append", metavar="NAME,...", help="start at these inner tensors")
     change.add_argument("--opset", metavar="N", help="convert to this opset, from 11 on")
     change.add_argument("--precision", metavar="float16|float32", help="compute in this type; float16 is lossy")
-    change.add_argument("--max-error", metavar="PERCENT", help="the most that float16 may lose (default: 2%%)")
+    change.add_argument("--max-error", metavar="PERCENT", help="the most that float16 may lose (default: 5%%)")
 
     camera = parser.add_argument_group("inputs and outputs")
     for flag, summary in (

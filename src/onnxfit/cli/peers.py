@@ -110,4 +110,7 @@ def _take_values(words: list[str]) -> list[str]:
 
 
 def _has_long_list(words: list[str]) -> bool:
+    """Only the suffix tells a file from one more item."""
+    if sum(map(_is_model, words)) < 2:
+        return False
     return any(word in _LISTS and len(_take_values(words[index + 1 :])) > 1 for index, word in enumerate(words))

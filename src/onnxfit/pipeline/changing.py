@@ -25,7 +25,7 @@ from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, normalize, save, values
 from onnxfit.pipeline import cutting, float16, optimization, preparation, tuning, verification
 from onnxfit.pipeline.rewriting import Attempt, Job
-from onnxfit.report import Change, Memory, OptimizeReport, Summary, Verification
+from onnxfit.report import Change, Memory, OptimizeReport, Summary
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.base import Feeds, RunError
@@ -33,7 +33,7 @@ from onnxfit.shapes import declare
 from onnxfit.targets.loading import load_target
 from onnxfit.verifier import checking, draws, given, verdicts
 from onnxfit.verifier.reference import Options, UnverifiableError, reference
-from onnxfit.verifier.verdicts import DIFFERS, SKIPPED, UNVERIFIED, VERIFIED
+from onnxfit.verifier.verdicts import DIFFERS
 
 # What rounding to bytes or to float16 may do to an output.
 _ROUNDING_ERROR = 0.01
@@ -63,7 +63,7 @@ def run(job: Job, request: Changes, timing: tuning.Request | None = None) -> tup
             memory_before=changed.memory_before,
             changes=changed.records,
             notes=list(dict.fromkeys([*changed.notes, *report.notes])),
-            verification=_with_gaps(report.verification, changed.unchecked),
+            verification=verification.with_gaps(report.verification, changed.unchecked),
         )
     if request.precision is ir.DataType.FLOAT16:
         report = float16.convert(job, result.model, report, request.max_error)
@@ -90,15 +90,6 @@ def _changed(job: Job, request: Changes) -> tuple[Job, Changed | None]:
     # With shapes that pin nothing more, the passes still declare the lengths that they find for the outputs.
     signature = replace(job.signature, shapes=shapes if changer.has_pins else {}, outputs=())
     return replace(job, source=model, signature=signature, data=changer.data), changed
-
-
-def _with_gaps(found: Verification, gaps: list[str]) -> Verification:
-    gaps = [gap for gap in gaps if gap not in found.unchecked]
-    if not gaps or found.status in (SKIPPED, DIFFERS):
-        return found
-    opening = "the result is unverified in part: " if found.status == VERIFIED else ""
-    message = f"{opening}{found.message.rstrip('.')}. Not checked: {verdicts.listed(gaps)}"
-    return replace(found, status=UNVERIFIED, message=message, unchecked=[*gaps, *found.unchecked])
 
 
 class _Changer:

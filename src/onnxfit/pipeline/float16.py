@@ -8,19 +8,21 @@ import onnx_ir as ir
 
 from onnxfit.analysis import cost, memory
 from onnxfit.changes.precision import halving
-from onnxfit.changes.precision.hazards import Masks
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.errors import UnmetError
 from onnxfit.layout import adapters
-from onnxfit.pipeline import preparation
+from onnxfit.pipeline import preparation, verification
 from onnxfit.pipeline.rewriting import Job
 from onnxfit.report import Change, OptimizeReport
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Feeds
 from onnxfit.shapes import declare
-from onnxfit.verifier import draws, given, verdicts
-from onnxfit.verifier.contents import Spread
+from onnxfit.verifier import given, verdicts
+from onnxfit.verifier.reference import Options, UnverifiableError, reference
 from onnxfit.verifier.verdicts import UNVERIFIED, VERIFIED
+
+# The verifier draws its ordinary inputs first, and extreme ones after them.
+_TRIALS = 3
 
 
 def convert(job: Job, model: ir.Model, report: OptimizeReport, max_error: float) -> OptimizeReport:
@@ -36,7 +38,6 @@ def convert(job: Job, model: ir.Model, report: OptimizeReport, max_error: float)
     loss = f"changes output '{halved.loss.output}' by {halved.loss.error:.2%} on {origin}"
     summary = f"{verdicts.counted(halved.narrowed, 'node')} went to float16, which {loss}"
     summary += f"; kept in float32: {kept}" if kept else ""
-    summary += "; mask fills were kept too" if halved.masks is Masks.KEPT else ""
     notes = [] if job.data is not None else ["Real inputs may have other ranges; pass some with --data for float16."]
     if report.memory_after.measured is not None:
         notes.append("The memory budget was measured before the change to float16.")
@@ -51,7 +52,9 @@ def convert(job: Job, model: ir.Model, report: OptimizeReport, max_error: float)
         after=cost.summarize(model),
         memory_after=memory.analyze(model.graph),
         changes=[*report.changes, Change("precision", summary, halved.loss.error)],
-        verification=found,
+        verification=verification.with_gaps(
+            found, [f"float16 in output '{name}' (it held nothing)" for name in halved.silent]
+        ),
         notes=[*report.notes, *notes],
     )
 
@@ -62,8 +65,7 @@ def _trials(job: Job, model: ir.Model) -> list[Feeds]:
         added = adapters.recorded(model)[len(adapters.recorded(original)) :]
         return [given.in_new_form(job.data, original, model, added)]
     try:
-        drawer = draws.Drawer(model)
-        shapes = drawer.sizes.completed({})
-        return [drawer.feeds(shapes, spread, seed) for seed, spread in enumerate((Spread.SIGNED, Spread.UNIT))]
-    except draws.UndrawableError as error:
-        raise UnmetError(f"float16 needs inputs to run the model on, and {error}. {verdicts.HOW}") from error
+        with verification.as_saved(model) as subject, reference(subject, model, Options()) as drawn:
+            return [trial.draw.feeds for trial in drawn.trials[:_TRIALS] if trial.draw.magnitude == 1]
+    except UnverifiableError as reason:
+        raise UnmetError(f"float16 is chosen by running the model, and {reason}") from reason

@@ -17,7 +17,7 @@ from onnxfit.graph.load import ModelSource
 from onnxfit.report import Verification
 from onnxfit.runtime.staging import runnable
 from onnxfit.verifier.reference import Subject, UnverifiableError
-from onnxfit.verifier.verdicts import UNVERIFIED
+from onnxfit.verifier.verdicts import DIFFERS, SKIPPED, UNVERIFIED, VERIFIED, listed
 
 _UNREADABLE_SUFFIXES = (*load.TEXT_SUFFIXES, ".ort")
 
@@ -49,3 +49,13 @@ def about(subject: str, found: Verification) -> Verification:
     if found.status != UNVERIFIED:
         return found
     return replace(found, message=f"{subject} unverified{' in part' * bool(found.runs)}: {found.message}")
+
+
+def with_gaps(found: Verification, gaps: list[str]) -> Verification:
+    """For what a change that was asked for has no evidence of."""
+    gaps = [gap for gap in gaps if gap not in found.unchecked]
+    if not gaps or found.status in (SKIPPED, DIFFERS):
+        return found
+    opening = "the result is unverified in part: " if found.status == VERIFIED else ""
+    message = f"{opening}{found.message.rstrip('.')}. Not checked: {listed(gaps)}"
+    return replace(found, status=UNVERIFIED, message=message, unchecked=[*gaps, *found.unchecked])

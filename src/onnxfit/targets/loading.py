@@ -37,6 +37,26 @@ _TYPE_ALIASES = {
     "half": "float16",
     "double": "float64",
 }
+# Standard ops that the oldest onnx that is supported does not have. A profile may name them all the same.
+_RECENT_OPS = frozenset(
+    [
+        "BitCast",
+        "CausalConvWithState",
+        "CumProd",
+        "DequantizePacked",
+        "Expm1",
+        "GeGLU",
+        "GroupedMatMul",
+        "LinearAttention",
+        "Log1p",
+        "LogCumSumExp",
+        "Pack",
+        "SwiGLU",
+        "Swish",
+        "TensorScatter",
+        "Unpack",
+    ]
+)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
 
@@ -120,7 +140,7 @@ def _choice(text: Any, choices: typing.Iterable[str], kind: str, key: str = "") 
 
 def _op(name: str, key: str) -> str:
     """An op of another domain is written `domain:Op`, and a plugin with no domain `:Op`."""
-    if ":" in name or normalize.schema(name, onnx.defs.onnx_opset_version()):
+    if ":" in name or name in _RECENT_OPS or normalize.schema(name, onnx.defs.onnx_opset_version()):
         return name.strip().removeprefix(":")
     return _choice(name, (s.name for s in onnx.defs.get_all_schemas() if not s.domain), "op", key)
 

@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -27,7 +28,10 @@ from onnxfit.runtime.base import Feeds, RunError
 _TYPES = Types(ir.DataType.FLOAT, ir.DataType.FLOAT16)
 # Three of these can be added up, and none lets anything through a Softmax.
 _MASK_FILL = 2.0**14
+# Rounding alone costs a deep network about half of this. Past it, single nodes are sought that are to blame.
+_USUAL_ERROR = 0.02
 _MOST_SEARCHES = 4
+_WORTHWHILE_SHARE = 0.75
 _LAYERS = families.CONVOLUTION | {"Attention", "ConvTranspose", "Einsum", "Gemm", "MatMul", "LSTM", "GRU", "RNN"}
 # Their results are not meant to be rounded, or their type is not their input's.
 _NEVER = families.QDQ | families.RANDOM | {"BitCast", "CastLike", "Constant", "DynamicQuantizeLinear", "EyeLike"}
@@ -52,12 +56,17 @@ _EXTENSIONS = frozenset(
 
 @dataclass(frozen=True)
 class Halved:
-    """`kept` counts the nodes that stay in float32, by the reason."""
+    """`kept` counts the nodes that stay in float32, by the reason. The `silent` outputs were no evidence."""
 
     loss: Loss
     narrowed: int
     kept: Mapping[Hazard, int]
-    masks: Masks
+    silent: list[str]
+
+
+class _Plan(NamedTuple):
+    pinned: dict[ir.Node, Hazard]
+    loss: Loss
 
 
 def halve(editor: Editor, trials: Sequence[Feeds], max_error: float) -> Halved:
@@ -65,45 +74,57 @@ def halve(editor: Editor, trials: Sequence[Feeds], max_error: float) -> Halved:
     model = editor.model
     for node in nodes.walk(model.graph):
         if nodes.op(node) in families.QUANTIZE:
-            raise RefusedError(
-                node, "quantizes an activation, and a Cast beside it would keep a runtime from fusing it"
-            )
+            raise RefusedError(node, "quantizes an activation, and a Cast beside it would keep runtimes from fusing it")
     try:
         search = _Search(model, trials)
-        masks, pinned, loss = search.within(max_error)
+        plan = search.within(max_error)
+        chosen = _choose(model.graph, plan.pinned)
+        _apply(editor, chosen)
+        running.run(model, trials[:1])
     except RunError as error:
-        raise UnmetError(f"the model has to be run to find what can be float16, and it fails: {error}") from error
-    chosen = _choose(model.graph, pinned)
-    _apply(editor, chosen)
-    return Halved(loss, len(chosen), Counter(pinned.values()), masks)
+        raise UnmetError(f"float16 is chosen by running the model, and ONNX Runtime fails on it: {error}") from error
+    return Halved(plan.loss, len(chosen), Counter(plan.pinned.values()), running.silent(search.expected))
 
 
 class _Search:
     def __init__(self, model: ir.Model, trials: Sequence[Feeds]) -> None:
         self._model = model
         self._trials = trials
-        self._expected = running.run(model, trials)
+        self.expected = running.run(model, trials)
+        if (random := next(filter(families.is_random, nodes.walk(model.graph)), None)) is not None:
+            again = running.run(model, trials)
+            if running.worst(self.expected, again).error:
+                raise RefusedError(random, "makes the outputs random; pass inputs that silence it with --data")
         self._magnitudes = running.largest_magnitudes(model, trials)
 
-    def within(self, bound: float) -> tuple[Masks, dict[ir.Node, Hazard], Loss]:
+    def within(self, bound: float) -> _Plan:
         graph = self._model.graph
-        masks = Masks.CLAMPED
-        pinned = hazards.find(graph, self._magnitudes, masks)
-        loss = self._loss(_choose(graph, pinned))
-        if loss.error > bound and (safer := hazards.find(graph, self._magnitudes, Masks.KEPT)) != pinned:
-            masks = Masks.KEPT
-            pinned = safer
-            loss = self._loss(_choose(graph, pinned))
-        first_loss = loss
+        aim = min(bound, _USUAL_ERROR)
+        plan = self._plan(hazards.find(graph, self._magnitudes, Masks.CLAMPED))
+        if plan.loss.error > aim and (safer := hazards.find(graph, self._magnitudes, Masks.KEPT)) != plan.pinned:
+            plan = self._better(plan, self._plan(safer), bound)
+        first_loss = plan.loss
         culprits: list[ir.Node] = []
-        while loss.error > bound:
-            if len(culprits) == _MOST_SEARCHES:
-                raise _too_lossy(first_loss, bound, culprits)
-            culprits.append(self._culprit(_choose(graph, pinned), bound))
-            neighbours = (reader for value in culprits[-1].outputs for reader in value.consumers())
-            pinned |= dict.fromkeys([culprits[-1], *(n for n in neighbours if n not in pinned)], Hazard.SENSITIVE)
-            loss = self._loss(_choose(graph, pinned))
-        return masks, pinned, loss
+        while plan.loss.error > aim and len(culprits) < _MOST_SEARCHES and (chosen := _choose(graph, plan.pinned)):
+            culprit = self._culprit(chosen, aim)
+            culprits.append(culprit)
+            readers = (reader for value in culprit.outputs for reader in value.consumers())
+            safer = {**dict.fromkeys([culprit, *readers], Hazard.SENSITIVE), **plan.pinned}
+            if (better := self._better(plan, self._plan(safer), bound)) is plan:
+                break
+            plan = better
+        if plan.loss.error > bound:
+            raise _too_lossy(first_loss, bound, culprits)
+        return plan
+
+    def _plan(self, pinned: dict[ir.Node, Hazard]) -> _Plan:
+        return _Plan(pinned, self._loss(_choose(self._model.graph, pinned)))
+
+    @staticmethod
+    def _better(plan: _Plan, safer: _Plan, bound: float) -> _Plan:
+        """Where the error is spread over all the nodes, more Casts buy little."""
+        is_worth_it = plan.loss.error > bound or safer.loss.error < _WORTHWHILE_SHARE * plan.loss.error
+        return safer if is_worth_it else plan
 
     def _culprit(self, chosen: Mapping[ir.Node, Form], bound: float) -> ir.Node:
         """The first node that takes the error past the bound, when the nodes go to float16 in order."""
@@ -111,15 +132,13 @@ class _Search:
         def is_past(last: int) -> bool:
             return self._loss(dict(itertools.islice(chosen.items(), last + 1))).error > bound
 
-        if not chosen:
-            raise UnmetError("the model gives other outputs on every run, so the error of float16 cannot be measured")
         return list(chosen)[bisect.bisect_left(range(len(chosen) - 1), True, key=is_past)]
 
     def _loss(self, chosen: Mapping[ir.Node, Form]) -> Loss:
         editor = running.copy_of(self._model)
         twins = dict(zip(nodes.walk(self._model.graph), nodes.walk(editor.model.graph), strict=True))
         _apply(editor, {twins[node]: form for node, form in chosen.items()})
-        return running.loss(editor.model, self._trials, self._expected)
+        return running.loss(editor.model, self._trials, self.expected)
 
 
 def _too_lossy(loss: Loss, bound: float, culprits: list[ir.Node]) -> UnmetError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -103,9 +103,9 @@ def _form(node: ir.Node, known: Mapping[ir.Value, Range]) -> Form | None:
     return Form(inputs, outputs, None if is_wanted else 0)
 
 
-def ranges(graph: ir.Graph) -> dict[ir.Value, Range]:
-    """What each integer tensor can hold."""
-    known: dict[ir.Value, Range] = {}
+def ranges(graph: ir.Graph, narrow_inputs: Iterable[ir.Value] = ()) -> dict[ir.Value, Range]:
+    """What each integer tensor can hold, if these inputs fit int32."""
+    known = dict.fromkeys(narrow_inputs, _INT32)
     for node in nodes.walk(graph):
         for value in nodes.present(node):
             if value not in known and (kind := _integer_type(value)) is not None:

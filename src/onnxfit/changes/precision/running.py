@@ -82,8 +82,20 @@ def loss(half_model: ir.Model, trials: Sequence[Feeds], expected: Sequence[Outpu
         for reader, index in uses:
             editor.set_input(reader, index, rounded)
     editor.finish()
-    results = run(editor.model, trials)
+    return worst(expected, run(editor.model, trials))
+
+
+def worst(expected: Sequence[Outputs], results: Sequence[Outputs]) -> Loss:
     return max(Loss(error(want[name], got[name]), name) for want, got in zip(expected, results) for name in want)
+
+
+def silent(results: Sequence[Outputs]) -> list[str]:
+    """The outputs that were empty or all zero every time, as a detector's are on noise."""
+    return [
+        name
+        for name, first in results[0].items()
+        if isinstance(first, np.ndarray) and not any(result[name].any() for result in results)
+    ]
 
 
 def error(want: Any, got: Any) -> float:

@@ -58,9 +58,10 @@ def _refit_label(
             continue
         if not isinstance(new, int):
             continue
-        if value in varying and found != old:
+        single = None if described.products else _single_slice(context, editor, value, port.axis)
+        if single is None and value in varying and not values.is_constant(_behind(value)):
             raise RefusedError(node, f"gets the lengths {new} and {found} on one axis; try a size that divides evenly")
-        if (single := _single_slice(context, editor, value, port.axis)) is None or described.products:
+        if single is None:
             raise _tied(node, value)
         shape = [new if axis == port.axis else 1 for axis in range(len(values.nominal_shape(value)))]
         stretched = (
@@ -76,15 +77,19 @@ def _length(node: ir.Node, port: Port) -> Dim | None:
 
 def _single_slice(context: Context, editor: Editor, value: ir.Value, axis: int) -> ir.Value | None:
     """The value with length 1 on the axis, if it is the same all along it."""
-    expansion = nodes.source(value, "Expand", "Tile")
-    small = None if expansion is None else values.dims(expansion.inputs[0])
-    from_end = axis - len(values.nominal_shape(value))
-    if small is not None and (len(small) < -from_end or small[from_end] == 1):
+    if _is_broadcast(value, axis - len(values.nominal_shape(value))):
         return build.slice_(editor, value, {axis: Span(0, 1)})
     whole = evaluation.computed(context, value, {})
     if whole is None or not whole.size or (whole != np.take(whole, [0], axis)).any():
         return None
     return editor.constant(np.take(whole, [0], axis))
+
+
+def _is_broadcast(value: ir.Value, axis_from_end: int) -> bool:
+    while (writer := nodes.source(value, "Expand", "Slice", "Tile")) is not None:
+        value = nodes.required(writer)
+    known = values.dims(value)
+    return known is not None and (len(known) < -axis_from_end or known[axis_from_end] == 1)
 
 
 def _tied(node: ir.Node, value: ir.Value) -> RefusedError:

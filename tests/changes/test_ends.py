@@ -1,0 +1,109 @@
+"""Cutting at inner tensors, and the forms of frames that go in and come out."""
+
+import numpy as np
+import pytest
+from support.models import draw, ops, parse, run
+
+import onnxfit
+
+WEIGHTS = {"w": (3, 3, 1, 1), "v": (3, 3, 3, 3), "same": np.eye(3, dtype=np.float32)[..., None, None], "k": (2, 4, 1)}
+CHAIN = """g(float[n,3,h,w] x) => (float[n,3,h,w] y) {
+    a = Conv(x, $same) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, $v) f = Flatten(c) p = Softmax(f) s = Shape(x) y = Reshape(p, s) }"""
+SHOWN = "g(float[1,3,4,6] x) => (float[1,3,4,6] y) { y = Conv(x, $same) }"
+
+
+def test_the_two_parts_of_a_cut_are_the_model():
+    model = parse(CHAIN, **WEIGHTS)
+    feeds = draw(model)
+    (between,) = run(onnxfit.optimize(model, outputs="b").model, feeds)
+    tail = onnxfit.optimize(model, inputs="b")
+    assert [value.name for value in tail.model.graph.input] == ["b"]
+    assert tail.report.verification.status == "verified"
+    np.testing.assert_allclose(run(tail.model, {"b": between})[0], run(model, feeds)[0], atol=1e-6)
+
+
+def test_a_middle_part_takes_a_shape_of_its_own():
+    result = onnxfit.optimize(parse(CHAIN, **WEIGHTS), inputs="b", outputs="c", input_shape={"b": "1,3,4,5"})
+    assert ops(result) == ["Conv"]
+    assert [d.dim_value for d in result.model.graph.output[0].type.tensor_type.shape.dim] == [1, 3, 4, 5]
+
+
+def test_an_input_that_is_still_needed_stays():
+    result = onnxfit.optimize(parse("g(float[2] x) => (float[2] y) { a = Exp(x) y = Add(a, x) }"), inputs="a")
+    assert [value.name for value in result.model.graph.input] == ["a", "x"]
+    assert "still takes 'x'" in " ".join(result.report.notes)
+
+
+@pytest.mark.parametrize(("names", "cause"), [("bb", "did you mean 'b'"), ("y", "is an output"), ("f,p", "'f' cannot")])
+def test_a_wrong_cut_is_named(names, cause):
+    with pytest.raises(onnxfit.UsageError, match=cause):
+        onnxfit.optimize(parse(CHAIN, **WEIGHTS), inputs=names)
+
+
+def test_an_image_comes_out_as_bytes_for_a_canvas():
+    result = onnxfit.optimize(parse(SHOWN, **WEIGHTS), output_format="rgba", output_range="-1,1", output_layout="nhwc")
+    assert result.report.verification.status == "verified"
+    x = np.zeros((1, 3, 4, 6), np.float32)
+    x[0, :, 0, 0] = (-3, 0.5, 1.2)
+    (frame,) = run(result.model, {"x": x})
+    assert (frame.dtype, frame.shape) == (np.uint8, (1, 4, 6, 4))
+    assert frame[0, 0, 0].tolist() == [0, 191, 255, 255]
+
+
+def test_labels_become_bytes_only_if_they_fit():
+    text = "g(float[1,CLASSES,2] x) => (int64[1,1,2] y) { y = ArgMax<axis=1>(x) }"
+    model = parse(text.replace("CLASSES", "256"))
+    feeds = draw(model)
+    (labels,) = run(onnxfit.optimize(model, output_type="uint8").model, feeds)
+    np.testing.assert_array_equal(labels, run(model, feeds)[0].astype(np.uint8), strict=True)
+    with pytest.raises(onnxfit.UnmetError, match="cannot be proven to fit uint8"):
+        onnxfit.optimize(parse(text.replace("CLASSES", "257")), output_type="uint8")
+
+
+def test_bgra_frames():
+    options = {"input_format": "rgba", "bgr": True, "input_type": "uint8", "input_layout": "nhwc"}
+    result = onnxfit.optimize(parse(SHOWN, **WEIGHTS), **options)
+    assert result.report.verification.status == "verified"
+    (image,) = run(result.model, {"x": np.tile(np.uint8([10, 20, 30, 99]), (1, 4, 6, 1))})
+    assert image[0, :, 0, 0].tolist() == [30, 20, 10]
+
+
+@pytest.mark.parametrize(("frame", "pair"), [("nv12", [90, 240]), ("nv21", [240, 90])])
+def test_a_red_block_of_a_planar_frame(frame, pair):
+    model = parse(SHOWN, **WEIGHTS)
+    result = onnxfit.optimize(model, input_format=frame, std=255)
+    assert result.report.verification.status == "verified"
+    assert onnxfit.verify(model, result.model).report.status == "verified"
+    planes = np.full((1, 6, 6), 128, np.uint8)
+    planes[0, :4] = 235
+    planes[0, 2:4, 4:6] = 81
+    planes[0, 5, 4:6] = pair
+    wanted = np.ones((1, 3, 4, 6))
+    wanted[0, 1:, 2:4, 4:6] = 0
+    np.testing.assert_allclose(run(result.model, {"x": planes})[0], wanted, atol=0.01)
+
+
+def test_a_planar_frame_needs_a_fixed_size():
+    with pytest.raises(onnxfit.UsageError, match="fixed, even height and width"):
+        onnxfit.optimize(parse(CHAIN, **WEIGHTS), input_format="nv12")
+
+
+def test_a_mean_on_the_wrong_scale_gets_the_right_numbers():
+    def notes(mean, std):
+        options = {"input_type": "uint8", "mean": mean, "std": std, "verify": False}
+        return " ".join(onnxfit.optimize(parse(SHOWN, **WEIGHTS), **options).report.notes)
+
+    assert "--mean 123.675,116.28,103.53 --std 58.395,57.12,57.375" in notes("0.485,0.456,0.406", "0.229,0.224,0.225")
+    assert "--mean" not in notes("127.5", "127.5") + notes("0", "1")
+
+
+def test_an_unnamed_layout_leaves_a_side_input_alone():
+    text = "g(float[1,3,4,6] x, float[1,4,5] sound) => (float[1,3,4,6] y, float[1,2,5] z) { y = Conv(x, $w) z = Conv(sound, $k) }"
+    inputs = onnxfit.optimize(parse(text, **WEIGHTS), input_layout="nhwc").model.graph.input
+    assert [[d.dim_value for d in v.type.tensor_type.shape.dim] for v in inputs] == [[1, 4, 6, 3], [1, 4, 5]]
+
+
+@pytest.mark.parametrize(("perm", "layout"), [("0,3,1,2", "nhwc"), ("0,2,1,3", "unknown")])
+def test_a_leading_transpose_tells_the_layout(perm, layout):
+    model = parse(f"g(float[1,4,6,3] x) => (float[a,b,c,d] y) {{ t = Transpose<perm=[{perm}]>(x) y = Relu(t) }}")
+    assert onnxfit.inspect(model).report.inputs[0].layout == layout

@@ -1,0 +1,102 @@
+"""A model keeps its outputs in another opset, or the node that cannot go there is named."""
+
+import numpy as np
+import onnx
+import pytest
+from support.models import assert_same_outputs, ops, parse
+
+import onnxfit
+
+WEIGHTS = {
+    "s": (5,),
+    "c": (4,),
+    "one": np.int64([1]),
+    "twice": np.float32([1, 1, 2, 2]),
+    "half": np.float32([1, 1, 0.6, 0.6]),
+    "two": np.float32([2, 2]),
+    "pads": np.int64([1, 2]),
+    "flat": np.int64([-1, 4, 3, 5]),
+    "limit": np.int64(0),
+    "power": np.int64(2),
+}
+
+# The opset that it is written in, the one that it goes to, and its nodes.
+CASES = [
+    (20, 11, 'a = Gelu(x) b = Gelu<approximate="tanh">(a) c = Mish(b) y = HardSwish(c)'),
+    (17, 11, "y = LayerNormalization(x, $s, $s)"),
+    (21, 17, "y = GroupNormalization<num_groups=2>(x, $c, $c)"),
+    (23, 17, "y = RMSNormalization(x, $s)"),
+    (23, 13, "y = Attention<is_causal=1>(x, x, x)"),
+    (13, 11, "y = Softmax<axis=1>(x)"),
+    (13, 11, "y = LogSoftmax(x)"),
+    (18, 11, "a = ReduceMean(x, $one) b = ReduceSum<keepdims=0>(x, $one) c = Unsqueeze(b, $one) y = Add(a, c)"),
+    (18, 13, "a, y = Split<axis=3, num_outputs=2>(x)"),
+    (18, 11, "y = Pad(x, $pads, , $one)"),
+    (19, 11, 'y = Resize<axes=[2,3], mode="linear">(x, , $two)'),
+    (14, 13, "e = Exp(x) r = Reshape<allowzero=1>(e, $flat) y = Trilu<upper=0>(r)"),
+    (15, 11, "s = Shape<start=0, end=1>(x) f = Cast<to=1>(s) y = Mul(x, f)"),
+    (13, 11, "i = Cast<to=7>(x) m = Max(i, $limit) f = Cast<to=1>(m) y = Pow(f, $power)"),
+    (11, 21, "y = Softmax<axis=1>(x)"),
+    (11, 13, "y = Hardmax<axis=2>(x)"),
+    (11, 21, "a = ReduceMean<axes=[1], keepdims=0>(x) b = Unsqueeze<axes=[1]>(a) c, y = Split<axis=1>(x) "),
+    (9, 13, 'y = Upsample<mode="linear">(x, $twice)'),
+    (10, 19, "y = Resize(x, $half)"),
+    (9, 17, "a = Clip<min=0.0>(x) b = Pad<pads=[0,0,1,0,0,0,0,2], value=1.5>(a) y = Slice<starts=[1], ends=[3], axes=[2]>(b)"),
+]  # fmt: skip
+
+
+def model_of(body, opset):
+    return parse(f"g(float[n,4,3,5] x) => (float[a,b,c,d] y) {{ {body} }}", opset, **WEIGHTS)
+
+
+@pytest.mark.parametrize(("old", "new", "body"), CASES)
+def test_the_outputs_stay(old, new, body):
+    if old == 23:
+        pytest.importorskip("onnxruntime", minversion="1.23")
+    model = model_of(body, old)
+    result = onnxfit.optimize(model, opset=new, verify=False)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert [entry.version for entry in result.model.opset_import] == [new]
+    assert_same_outputs(model, result.model)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "body", "cause"),
+    [
+        (19, 18, 'y = Pad<mode="wrap">(x, $pads, , $one)', "Pad 'y' has mode=wrap"),
+        (18, 17, 'y = Resize<antialias=1, mode="linear">(x, , $half)', "Resize 'y' has antialias=1"),
+        (16, 13, "y = GridSample(x, x)", "GridSample 'y' is not in opset 13"),
+        (13, 11, "q = QuantizeLinear(x, $c) y = DequantizeLinear(q, $c)", "'q' has a scale for each channel"),
+    ],
+)
+def test_a_refusal_names_the_node(old, new, body, cause):
+    with pytest.raises(onnxfit.UnmetError, match=cause):
+        onnxfit.optimize(model_of(body, old), opset=new)
+
+
+def test_going_down_lowers_the_ir_version():
+    result = onnxfit.optimize(model_of("y = Gelu(x)", 20), opset=11)
+    assert result.report.verification.status == "verified"
+    assert result.model.ir_version == 6
+
+
+def test_going_up_lets_the_passes_fuse():
+    low = onnxfit.optimize(model_of("y = LayerNormalization(x, $s, $s)", 17), opset=13).model
+    assert ops(onnxfit.optimize(low, opset=17)) == ["LayerNormalization"]
+
+
+def test_a_target_states_its_highest_opset(tmp_path):
+    profile = tmp_path / "old.toml"
+    profile.write_text('format_version = 1\nextends = "generic"\nmax_opset = 17\n')
+    result = onnxfit.optimize(model_of("y = Gelu(x)", 20), target=profile)
+    assert result.report.changes == [onnxfit.Change("opset", "from 20 to 17, the highest that old takes")]
+    assert onnxfit.optimize(model_of("y = Relu(x)", 13), target=profile).report.changes == []
+    with pytest.raises(onnxfit.UsageError, match="opset 17 at most"):
+        onnxfit.optimize(model_of("y = Relu(x)", 13), target=profile, opset=18)
+
+
+def test_the_newest_opset_is_written_even_if_the_runtime_is_older():
+    newest = onnx.defs.onnx_opset_version()
+    result = onnxfit.optimize(model_of("y = Softmax(x)", 13), opset=newest)
+    assert result.model.opset_import[0].version == newest
+    assert result.report.verification or result.report.verification.unchecked

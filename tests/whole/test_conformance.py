@@ -140,3 +140,36 @@ def test_operator_cases_keep_their_outputs(change, shard, request, record_proper
     record_property("checked", len(checked))
     assert len(checked) > len(outcomes) // 4
     assert {name: outcome for name, outcome in checked.items() if outcome} == {}
+
+
+def fault_in_other_opsets(case):
+    """Goes down, and up again. A refusal has to come before anything is written, and is no fault."""
+    inputs, expected = ([as_array(item) for item in items] for items in case.data_sets[0])
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    feeds = dict(zip((value.name for value in model.graph.input), inputs))
+    if not is_valid(model) or not agree(expected, runtime_outputs(model, feeds), case.rtol):
+        return "skipped"
+    for value in list(model.graph.input)[1:]:
+        if isinstance(feeds[value.name], np.ndarray) and feeds[value.name].ndim < 2:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(value.name), value.name))
+            model.graph.input.remove(value)
+    for step, version in enumerate((random.Random(case.name).choice((11, 13, 17)), 21)):
+        try:
+            model = onnxfit.optimize(model, opset=version, only=[], verify=False).model
+        except onnxfit.UnmetError as error:
+            return f"refused to go up: {error}" if step else "skipped"
+        if not is_valid(model):
+            return f"invalid at {version}"
+        if (got := runtime_outputs(model, feeds)) is None:  # the runtime has no kernel for every type in every opset
+            return "skipped"
+        if not agree(expected, got, case.rtol):
+            return f"wrong at {version}"
+    return None
+
+
+@pytest.mark.xdist_group("conformance")
+def test_operator_cases_keep_their_outputs_in_other_opsets(request):
+    chosen = cases() if request.config.getoption("--exhaustive") else random.Random(0).sample(cases(), SAMPLE // 2)
+    outcomes = {case.name: fault_in_other_opsets(case) for case in chosen}
+    assert list(outcomes.values()).count(None) > len(outcomes) // 4
+    assert {name: outcome for name, outcome in outcomes.items() if outcome not in (None, "skipped")} == {}

@@ -46,6 +46,8 @@ _FLAGS = {
     "--unused-output": _Flag(remark="is turned around: name the outputs to keep with --outputs"),
     "--dtype": _Flag(lambda given: ["--precision", *(kind.replace("fp", "float") for kind in given)]),
     "--target-opset": _renamed("--opset"),
+    "--check-rtol": _renamed("--rtol"),
+    "--check-atol": _renamed("--atol"),
     "--skip-fuse-bn": _switch("--skip", "fold-affine"),
     "--skip-constant-folding": _switch("--skip", "fold-constants,fold-shapes"),
     "--no-constant-folding": _switch("--skip", "fold-constants,fold-shapes"),
@@ -53,8 +55,11 @@ _FLAGS = {
     "--custom-lib": _Flag(remark="has no counterpart: unknown ops pass through, and are checked with stand-ins"),
     **dict.fromkeys(("--skip-optimization", "--skip-optimizations", "--skip-fusion-patterns"), _PASSES),
     **dict.fromkeys(("--no-large-tensor", "--size-threshold"), _Flag(remark="is not needed: no fold grows the model")),
-    **dict.fromkeys(("--model-check", "--include-subgraph", "--dynamic-input-shape", "--enable-fuse-bn"), _ALWAYS),
+    **dict.fromkeys(("--model-check", "--include-subgraph", "--inline-functions", "--dynamic-input-shape"), _ALWAYS),
     **dict.fromkeys(("--skip-shape-inference", "--no-shape-infer", "--verbose"), _switch(remark="has no counterpart")),
+    **dict.fromkeys(("--cuda", "--graph-diff", "--dump-to-disk"), _switch(remark="has no counterpart")),
+    **dict.fromkeys(("--providers", "--external-data-threshold"), _Flag(remark="has no counterpart")),
+    **dict.fromkeys(("--static-quantize", "--dynamic-quantize"), _switch(remark="has no counterpart: quantize first")),
     "--save-as-external-data": _switch(remark="has no counterpart: weights go to a file if they came in one, or must"),
 }
 # Ours too, but the peers take several words after them.

@@ -15,7 +15,7 @@ _FUSED_INTO_CONV = frozenset({"Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmo
 
 class WebGpu(CostModel):
     def counts(self, graph: ir.Graph, on_host: Collection[ir.Node]) -> dict[str, int]:
-        """Kernels are an upper estimate: the session also fuses spelled-out ops, and cancels some Transposes."""
+        """The session starts fewer kernels where it fuses spelled-out ops, and more where it adds Transposes."""
         copied = {
             (value, node in on_host)
             for node in graph

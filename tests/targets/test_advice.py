@@ -81,3 +81,10 @@ def test_rounding_in_float_moves_only_halves_and_only_by_one_step():
 def test_rounding_in_float_declines_scales_for_each_channel():
     model = quantized.model("q = QuantizeLinear (x, $ws)  y = DequantizeLinear (q, $ws)")
     assert "whole tensor" in declined(fit(model, enable="round-in-float"), "round-in-float")
+
+
+def test_a_mask_that_is_too_large_to_store_is_not_held_against_the_target():
+    text = "g (float[400,400] x) => (float[400,400] y) { d = Sub ($a, $b)  m = Cast <to = 1> (d)  y = Add (x, m) }"
+    result = fit(text, weights={"a": np.arange(400)[:, None], "b": np.arange(400)}, target="webgpu")
+    assert "Sub" in ops(result)
+    assert result.report.placement.refused == []

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, tags, values
+from onnxfit.ops import families
 from onnxfit.qdq import selectors
 from onnxfit.qdq.units import Unit, UnitGraph
 from onnxfit.targets.conditions import Objection
@@ -61,7 +62,9 @@ class Placement:
 
 
 def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Placement:
-    units, rules = UnitGraph(graph, target.manager), target.partitioning
+    units = UnitGraph(graph, target.manager)
+    rules = target.partitioning
+    folded = _folded(graph)
     refused: dict[Unit, Objection] = {}
     stopped: dict[Unit, ir.Node] = {}
     for unit in units.units:
@@ -71,7 +74,7 @@ def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Pla
             refused[unit] = Objection("stop op", f"{target.name} stops at {stop.op_type} '{nodes.label(stop)}'")
             continue
         found = [r for r in target.refusals(unit.node, unit.group) if not as_if_static or r.cause != "dynamic shape"]
-        if found:
+        if found and unit.node not in folded:
             refused[unit] = found[0]
     parts: list[Part] = []
     on_host: list[Unit] = []
@@ -85,6 +88,18 @@ def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Pla
             parts += [Part.of(HOST, on_host), Part.of(target.name, taken)]
             on_host = []
     return Placement(units, [part for part in (*parts, Part.of(HOST, on_host)) if part.units], refused)
+
+
+def _folded(graph: ir.Graph) -> set[ir.Node]:
+    """What a runtime computes once as it loads, such as a mask that would have made the file larger."""
+    folded: set[ir.Node] = set()
+    for node in graph:
+        op = nodes.op(node)
+        if not node.version or op in families.QDQ or op in families.RANDOM or nodes.bodies(node):
+            continue
+        if all(values.is_constant(value) or value.producer() in folded for value in nodes.present(node)):
+            folded.add(node)
+    return folded
 
 
 def _rounds(units: UnitGraph, refused: dict[Unit, Objection]) -> list[tuple[list[Unit], list[Unit]]]:

@@ -30,6 +30,7 @@ from onnxfit.rewrite.optimizer import Optimizer
 from onnxfit.speed import (
     blocking,
     bypass,
+    elementwise,
     hoisting,
     lifting,
     narrowing,
@@ -38,6 +39,7 @@ from onnxfit.speed import (
     softmax,
     subpixel,
     taps,
+    upsampling,
     widening,
 )
 from onnxfit.targets import attributes, casts, decompositions, half_precision
@@ -111,6 +113,8 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     slow_fusions.ResidualSum,
     softmax.SpellSoftmax,
     rows.FoldRows,
+    upsampling.FastUpsampling,
+    elementwise.FastElementwise,
 )
 
 _ALIASES = {"constantfoldingdq": "fold-dq"}  # ONNX Runtime's name for it

@@ -118,3 +118,27 @@ def test_wide_or_short_1d_convs_stay():
 def test_a_softmax_over_channels_is_spelled_out(shape, is_spelled):
     text = f"g (float[{shape}] x) => (float[{shape}] y) {{ a = Mul(x, $large)  y = Softmax<axis=1>(a) }}"
     assert ("Softmax" not in ops(fit(text, weights={"large": 100.0}, target="cpu"))) == is_spelled
+
+
+@pytest.mark.parametrize(("height", "width"), [(32, 32), (24, 40)])
+def test_pointwise_layers_on_a_flattened_image_join_its_convs(height, width):
+    result = fit(
+        f"""g (float[1,16,{height * width}] x) => (float[1,16,{height * width}] y) {{
+            a = Conv(x, $w)
+            image = Reshape(a, $square)
+            d = Conv<group=64, pads=[1,1,1,1]>(image, $depthwise)
+            f = Reshape(d, $flat)
+            p = PRelu(f, $slope)
+            y = Conv(p, $v) }}""",
+        weights={
+            "w": (64, 16, 1),
+            "square": np.array([1, 64, height, width]),
+            "depthwise": (64, 1, 3, 3),
+            "flat": np.array([1, 64, -1]),
+            "slope": (64, 1),
+            "v": (16, 64, 1),
+        },
+        target="cpu",
+    )
+    assert "Reshape" == ops(result)[0] == ops(result)[-1]
+    assert ops(result).count("Reshape") == 2

@@ -9,22 +9,23 @@ import onnx_ir as ir
 
 from onnxfit.analysis.blocked import NODE, PASS, REORDER, Machine
 from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dims
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import pricing, stretches
+from onnxfit.speed import pricing, residency, stretches
 from onnxfit.speed.convolution import Convolution
 from onnxfit.speed.stretches import ROWS, Stretch
 
 _SIGNAL_RANK = 3
 _HEIGHT = 2
 # These have a blocked kernel or a blocked spelling.
-_BLOCKED_OPS = ("Conv", "Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "Tanh", "Gelu")
+_BLOCKED_OPS = ("Conv", "Add", "Sub", "Mul", "Div", "LeakyRelu", "PRelu", "Clip", "Erf", *residency.ACTIVATIONS)
 
 
 class LiftConvolutions(Tunable, Optimizer):
-    """Writes runs of narrow 1-D Convs as 2-D Convs of height 1."""
+    """Writes runs of narrow 1-D Convs as 2-D Convs of height 1, or of the image that their input was flattened from."""
 
     name = "lift-1d"
     stage = Stage.LOWERING
@@ -33,10 +34,60 @@ class LiftConvolutions(Tunable, Optimizer):
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
         for member in nodes.graphs(graph) if pricing.machines(context) else ():
             for stretch in stretches.stretches(member, _SIGNAL_RANK):
+                image = _image_to_restore(stretch, context)
                 before = functools.partial(_plain_time, stretch)
                 after = functools.partial(_lifted_time, stretch)
-                if pricing.pays(context, before, after):
-                    yield Selection(tuple(stretch.members), functools.partial(_lift, stretch))
+                if image is not None or pricing.pays(context, before, after):
+                    yield Selection(tuple(stretch.members), functools.partial(_lift, stretch, image))
+
+
+def _image_to_restore(stretch: Stretch, context: Context) -> Dims | None:
+    """The height and width, if pointwise layers work on a flattened image and gain from joining its blocked ops."""
+    borders = {value: image for value in (*stretch.entries(), *stretch.exits()) if (image := _as_image(value))}
+    if stretch.reach or not borders:
+        return None
+    plane = _dims(next(iter(borders.values())))[_HEIGHT:]
+    for value in (*stretch.entries(), *stretch.exits()):
+        flat = _dims(value)
+        if not build.can_reshape(flat, flat[:_HEIGHT] + plane) or not build.can_reshape(flat[:_HEIGHT] + plane, flat):
+            return None
+
+    def saved(machine: Machine) -> int:
+        blocked = [value for value, image in borders.items() if residency.meets_blocks(image, machine)]
+        return REORDER * sum(map(stretches.channels, blocked))
+
+    def before(machine: Machine) -> float:
+        return _plain_time(stretch, machine) / stretch.length + saved(machine)
+
+    def after(machine: Machine) -> float:
+        return _convolving(stretch, machine) + _reordering(stretch) - saved(machine)
+
+    return plane if pricing.never_loses(context, before, after) else None
+
+
+def _as_image(signal: ir.Value) -> ir.Value | None:
+    """The image that the signal is a Reshape of, or is reshaped to."""
+    source = nodes.source(signal, "Reshape")
+    others = [reader.outputs[0] for reader in signal.consumers() if nodes.op(reader) == "Reshape"]
+    for other in others if source is None else [nodes.required(source), *others]:
+        if residency.is_image(other) and _dims(other)[:_HEIGHT] == _dims(signal)[:_HEIGHT]:
+            return None if _dims(other)[_HEIGHT] == 1 else other
+    return None
+
+
+def _dims(value: ir.Value) -> Dims:
+    known = values.dims(value)
+    assert known is not None
+    return known
+
+
+def _convolving(stretch: Stretch, machine: Machine) -> float:
+    return sum(machine.time_among_blocks(pricing.kernel_of(conv)) for conv in stretch.convs)
+
+
+def _reordering(stretch: Stretch) -> int:
+    unblocked = (node for node in stretch.members if nodes.op(node) not in _BLOCKED_OPS)
+    return REORDER * (stretch.crossing() + 2 * sum(stretches.channels(node.outputs[0]) for node in unblocked))
 
 
 def _plain_time(stretch: Stretch, _: Machine) -> float:
@@ -45,14 +96,14 @@ def _plain_time(stretch: Stretch, _: Machine) -> float:
 
 def _lifted_time(stretch: Stretch, machine: Machine) -> float:
     """With the cost of `fold-rows`, without which one thread would do all the work."""
-    convolving = sum(machine.time_among_blocks(pricing.kernel_of(conv)) for conv in stretch.convs)
-    unblocked = (node for node in stretch.members if nodes.op(node) not in _BLOCKED_OPS)
-    reordering = REORDER * (stretch.crossing() + 2 * sum(stretches.channels(node.outputs[0]) for node in unblocked))
+    convolving = _convolving(stretch, machine)
     folding = convolving * stretch.overlap(ROWS) + 2 * PASS * stretch.crossing()
-    return stretch.length * (convolving + reordering + folding) + 4 * ROWS * NODE
+    return stretch.length * (convolving + _reordering(stretch) + folding) + 4 * ROWS * NODE
 
 
-def _lift(stretch: Stretch, editor: Editor) -> None:
+def _lift(stretch: Stretch, plane: Dims | None, editor: Editor) -> None:
+    """To the given height and width, or else to a height of 1."""
+    entries = set(stretch.entries())
     exits = set(stretch.exits())
     lifted: dict[ir.Value, ir.Value] = {}
 
@@ -60,7 +111,9 @@ def _lift(stretch: Stretch, editor: Editor) -> None:
         rank = values.rank(value)
         if value is None or rank is None or rank < 2:
             return value
-        if value not in lifted:
+        if value not in lifted and plane is not None and value in entries:
+            lifted[value] = build.reshape(editor, value, _dims(value)[:_HEIGHT] + plane)
+        elif value not in lifted:
             lifted[value] = build.unsqueeze(editor, value, [rank - 1])
         return lifted[value]
 
@@ -71,7 +124,9 @@ def _lift(stretch: Stretch, editor: Editor) -> None:
         conv = Convolution.of(node)
         result = editor.copy(node, operands, **({} if conv is None else _flat_window(conv))).outputs[0]
         lifted[node.outputs[0]] = result
-        if node.outputs[0] in exits:
+        if node.outputs[0] in exits and plane is not None:
+            restored[node.outputs[0]] = build.reshape(editor, result, _dims(node.outputs[0]))
+        elif node.outputs[0] in exits:
             restored[node.outputs[0]] = build.squeeze(editor, result, [_HEIGHT])
     for old, new in restored.items():
         editor.replace(old, new)

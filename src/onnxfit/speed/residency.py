@@ -10,10 +10,11 @@ from onnxfit.analysis.blocked import Machine
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters
 from onnxfit.rewrite import patterns
+from onnxfit.shapes import infer
 from onnxfit.speed import convolution, pricing
 from onnxfit.speed.convolution import CHANNEL_AXIS, IMAGE_RANK, Convolution
 
-_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "com.microsoft:Gelu")
+ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "com.microsoft:Gelu")
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 _SCALAR_ARITHMETIC = ("Add", "Mul", "Div")
 
@@ -55,6 +56,12 @@ def residency(node: ir.Node, machine: Machine) -> Residency:
     return Residency.FOLLOWS if follows else Residency.PLAIN
 
 
+def meets_blocks(image: ir.Value, machine: Machine) -> bool:
+    """Whether the image's writer or one of its readers can run in blocks."""
+    neighbours = [node for node in (image.producer(), *image.consumers()) if node is not None and infer.is_sound(node)]
+    return any(residency(node, machine) is not Residency.PLAIN for node in neighbours)
+
+
 def can_end_conv(node: ir.Node) -> bool:
     """Whether the runtime would fuse the node into a Conv before it."""
     return nodes.op(node) == "LeakyRelu" or (nodes.op(node) == "Clip" and parameters.clip_bounds(node) is not None)
@@ -74,7 +81,7 @@ def _follows(node: ir.Node) -> bool:
         return all(map(values.is_constant, operands[1:]))
     if can_end_conv(node):
         return Convolution.of(nodes.private_source(operands[0], "Conv")) is not None
-    return op in _ACTIVATIONS
+    return op in ACTIVATIONS
 
 
 def whole_factors(resize: ir.Node) -> list[float] | None:

@@ -1,0 +1,77 @@
+"""Faster spellings for elementwise ops outside the blocked layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph import nodes, values
+from onnxfit.ops import families
+from onnxfit.rewrite import patterns
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
+from onnxfit.speed import convolution
+
+_FEWEST_ELEMENTS = 4096
+_SHORT_RUN = 4
+_MOST_ROWS = 4096
+
+
+class FastElementwise(Tunable, NodeOptimizer):
+    """Writes PRelu as LeakyRelu or Max, and repeats a constant that is broadcast along a very short last axis.
+
+    ONNX Runtime's PRelu branches on each element, and its broadcasts take a step for each run along the last axis.
+    """
+
+    name = "fast-elementwise"
+    stage = Stage.FUSION  # a blocked spelling is better, so this takes what is left
+    default = False
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"PRelu": _prelu, **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _short_runs)}
+
+
+def _is_large_float(x: ir.Value) -> bool:
+    return convolution.is_float(x) and convolution.elements(x) >= _FEWEST_ELEMENTS
+
+
+def _prelu(node: ir.Node, context: Context) -> Decision:
+    x = nodes.required(node)
+    slope = nodes.required(node, 1)
+    if not _is_large_float(x) or not values.is_constant(slope) or not context.can_write("LeakyRelu", "Max", "Mul"):
+        return None
+    if nodes.source(x, *families.DEQUANTIZE) is not None:
+        return None
+    if (pair := patterns.with_scalar(node)) is not None:
+        return Selection.replacing(node, lambda editor: editor.op("LeakyRelu", x, alpha=float(pair[1])))
+    if not (convolution.constant(slope) <= 1).all():
+        return Declined(node, "a slope is above 1")
+    return Selection.replacing(node, lambda editor: editor.op("Max", x, editor.op("Mul", x, slope)))
+
+
+def _short_runs(node: ir.Node, _: Context) -> Decision:
+    """Such as the mean of each colour, taken from a channels-last image."""
+    if (pair := patterns.with_constant(node)) is None or not _is_large_float(pair[0]):
+        return None
+    x, numbers = pair
+    known = values.dims(x)
+    if known is None or len(known) < 2 or not patterns.keeps_shape(x, numbers):
+        return None
+    rows, run = known[-2:]
+    if not isinstance(rows, int) or not isinstance(run, int) or run > _SHORT_RUN or not 1 < rows <= _MOST_ROWS:
+        return None
+    if convolution.elements(numbers) != run or values.static_shape(numbers) not in ((), *_rows_of(run, len(known))):
+        return None
+
+    def write(editor: Editor) -> ir.Value:
+        repeated = editor.constant(np.tile(convolution.constant(numbers).reshape(-1), (rows, 1)))
+        return editor.copy(node, [x, repeated]).outputs[0]
+
+    return Selection.replacing(node, write)
+
+
+def _rows_of(length: int, rank: int) -> list[tuple[int, ...]]:
+    return [(1,) * ones + (length,) for ones in range(rank)]

@@ -1,0 +1,117 @@
+"""Writes upsampling ops that have slow kernels as matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.analysis.blocked import SLOW_KERNELS
+from onnxfit.graph import nodes, values
+from onnxfit.graph.tensors import Array
+from onnxfit.ops import families, parameters, windows
+from onnxfit.ops.parameters import Span
+from onnxfit.qdq import weights
+from onnxfit.rewrite import build
+from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.lengths import Lengths, Sources
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
+from onnxfit.speed import convolution, residency
+
+_TIME = 2
+_TO_THE_END = 2**63 - 1
+# With more channels the matrix product outweighs the scattering. With fewer outputs, the unfolding of a Conv does.
+_MOST_INPUTS = 128
+_FEWEST_PHASES = 32
+_FEWEST_ELEMENTS = 8192
+_MOST_WEIGHTS = 1 << 16
+_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+
+
+class FastUpsampling(Tunable, NodeOptimizer):
+    """Writes a 1-D ConvTranspose as a Conv and a Transpose, and a linear Resize by an odd factor as two MatMuls."""
+
+    name = "fast-upsampling"
+    stage = Stage.FUSION
+    default = False
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"ConvTranspose": _by_phases, "Resize": _by_matrices}
+
+
+def _by_phases(node: ir.Node, context: Context) -> Decision:
+    """Output `stride * t + phase` reads only every stride-th tap, so each phase is a Conv of the input."""
+    x = nodes.required(node)
+    weight = nodes.required(node, 1)
+    shape = values.static_shape(weight)
+    known = values.dims(x)
+    if shape is None or known is None or len(shape) != 3 or not convolution.has_plain_weights(node):
+        return None
+    inputs, outputs, size = shape
+    if (resolved := windows.windows(node)) is None or nodes.attribute(node, "group", 1) != 1:
+        return None
+    (window,) = resolved
+    stride = window.stride
+    if window.size != size or size % stride or windows.per_axis(node, "output_padding", 0, 0):
+        return Declined(node, "its kernel is dilated or is no multiple of its stride, or it pads its output")
+    if stride == 1 or inputs > _MOST_INPUTS or outputs * stride < _FEWEST_PHASES or weights.is_shared(weight):
+        return None
+    taps = size // stride
+
+    def write(editor: Editor) -> ir.Value:
+        by_tap = convolution.constant(weight).reshape(inputs, outputs, taps, stride)[:, :, ::-1]
+        kernel = by_tap.transpose(1, 3, 0, 2).reshape(outputs * stride, inputs, taps)
+        held = nodes.operand(node, 2)
+        bias = None if held is None else np.repeat(convolution.constant(held), stride)
+        phases = convolution.write(editor, x, kernel, bias, pads=[taps - 1] * 2)
+        # The channels join the batch, so that the Transpose is of matrices.
+        apart = editor.op("Reshape", phases, editor.integers([-1, stride, 0]))
+        woven = build.transpose(editor, apart, [0, 2, 1])
+        whole = [known[0], outputs, (known[_TIME] + (taps - 1)) * stride]
+        signal = editor.op("Reshape", woven, Lengths(editor, Sources([x], context.opset)).vector(whole))
+        span = Span(window.pad_before, -window.pad_after if window.pad_after else _TO_THE_END)
+        return build.slice_(editor, signal, {_TIME: span})
+
+    return Selection.replacing(node, write)
+
+
+def _by_matrices(node: ir.Node, _: Context) -> Decision:
+    x = nodes.required(node)
+    result = node.outputs[0]
+    if not residency.is_image(x) or nodes.source(x, *families.DEQUANTIZE) or nodes.attribute(node, "mode") != "linear":
+        return None
+    scales = parameters.resize_scales(node)
+    default = "half_pixel" if nodes.opset(node) >= 11 else "asymmetric"
+    coordinates = nodes.attribute(node, "coordinate_transformation_mode", default)
+    if scales is None or scales[:2] != [1, 1] or min(scales) < 1 or coordinates not in _COORDINATES:
+        return None
+    if residency.whole_factors(node) is not None or nodes.attribute(node, "antialias"):
+        return None
+    height, width, new_height, new_width = (convolution.length(v, axis) for v in (x, result) for axis in (2, 3))
+    if height is None or width is None or new_height is None or new_width is None:
+        return Declined(node, "its height or width is dynamic")
+    work = height + width * height / new_height
+    is_small = work < SLOW_KERNELS["Resize"] / 2 and height * new_height + width * new_width <= _MOST_WEIGHTS
+    if not is_small or convolution.elements(result) < _FEWEST_ELEMENTS:
+        return None
+
+    def write(editor: Editor) -> ir.Value:
+        across = np.ascontiguousarray(_interpolation(width, new_width, scales[3], coordinates).T)
+        down = _interpolation(height, new_height, scales[2], coordinates)
+        return editor.op("MatMul", editor.constant(down), editor.op("MatMul", x, editor.constant(across)))
+
+    return Selection.replacing(node, write)
+
+
+def _interpolation(length: int, new_length: int, scale: float, coordinates: str) -> Array:
+    """[new position, old position]"""
+    written = np.arange(new_length)
+    if coordinates == "align_corners":
+        read = written * (length - 1) / max(1, new_length - 1)
+    else:
+        centre = 0 if coordinates == "asymmetric" else 0.5
+        read = (written + centre) / scale - centre
+    distance = np.abs(np.clip(read, 0, length - 1)[:, None] - np.arange(length))
+    return np.asarray(np.maximum(0, 1 - distance), np.float32)

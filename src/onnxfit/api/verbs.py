@@ -121,8 +121,10 @@ def optimize(
     seconds = arguments.tune_seconds(tune_seconds, tune=tune)
     if (count := arguments.threads(threads, is_timed=tune or profile)) is None:
         return _run(job, asked, progress, data)
-    named = (*(() if chosen is None else chosen), *arguments.names(enable), *(() if options is None else options))
-    return _run(job, asked, progress, data, tuning.Request(count, seconds, frozenset(map(registry.resolve, named))))
+    named = (*(() if chosen is None else chosen), *arguments.names(skip), *arguments.names(enable))
+    fixed = frozenset(map(registry.resolve, (*named, *(() if options is None else options))))
+    spare = tuning.spare_passes(registry) if chosen is None else []
+    return _run(job, asked, progress, data, tuning.Request(count, seconds, fixed, spare))
 
 
 def split(

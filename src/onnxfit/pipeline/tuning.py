@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from onnxfit.analysis import memory
 from onnxfit.errors import UnmetError
-from onnxfit.pipeline import budgeting, measuring
+from onnxfit.layout.interface import Interface
+from onnxfit.pipeline import budgeting, measuring, verification
 from onnxfit.pipeline.rewriting import Attempt, Job, attempt
+from onnxfit.registry import Registry
 from onnxfit.report import Timing, Trial
 from onnxfit.rewrite.driver import PassError
-from onnxfit.rewrite.optimizer import Optimizer
+from onnxfit.rewrite.optimizer import Optimizer, Selection
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.runtime.base import OutOfTimeError, RunError
 from onnxfit.runtime.staging import runnable
@@ -32,44 +34,68 @@ NO_SIZES = "not tried: the sizes are dynamic, so pass --data or --input-shape"
 
 @dataclass(frozen=True)
 class Request:
-    """With `seconds` None, the result is only measured. `fixed` are the passes that the user named."""
+    """With `seconds` None, the result is only measured.
+
+    `fixed` are the passes that the user named, and `spare` those that may be added.
+    """
 
     threads: int
     seconds: float | None
     fixed: frozenset[str] = frozenset()
+    spare: Sequence[Optimizer] = ()
+
+
+def spare_passes(registry: Registry) -> list[Optimizer]:
+    return [registry.get(kind.name) for kind in registry.classes() if issubclass(kind, Tunable) and kind.on_trial]
 
 
 @dataclass(frozen=True)
 class _Change:
-    """Gives a pass other options, or with None leaves it out."""
+    """Puts `optimizer` in the place of the pass with this name, or with None leaves that out.
 
+    `flags` make the same change without --tune.
+    """
+
+    flags: str
     name: str
-    options: dict[str, object] | None
-
-    @property
-    def flags(self) -> str:
-        """What makes the same change without --tune."""
-        if self.options is None:
-            return f"--skip {self.name}"
-        settings = (f"{key.replace('_', '-')}={str(value).lower()}" for key, value in self.options.items())
-        return " ".join(f"--option {self.name}.{setting}" for setting in settings)
+    optimizer: Optimizer | None
 
     def made_in(self, job: Job) -> Job:
-        if self.options is None:
-            return replace(job, optimizers=[o for o in job.optimizers if o.name != self.name])
-        changed = [dataclasses.replace(o, **self.options) if o.name == self.name else o for o in job.optimizers]
-        return replace(job, optimizers=changed)
+        new = [] if self.optimizer is None else [self.optimizer]
+        names = [optimizer.name for optimizer in job.optimizers]
+        index = names.index(self.name) if self.name in names else len(names)
+        return replace(job, optimizers=[*job.optimizers[:index], *new, *job.optimizers[index + 1 :]])
 
 
-def _changes(optimizers: Sequence[Optimizer], result: Attempt, fixed: frozenset[str]) -> Iterator[_Change]:
+def _variant(optimizer: Optimizer, options: Mapping[str, Any]) -> _Change:
+    def spelled(value: object) -> str:
+        if isinstance(value, tuple):
+            return ",".join(map(str, value))
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    flags = (f"--option {optimizer.name}.{key.replace('_', '-')}={spelled(value)}" for key, value in options.items())
+    return _Change(" ".join(flags), optimizer.name, replace(optimizer, **options))
+
+
+def _changes(optimizers: Sequence[Optimizer], result: Attempt, request: Request) -> Iterator[_Change]:
+    """Passes to add come first: they are the likeliest to win, and time may run out."""
+    settled = request.fixed | {optimizer.name for optimizer in optimizers}
+    for optimizer in request.spare:
+        if optimizer.name not in settled and _would_fire(optimizer, result):
+            yield _Change(f"--enable {optimizer.name}", optimizer.name, optimizer)
     for optimizer in optimizers:
-        has_fired = optimizer.name in result.driver.history
-        if not isinstance(optimizer, Tunable) or optimizer.name in fixed:
+        if not isinstance(optimizer, Tunable) or optimizer.name in request.fixed:
             continue
+        has_fired = optimizer.name in result.driver.history
         if has_fired or result.driver.declined.get(optimizer.name):
-            yield from (_Change(optimizer.name, dict(options)) for options in optimizer.variants)
+            yield from (_variant(optimizer, options) for options in optimizer.variants)
         if has_fired:
-            yield _Change(optimizer.name, None)
+            yield _Change(f"--skip {optimizer.name}", optimizer.name, None)
+
+
+def _would_fire(optimizer: Optimizer, result: Attempt) -> bool:
+    decisions = optimizer.select(result.model.graph, result.driver.context)
+    return any(isinstance(decision, Selection) for decision in decisions)
 
 
 class Tuner:
@@ -81,7 +107,7 @@ class Tuner:
         self.job, self._best, _ = budgeting.attempt_within_budget(job)
         self._rewriting_seconds = request.seconds - self._seconds_left()
         self._bench = _bench(job, self._best, request)
-        changes = list(_changes(job.optimizers, self._best, request.fixed))
+        changes = list(_changes(job.optimizers, self._best, request))
         self.trials = [self._trial(change, len(changes) - done) for done, change in enumerate(changes)]
 
     def _seconds_left(self) -> float:
@@ -128,14 +154,16 @@ def _needs_more_memory(job: Job, rival: Attempt, best: Attempt) -> bool:
 
 
 def measure(job: Job, result: Attempt, request: Request, trials: Sequence[Trial]) -> Timing:
-    """Before is the model with the result's inputs and outputs, and no pass run."""
-    untouched = attempt(replace(job, optimizers=(), split=None))
+    """Before is the model as it was given, if that has the result's inputs and outputs, and else with no pass run."""
+    untouched = attempt(replace(job, optimizers=(), split=None)).model
+    is_as_given = job.interface == Interface() and not job.signature.outputs
+    original = verification.as_given(job.source, untouched) if is_as_given else verification.as_saved(untouched)
     job.progress("timing the result")
     bench = _bench(job, result, request)
-    with runnable(untouched.model) as before, runnable(result.model) as after, measuring.explained_failure():
-        race = bench.race(before, after, 2 * measuring.SECONDS)
+    with original as before, runnable(result.model) as after, measuring.explained_failure():
+        race = bench.race(before.runnable, after, 2 * measuring.SECONDS)
         return Timing(
-            before=measuring.profile(bench, before, statistics.median(race.first)),
+            before=measuring.profile(bench, before.runnable, statistics.median(race.first)),
             after=measuring.profile(bench, after, statistics.median(race.second)),
             ratio=race.ratio,
             ratio_interval=list(race.interval),

@@ -29,6 +29,7 @@ class ResidualSum(Tunable, NodeOptimizer):
     name = "residual-sum"
     stage = Stage.FUSION
     default = False
+    on_trial = True
 
     def rules(self) -> Mapping[str, Rule]:
         return {"Add": _residual}
@@ -54,6 +55,7 @@ class FloatSoftmax(Tunable, NodeOptimizer):
     name = "float-softmax"
     stage = Stage.LOWERING  # so that a memory budget counts the float scores
     default = False
+    on_trial = True
 
     def rules(self) -> Mapping[str, Rule]:
         return {"Softmax": _quantized_softmax}

@@ -95,7 +95,7 @@ def _folded(graph: ir.Graph) -> set[ir.Node]:
     folded: set[ir.Node] = set()
     for node in graph:
         op = nodes.op(node)
-        if not node.version or op in families.QDQ or op in families.RANDOM or nodes.bodies(node):
+        if not node.version or op in families.QDQ or families.is_random(node) or nodes.bodies(node):
             continue
         if all(values.is_constant(value) or value.producer() in folded for value in nodes.present(node)):
             folded.add(node)

@@ -45,6 +45,8 @@ CASES = [
     "ArgMax <axis=1, keepdims=0> (x[1,48,17])",
     "ArgMax <axis=1, select_last_index=1> (x[1,4,6,8])",
     "AveragePool <kernel_shape=[2,2]> (x[1,4,6,8])",
+    "AveragePool <kernel_shape=[3,3], pads=[1,1,1,1]> (x[1,4,6,8])",
+    "AveragePool <kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1> (x[1,4,6,8])",
     "AveragePool <kernel_shape=[2,2], dilations=[2,2]> (x[1,4,6,8])",
     "AveragePool <kernel_shape=[2,2,2]> (x[1,4,6,6,8])",
     "BatchNormalization (x[1,4,6,8], w[4], b[4], w[4], w[4])",

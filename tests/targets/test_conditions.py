@@ -101,6 +101,7 @@ def test_a_frame_stays_uint8_where_its_moves_are_taken():
 
 LEFT_BY_RKNN = [
     "y = Mish (x)",
+    "y = AveragePool <kernel_shape = [3,2], pads = [1,0,2,1], strides = [2,1]> (x)",
     "r = Relu (x)  y = Min (r, x, $one)",
     "y = ReduceMax (x, $image)",
     "y = SpaceToDepth <blocksize = 2> (x)",
@@ -119,3 +120,14 @@ def test_what_rknn_leaves_on_the_cpu_is_repaired(body, shape):
 def test_a_maximum_over_the_channels_is_no_pool():
     result = fit(quantized.model("y = ReduceMax (x, $second)", opset=19, second=[1]), target="rknn")
     assert ops(result) == ["ReduceMax"]
+
+
+@pytest.mark.parametrize(("pads", "expected"), [("0,0,0,0", ["AveragePool"]), ("1,0,0,1", ["AveragePool", "Mul"])])
+def test_a_pool_that_counts_its_padding_reaches_nnapi(pads, expected):
+    result = fit(quantized.model(f"y = {POOL}, pads = [{pads}], count_include_pad = 1> (x)"), target="nnapi")
+    assert (ops(result), result.report.placement.refused) == (expected, [])
+
+
+def test_a_pool_that_rounds_up_is_not_recounted():
+    model = quantized.model(f"y = {POOL}, pads = [1,1,0,0], strides = [2,2], ceil_mode = 1> (x)", opset=19)
+    assert ops(fit(model, target="rknn")) == ["AveragePool"]

@@ -19,6 +19,8 @@ from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 
+_COUNT_PADDING = "count_include_pad"
+
 
 class Decompose(NodeOptimizer):
     """Rewrites an op that the target refuses as ops that it takes."""
@@ -28,7 +30,11 @@ class Decompose(NodeOptimizer):
     default = False
 
     def rules(self) -> Mapping[str, Rule]:
-        return {**dict.fromkeys((*RECIPES, *FOR_ACCELERATORS), _decompose), "ConvTranspose": _dilated_conv_transpose}
+        return {
+            **dict.fromkeys((*RECIPES, *FOR_ACCELERATORS), _decompose),
+            "AveragePool": _recounted_pool,
+            "ConvTranspose": _dilated_conv_transpose,
+        }
 
     def repairs(self, node: ir.Node, context: Context) -> bool:
         return self.rewrites(node, context)
@@ -225,6 +231,40 @@ def _by_recipe(recipe: Recipe, node: ir.Node, context: Context) -> Decision:
     if missing := [op for op in recipe.needs.split() if not context.can_write(op) or not target.takes(op, x)]:
         return Declined(node, f"the target would not take its {missing[0]} either")
     return Selection.replacing(node, lambda editor: recipe.write(_Writer(editor, node)))
+
+
+def _recounted_pool(node: ir.Node, context: Context) -> Decision:
+    """Counting the padding or not changes each average by a factor that depends only on its position."""
+    counts_padding = 1 - nodes.attribute(node, _COUNT_PADDING, 0)
+    refusal = context.target.refusal(node)
+    if refusal is None or not refusal.startswith(_COUNT_PADDING):
+        return None
+    if not context.target.allows("AveragePool", _COUNT_PADDING, counts_padding):
+        return None
+    x = nodes.required(node)
+    before = values.static_shape(x)
+    after = values.static_shape(node.outputs[0])
+    resolved = windows.windows(node)
+    kernel = windows.kernel_shape(node)
+    if before is None or after is None or resolved is None or kernel is None or nodes.attribute(node, "ceil_mode"):
+        return Declined(node, "its shape is not static, or it rounds up")
+    strides = nodes.attribute(node, "strides", [1] * len(kernel))
+    dilations = nodes.attribute(node, "dilations", [1] * len(kernel))
+    pads = windows.pads_attribute(resolved)
+    inside = np.ones((1, 1))  # the share of each window that lies in the image
+    for axis, size in enumerate(kernel):
+        taps = np.arange(after[2 + axis])[:, None] * strides[axis] + np.arange(size) * dilations[axis] - pads[axis]
+        inside = np.multiply.outer(inside, ((taps >= 0) & (taps < before[2 + axis])).mean(1))
+    is_padded = bool((inside != 1).any())
+    if is_padded and (quantization.dq_of(x) or not inside.all() or not context.can_write("Mul")):
+        return Declined(node, "it is quantized, or a window lies wholly in the padding")
+
+    def write(editor: Editor) -> ir.Value:
+        pooled = editor.copy(node, [x], **{_COUNT_PADDING: counts_padding}).outputs[0]
+        factors = 1 / inside if counts_padding else inside
+        return editor.op("Mul", pooled, editor.constant_like(x, factors)) if is_padded else pooled
+
+    return Selection.replacing(node, write)
 
 
 def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:

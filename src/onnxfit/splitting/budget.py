@@ -46,6 +46,7 @@ class Budget:
     max_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     makes_unsigned: bool = False
     correction: float = 1.0
+    caution: float = 1.0
 
     def is_met_by(self, graph: ir.Graph) -> bool:
         return self.limit is not None and self.correction * self.costs.run_bytes(graph) <= self.limit
@@ -58,7 +59,7 @@ class Budget:
 
     def setting(self, model: ir.Model) -> Setting:
         lacks_sequences = self.join is not None and normalize.default_opset(model) < SEQUENCE_OPSET
-        return Setting(model, self.costs, Join.STACK if lacks_sequences else self.join)
+        return Setting(model, self.costs, Join.STACK if lacks_sequences else self.join, self.caution)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import enum
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
@@ -89,14 +90,18 @@ class BandLoop:
         """By Gather, which works at every opset and leaves the band's height known."""
         return self.editor.op("Gather", source, positions, axis=self.region.rows[like].axis)
 
+    def filled(self, like: ir.Value, shape: Dims, fill: float) -> ir.Value:
+        """Tiled before the Loop, at run time, so that it takes no room in the file."""
+        editor = self.outside()
+        single = editor.constant_like(like, np.full([1] * len(shape), fill))
+        tiled = editor.op("Tile", single, self._outer.vector(shape))
+        self.inside()
+        return tiled
+
     def carry_filled(self, like: ir.Value, shape: Dims, fill: float) -> ir.Value:
         """State that starts as one number. The caller adds its next value to the body's outputs."""
-        editor = self.outside()
-        # Tiled at run time, so that it takes no room in the file.
-        element = editor.constant_like(like, fill)
-        single = build.unsqueeze(editor, element, range(len(shape)))
-        self._initial.append(editor.op("Tile", single, self._outer.vector(shape)))
-        return self.inside().add_input(self.body, "carried", like.type, shape)
+        self._initial.append(self.filled(like, shape, fill))
+        return self.editor.add_input(self.body, "carried", like.type, shape)
 
     def close_with_sequences(self, steps: Dim, pieces: Mapping[ir.Value, Piece]) -> list[ir.Value]:
         """`pieces` are by the region's output."""

@@ -28,6 +28,7 @@ _PASSES_PER_CARRY = 6
 _COPIES_HELD = {Join.SEQUENCE: 2, Join.STACK: 3}
 # The copies of a carried tensor's state that are alive at once: given, returned, and kept by the Loop.
 _STATES_HELD = 3
+_STEPS_AT_THE_ENDS = 2
 _MOST_UNROLLED_NODES = 20_000
 # Every height up to this one that wastes no rows is tried.
 _TALLEST_DIVISOR = 64
@@ -40,6 +41,8 @@ class Setting:
     model: ir.Model
     costs: CostModel
     join: Join | None
+    # How much more than its size a tensor counts that lives briefly, and leaves a gap that little else fits.
+    caution: float = 1.0
 
     @property
     def opset(self) -> int:
@@ -122,7 +125,13 @@ def _with_outputs(
     kept = [work.bytes[value] for value in region.outputs if not is_returned[value]]
     # The bands stay until they are joined, and what a step worked in is too small to join them in.
     joining = max(kept, default=0) if setting.join is Join.SEQUENCE else sum(kept)
-    return Option(form, steps, math.ceil(working + sum(kept) + joining), _COPIES_HELD[setting.join] * returned, extra)
+    return Option(
+        form,
+        steps,
+        math.ceil(setting.caution * working + sum(kept) + joining),
+        _COPIES_HELD[setting.join] * returned,
+        extra,
+    )
 
 
 def _band_heights(strides: int) -> list[int]:
@@ -143,17 +152,19 @@ def _sliding(region: Region, prices: Prices, join: Join) -> _Priced:
 def _streaming(region: Region, prices: Prices, join: Join) -> _Priced:
     delays = region.delays
     assert delays is not None
-    heights = np.array(_band_heights(region.strides), int)
+    late = max(-(-delays.lag[value] // region.per_stride[value]) for value in region.outputs)
+    heights = np.array([height for height in _band_heights(region.strides + late) if height < region.strides], int)
     rows = heights[:, None] * prices.per_stride
     ends = prices.mask(set(region.outputs)) * (prices.count + [delays.lag[value] for value in prices.tensors])
     steps = np.ceil(ends / rows).max(axis=1).astype(int)
     carried = prices.mask(set(delays.history))
     history = np.array([delays.history.get(value, 0) for value in prices.tensors])
-    state = prices.row_bytes * carried * (1 + history)
+    state = prices.row_bytes * carried * history
     extended = state + prices.row_bytes * carried * rows
+    picking_share = np.minimum(_STEPS_AT_THE_ENDS / steps, 1) if join is Join.SEQUENCE else 1
     overhead = (
         _PASSES_PER_CARRY * prices.time.per_byte * extended.sum(axis=1)
-        + (rows + history) @ (prices.row_pick_time * carried)
+        + (rows + history) @ (prices.row_pick_time * carried) * picking_share
         + 2 * NODES_PER_PICK * prices.time.per_node * carried.sum()
     )
     working = prices.working_bytes(rows) + _STATES_HELD * state.sum() + 2 * extended.max(axis=1)

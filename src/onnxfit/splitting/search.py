@@ -20,7 +20,8 @@ from onnxfit.splitting.pricing import Effort
 from onnxfit.splitting.seeds import Strategy
 from onnxfit.splitting.variants import Staged, Variant
 
-_RECOMPUTING_ROUNDS = 3
+# In each round, the most that recomputing one tensor may add to the work. The cheap ones are tried alone first.
+_RECOMPUTING_ROUNDS = (0, 0.03, 0.15, 0.15)
 # A region whose peak is this close to its plan's would be the next to set it.
 _NEAR_THE_PEAK = 0.8
 
@@ -51,11 +52,12 @@ def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candi
     for strategy in Strategy if _has_outer_axis(editor.model) else [Strategy.LONG_AXIS]:
         variant = Variant(strategy)
         added = None
-        for _ in range(1 + _RECOMPUTING_ROUNDS):
+        for most_work in _RECOMPUTING_ROUNDS:
+            variant = replace(variant, most_work=most_work)
             staged = variants.stage(editor, setting, variant)
             if staged.extra == added:  # nothing more could be recomputed
                 variants.undo(editor)
-                break
+                continue
             added = staged.extra
             planner = Planner(editor.model.graph, setting, strategy, total)
             total = planner.total
@@ -65,7 +67,7 @@ def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candi
             affordable = [plan for plan in plans if (plan.extra + staged.extra).share_of(total) <= usual_cap]
             held = {values.name(value) for plan in affordable[-1:] for value in _held_near_the_peak(plan)}
             variants.undo(editor)
-            if held <= variant.recomputed:
+            if not held:
                 break
             variant = replace(variant, recomputed=variant.recomputed | held)
     unsplit = setting.costs.run_bytes(editor.model.graph)

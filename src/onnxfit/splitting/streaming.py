@@ -7,15 +7,19 @@ state. Rows outside the image are computed too, and replaced by zeros or by the 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
+from onnxfit.ops.parameters import Span
 from onnxfit.ops.reach import POINTWISE, Border
 from onnxfit.qdq import quantization
+from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Sources
 from onnxfit.splitting import bands
@@ -113,6 +117,13 @@ def write(editor: Editor, region: Region, plan: Streaming, anchor: ir.Node) -> l
     )
 
 
+class _Outside(NamedTuple):
+    """What the rows outside the image hold. `zero` is the stored number for Border.ZERO."""
+
+    border: Border
+    zero: float
+
+
 class _Stream:
     """Row numbers here count from the band's first stride."""
 
@@ -122,8 +133,7 @@ class _Stream:
         self._delays = delays
         self._region = loop.region
         self.fresh: dict[ir.Value, ir.Value] = {}
-        self._extended: dict[tuple[ir.Value, float], ir.Value] = {}
-        self._read: dict[tuple[ir.Value, range, Border, float], ir.Value] = {}
+        self._extended: dict[ir.Value, dict[_Outside, ir.Value]] = defaultdict(dict)
 
     def top(self, value: ir.Value) -> Dim:
         """The row of the image that row 0 is in this step."""
@@ -134,50 +144,73 @@ class _Stream:
         return range(-lag, self._plan.band * self._region.per_stride[value] - lag)
 
     def read(self, value: ir.Value, rows: range, layer: Layer) -> ir.Value:
-        border = layer.reach.border
-        zero = _stored_zero(layer) if border is Border.ZERO else 0
-        assert zero is not None
-        key = value, rows, border, zero
-        if key not in self._read:
-            self._read[key] = self._fetch(*key)
-        return self._read[key]
-
-    def _fetch(self, value: ir.Value, rows: range, border: Border, zero: float) -> ir.Value:
         loop = self._loop
-        editor = loop.editor
-        length = self._region.rows[value].length
+        border = layer.reach.border
         fresh = self.fresh_rows(value)
         if value in self._region.inputs and border is not Border.ZERO:
-            in_image = loop.positions(self.top(value) + rows.start, len(rows))
-            return loop.pick(value, value, loop.clamped(in_image, length))
+            return self._from_input(value, rows)
         if border is Border.UNREAD and rows.start >= fresh.start:
             return loop.writer.crop(value, self.fresh[value], fresh, rows)
-        extended = self._with_history(value, zero)
-        held = range(fresh.start - self._delays.history[value] - 1, fresh.stop)
-        if border is Border.UNREAD:
-            return loop.writer.crop(value, extended, held, rows)
-        in_image = loop.positions(self.top(value) + rows.start, len(rows))
-        shift = editor.op("Sub", loop.clamped(in_image, length), in_image)
-        if border is Border.ZERO:  # a row outside the image is sent to row 0
-            shift = editor.op("Mul", editor.op("Abs", shift), loop.lengths.write(-len(held)))
-        positions = editor.op("Add", shift, loop.positions(rows.start - held.start, len(rows)))
-        return loop.pick(extended, value, loop.clamped(positions, len(held)))
+        zero = _stored_zero(layer) if border is Border.ZERO else 0
+        assert zero is not None
+        extended = self._extended[value]
+        outside = next(iter(extended)) if border is Border.UNREAD and extended else _Outside(border, zero)
+        if outside not in extended:
+            extended[outside] = self._with_history(value, outside)
+        return loop.writer.crop(value, extended[outside], self._held_rows(value), rows)
 
-    def _with_history(self, value: ir.Value, zero: float) -> ir.Value:
-        """One row of zeros, the rows kept from earlier steps, and the fresh rows."""
-        if (value, zero) in self._extended:
-            return self._extended[value, zero]
+    def _held_rows(self, value: ir.Value) -> range:
+        fresh = self.fresh_rows(value)
+        return range(fresh.start - self._delays.history[value], fresh.stop)
+
+    def _from_input(self, value: ir.Value, rows: range) -> ir.Value:
+        loop = self._loop
+        in_image = loop.positions(self.top(value) + rows.start, len(rows))
+        return loop.pick(value, value, loop.clamped(in_image, self._region.rows[value].length))
+
+    def _with_history(self, value: ir.Value, outside: _Outside) -> ir.Value:
+        """The rows kept from earlier steps, and the fresh rows."""
         loop = self._loop
         editor = loop.editor
         axis = self._region.rows[value].axis
         kept = self._delays.history[value]
-        fresh = self.fresh_rows(value)
+        held = self._held_rows(value)
         if value not in self.fresh:
-            self.fresh[value] = self._fetch(value, fresh, Border.UNREAD, 0)
-        shape = values.known_dims(value)
-        state = loop.carry_filled(value, (*shape[:axis], 1 + kept, *shape[axis + 1 :]), zero)
-        extended = editor.op("Concat", state, self.fresh[value], axis=axis)
-        following = editor.integers([0, *range(1 + len(fresh), 1 + len(fresh) + kept)])
-        editor.add_output(loop.body, editor.op("Gather", extended, following, axis=axis))
-        self._extended[value, zero] = extended
+            self.fresh[value] = self._from_input(value, self.fresh_rows(value))
+        shape = list(values.known_dims(value))
+        parts = [self.fresh[value]]
+        if kept:
+            shape[axis] = kept
+            parts.insert(0, loop.carry_filled(value, tuple(shape), outside.zero))
+        if outside.border is Border.UNREAD:
+            extended = build.concat(editor, parts, axis)
+        else:
+            shape[axis] = 1
+            spare = [loop.filled(value, tuple(shape), outside.zero)] if outside.border is Border.ZERO else []
+            extended = self._with_outside_replaced(value, parts, spare)
+        if kept:
+            editor.add_output(loop.body, build.slice_(editor, extended, {axis: Span(len(held) - kept, len(held))}))
         return extended
+
+    def _with_outside_replaced(self, value: ir.Value, parts: list[ir.Value], spare: list[ir.Value]) -> ir.Value:
+        """Rows outside the image take the spare row if there is one, and else the nearest inside."""
+        loop = self._loop
+        editor = loop.editor
+        axis = self._region.rows[value].axis
+        length = self._region.rows[value].length
+        held = self._held_rows(value)
+        in_image = loop.positions(self.top(value) + held.start, len(held))
+        shift = editor.op("Sub", loop.clamped(in_image, length), in_image)
+        distance = editor.op("Abs", shift)
+        if spare:
+            shift = editor.op("Mul", distance, loop.lengths.write(len(held)))
+        positions = loop.clamped(editor.op("Add", shift, loop.positions(0, len(held))), len(held) + len(spare))
+        if self._plan.join is Join.STACK:
+            return loop.pick(build.concat(editor, parts + spare, axis), value, positions)
+        # Only the steps at the image's two ends need the second copy.
+        at_an_end = editor.op("Cast", editor.op("ReduceMax", distance, keepdims=0), to=int(ir.DataType.BOOL))
+        then_branch = editor.new_graph("at_an_end")
+        editor.add_output(then_branch, loop.pick(build.concat(editor, parts + spare, axis), value, positions))
+        else_branch = editor.new_graph("inside")
+        editor.add_output(else_branch, build.concat(editor, parts, axis))
+        return loop.inside().op("If", at_an_end, then_branch=then_branch, else_branch=else_branch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ class Variant:
 
     strategy: Strategy
     recomputed: frozenset[str] = frozenset()
+    # The most that one such tensor may add to the model's work, as a share.
+    most_work: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
     for graph in _plannable(model.graph):
         row_map = RowMap(graph, variant.strategy.seeds)
         work = Work(row_map.graph.units, setting.costs)
-        extra += recomputation.recompute(editor, row_map, work, variant.recomputed, smallest)
+        extra += recomputation.recompute(editor, row_map, work, variant.recomputed, variant.most_work, smallest)
     _settle(editor)
     return Staged(written, extra)
 

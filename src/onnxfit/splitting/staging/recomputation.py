@@ -13,6 +13,7 @@ from onnxfit.graph import values
 from onnxfit.qdq import quantization
 from onnxfit.qdq.units import Unit
 from onnxfit.rewrite.editor import Editor
+from onnxfit.splitting import ordering
 from onnxfit.splitting.pricing import Effort, Work
 from onnxfit.splitting.rows import RowMap
 
@@ -29,24 +30,20 @@ class _Prefix(NamedTuple):
     held: int
 
 
-def recompute(editor: Editor, row_map: RowMap, work: Work, wanted: Container[str], smallest: float) -> Effort:
+def recompute(
+    editor: Editor, row_map: RowMap, work: Work, wanted: Container[str], most_work: float, smallest: float
+) -> Effort:
     """For the tensors with the wanted names, and all from the smallest size on that only broadcast smaller ones.
 
     Returns the work that this adds.
     """
     units = row_map.graph.units
     position = {unit: index for index, unit in enumerate(units)}
-    large = [
-        unit for unit in units if max(map(values.nominal_bytes, (*unit.reads, *unit.writes)), default=0) >= smallest
-    ]
-    # Units in one stretch have only local units of one family between them.
-    stretch = {
-        unit: number for number, (_, members) in enumerate(itertools.groupby(large, row_map.family)) for unit in members
-    }
+    stretch = _stretches(row_map)
     extra = Effort()
     done: set[Unit] = set()
     for unit in reversed(units):
-        if unit not in row_map.layers or unit not in stretch or unit in done or len(unit.writes) != 1:
+        if unit not in row_map.layers or unit in done or len(unit.writes) != 1:
             continue
         (value,) = unit.writes
         size = values.nominal_bytes(value)
@@ -54,14 +51,33 @@ def recompute(editor: Editor, row_map: RowMap, work: Work, wanted: Container[str
         prefix = _prefix(value, row_map, size // (_WORTHWHILE if is_wanted else _BROADCAST), may_multiply=is_wanted)
         if size < smallest or prefix is None or value.is_graph_output():
             continue
-        readers = [reader for reader in row_map.readers(value) if stretch.get(reader) != stretch[unit]]
+        effort = sum((work.effort[member] for member in prefix.units), Effort())
+        if is_wanted and effort.share_of(work.total) > most_work:
+            continue
+        readers = [reader for reader in row_map.readers(value) if stretch[reader] != stretch[unit]]
         for _, group in itertools.groupby(readers, stretch.get):
             together = list(group)
             if all(reader in row_map.layers and value in row_map.layers[reader].cut.values() for reader in together):
                 _copy_for(editor, sorted(prefix.units, key=position.__getitem__), together)
-                extra = sum((work.effort[member] for member in prefix.units), extra)
+                extra += effort
                 done.update(prefix.units)
     return extra
+
+
+def _stretches(row_map: RowMap) -> dict[Unit, int]:
+    """Numbers the units so that only those with one number could be in one region."""
+    numbers: dict[Unit, int] = {}
+    current = 0
+    family = None
+    for unit in ordering.ordered(row_map):
+        layer = row_map.layers.get(unit)
+        whole = () if layer is None else (value for value in unit.reads if value not in layer.cut.values())
+        writers = (row_map.graph.writer.get(value) for value in whole)
+        if row_map.family(unit) != family or any(numbers.get(w) == current for w in writers if w is not None):
+            current += 1
+        family = row_map.family(unit)
+        numbers[unit] = current
+    return numbers
 
 
 def _prefix(value: ir.Value, row_map: RowMap, most_held: int, *, may_multiply: bool) -> _Prefix | None:

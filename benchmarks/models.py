@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 import onnxfit
-from onnxfit.runtime import draws
+from onnxfit.verifier import draws
 
 PUBLIC = Path(__file__).with_name("public_models.json")
 CACHE = Path.home() / ".cache" / "onnxfit-bench"
@@ -32,7 +32,7 @@ class Model:
 
     def feeds(self) -> dict[str, np.ndarray]:
         if not self.inputs:
-            return dict(next(draws.draws(onnxfit.load(self.path))))
+            return dict(draws.feeds_for(onnxfit.load(self.path)))
         rng = np.random.default_rng(0)
         return {
             name: np.asarray(

@@ -6,7 +6,7 @@ from support import quantized
 from support.models import declined, fit, ops
 
 import onnxfit
-from onnxfit.runtime import qnn
+from onnxfit.runtime.compilers import COMPILERS
 from onnxfit.targets.decompositions import RECIPES
 
 WEIGHTS = {"axes": [1, 3], "c": (4,), "g": (4, 4), "first": [0], "k": (4, 2, 2, 3)}
@@ -83,7 +83,7 @@ def test_a_transpose_with_dynamic_dims_keeps_its_rank():
 @pytest.mark.parametrize("name", REPAIRABLE)
 def test_qualcomms_compiler_agrees(name):
     repaired = onnxfit.optimize(repairable(name), target="qnn").model
-    assignment = qnn.assign(repaired.SerializeToString())
+    assignment = COMPILERS["qnn-htp"].assign(repaired.SerializeToString())
     assert (assignment.partitions, assignment.ops_on_cpu) == (1, [])
     check = onnxfit.partition(repaired, target="qnn", check=True).report.check
     assert (check.partitions, check.differences) == (1, [])

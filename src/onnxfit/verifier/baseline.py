@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import time
+from collections.abc import Container
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,6 +26,7 @@ _FEWEST_SAMPLES = 2
 _MOST_SAMPLES = 8
 # More samples will not explain a smooth output that is off by this many times its noise.
 _HOPELESS = 100
+_LITTLE_PAST = 3
 # A model that is held to this one may be slower, as one that recomputes to save memory is.
 _SLOWDOWN = 20
 
@@ -89,14 +91,22 @@ class Baseline:
         }
         return Trial(draw, feeds, expected, allowance)
 
-    def judge(self, trial: Trial, results: Outputs, bounds: Bounds | None = None) -> dict[str, Judgement]:
-        """The twin runs only while some output is in doubt, which for most models is never."""
+    def judge(
+        self, trial: Trial, results: Outputs, bounds: Bounds | None = None, chaotic: Container[str] = ()
+    ) -> dict[str, Judgement]:
+        """The twin runs only while some output is in doubt, which for most models is never.
+
+        A difference in a `chaotic` output counts as drowned without that.
+        """
         if bounds is not None:
             bounds = replace(bounds, atol=bounds.atol * max(1, trial.draw.magnitude))
         judged = {}
         for name, expected in trial.expected.items():
             got = Output.of(results[name])
             found = expected.difference(got, bounds)
+            if name in chaotic and not found.agrees:
+                judged[name] = Judgement(Verdict.DROWNED, found)
+                continue
             while bounds is None and _needs_sample(expected, found):
                 self._sample(trial)
                 found = expected.difference(got)
@@ -124,7 +134,7 @@ def _needs_sample(expected: Expectation, found: Difference) -> bool:
         return False
     if expected.samples < _FEWEST_SAMPLES:
         return True
-    if expected.reshaped == expected.samples:
+    if expected.reshaped == expected.samples or _is_lost(expected, found):
         return False
     return expected.precision.motion is not Motion.SMOOTH or found.excess < _HOPELESS
 
@@ -135,4 +145,9 @@ def _verdict(expected: Expectation, got: Output, found: Difference) -> Verdict:
         return Verdict.DROWNED if expected.reshaped and same_type else Verdict.DIFFERS
     if found.agrees:
         return Verdict.DROWNED if found.excess and expected.is_drowned() else Verdict.AGREES
-    return Verdict.DROWNED if 2 * expected.reshaped > expected.samples else Verdict.DIFFERS
+    return Verdict.DROWNED if expected.is_shapeless or _is_lost(expected, found) else Verdict.DIFFERS
+
+
+def _is_lost(expected: Expectation, found: Difference) -> bool:
+    """Noise as large as the output itself leaves no telling what is a little past it."""
+    return found.excess < _LITTLE_PAST and expected.is_drowned()

@@ -23,9 +23,6 @@ from onnxfit.verifier.reference import Reference, Subject
 from onnxfit.verifier.traits import Trait
 from onnxfit.verifier.verdicts import DIFFERS, UNVERIFIED, VERIFIED
 
-# Of the inputs on which an output was drowned in noise, this many are run piece by piece.
-_DROWNED_RUNS = 2
-
 
 class Kinship(enum.Enum):
     """How the candidate came from the original, which says what a difference inside it proves."""
@@ -82,7 +79,7 @@ class _Checker:
             except RunError as error:
                 return Verification(DIFFERS, f"ONNX Runtime cannot run it on {_described(trial)}: {error}")
             results = adapters.to_old_forms(results, self._reference.changes, outputs=True)
-            judged = self._baseline.judge(trial, results, self._reference.options.bounds)
+            judged = self._baseline.judge(trial, results, self._reference.options.bounds, self._chaotic(trial))
             wrong = [name for name, judgement in judged.items() if judgement.verdict is Verdict.DIFFERS]
             if wrong and self._is_rounding(wrong, trial):
                 judged.update((name, Judgement(Verdict.DROWNED, judged[name].difference)) for name in wrong)
@@ -114,6 +111,12 @@ class _Checker:
             return self._verdict(VERIFIED, agreement)
         return self._verdict(UNVERIFIED, f"{agreement}. Not checked: {verdicts.listed(self._unchecked)}")
 
+    def _chaotic(self, trial: Trial) -> set[str]:
+        """The outputs that were drowned on every input so far, if measuring that again would take long."""
+        if trial.draw.is_cheap or not self._trials:
+            return set()
+        return {name for name in self._outputs if len(self._with(name, Verdict.DROWNED)) == len(self._trials)}
+
     def _is_rounding(self, wrong: list[str], trial: Trial) -> bool:
         """A few samples of noise can miss a rare jump. If every piece is right, the difference is one."""
         if self._reference.options.bounds or any(self._baseline.precisions[n].motion is Motion.SMOOTH for n in wrong):
@@ -141,7 +144,7 @@ class _Checker:
         if not ends:
             return pieces.PieceResults()
         drowned = {id(trial) for name in doubts for trial in self._drowned(name)}
-        required = [trial for trial in self._trials if id(trial) in drowned][:_DROWNED_RUNS]
+        required = [trial for trial in self._trials if id(trial) in drowned]
         spare = [trial for trial in self._trials if all(trial is not other for other in required)]
         return pieces.check(self._pairing, self._pairing.rewritten_before(ends), self._baseline.traits, required, spare)
 

@@ -89,7 +89,7 @@ class Expectation:
     @np.errstate(all="ignore")
     def is_drowned(self) -> bool:
         """Whether the noise is so large that a plainly wrong result would pass: one with half the contrast."""
-        if 2 * self.reshaped > self.samples:
+        if self.is_shapeless:
             return True
         if self._noise is None or not self._noise.any():
             return False
@@ -98,6 +98,11 @@ class Expectation:
         real = _finite(self._real(self.want.elements))
         contrast = np.abs(real - real.mean()) if real.min() < real.max() else np.abs(real)
         return self._excess(contrast / 2) <= 1
+
+    @property
+    def is_shapeless(self) -> bool:
+        """Whether rounding mostly changes even the shape."""
+        return 2 * self.reshaped > self.samples
 
     @property
     def _is_label(self) -> bool:

@@ -36,13 +36,9 @@ class Constraints:
 
     @staticmethod
     def of(graph: ir.Graph) -> Constraints:
-        equations: dict[Equation, None] = {}
+        pairs = dict.fromkeys(pair for node in graph for pair in _matched(node) if 1 not in pair)
+        equations = dict.fromkeys(equation for first, second in pairs for equation in _solved(first - second))
         caches: dict[Axis, Dim] = {}
-        for node in graph:
-            for first, second in _matched(node):
-                for one, other in ((first, second), (second, first)):
-                    if (axis := input_axis(one)) is not None and other not in (1, one):
-                        equations[Equation(axis, other)] = None
         for node in nodes.walk(graph):
             if nodes.op(node) == "Concat":
                 caches.update(_appended(node))
@@ -53,6 +49,16 @@ def input_axis(length: Dim) -> Axis | None:
     """The axis of an input, if the length is just that."""
     atom = symbolic.atom_of(length)
     return atom.axis if atom is not None and atom.kind is Kind.INPUT else None
+
+
+def _solved(zero: Dim) -> Iterator[Equation]:
+    """For each axis that the equation gives as a sum of other lengths."""
+    for atoms, factor in symbolic.terms_of(zero):
+        if len(atoms) == 1 and abs(factor) == 1:
+            unknown = symbolic.symbol_of(atoms[0])
+            length = unknown - zero * factor
+            if (axis := input_axis(unknown)) is not None and length != 0 and symbolic.never_negative(length):
+                yield Equation(axis, length)
 
 
 def _matched(node: ir.Node) -> Iterator[tuple[Dim, Dim]]:

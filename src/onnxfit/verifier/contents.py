@@ -127,7 +127,7 @@ def _floats(role: Role, shape: tuple[int, ...], style: Style) -> Array:
     low, high = style.spread.value
     if role.steers and math.prod(shape) <= _FEW:  # a speed or a scale
         low, high = 0.8, 1.2
-    elif role.steers and style.spread.magnitude > 1:
+    elif role.steers:
         low, high = Spread.SIGNED.value
     elif role.kind == np.float16 and style.spread.magnitude > Spread.WIDE.magnitude:  # its squares would overflow
         low, high = Spread.WIDE.value
@@ -176,10 +176,9 @@ def _table_rows(value: ir.Value) -> int | None:
 
 
 def _settings(value: ir.Value) -> tuple[int, ...]:
-    compared = [
-        values.scalar(reader.inputs[1 - index])
-        for reader, index in _uses(value)
-        if nodes.op(reader) in families.COMPARISON
-    ]
-    whole = [int(number) for number in compared if isinstance(number, int) and abs(number) < 2**31 - 1]
+    whole: list[int] = []
+    for reader, index in _uses(value):
+        number = values.scalar(reader.inputs[1 - index]) if nodes.op(reader) in families.COMPARISON else None
+        if isinstance(number, int) and abs(number) < np.iinfo(np.int32).max:
+            whole.append(int(number))
     return tuple(dict.fromkeys([*whole, max(whole) + 1, min(whole) - 1])) if whole else ()

@@ -22,6 +22,8 @@ __all__ = ["Draw", "Drawer", "Shapes", "TooLargeError", "UndrawableError", "chec
 
 # A run holds the original, and may hold the result and the shaken twin beside it.
 _COPIES = 2
+# In multiply-adds. Below this a run takes a few hundredths of a second.
+_CHEAP_WORK = 3 * 10**8
 
 
 class TooLargeError(UndrawableError):
@@ -35,6 +37,7 @@ class Draw:
     feeds: Feeds
     allowance: Allowance
     magnitude: float = 1.0
+    is_cheap: bool = False
 
 
 def feeds_for(model: ir.Model, shapes: Shapes | None = None, seed: int = 0) -> Feeds:
@@ -60,7 +63,9 @@ class Drawer:
         graph = model.graph
         steering = contents.steering(graph)
         self._roles = {values.name(value): Role.of(value, steering) for value in nodes.fed_inputs(graph)}
-        self.is_steered = any(role.steers and role.kind.kind == "f" for role in self._roles.values())
+        floats = [role for role in self._roles.values() if role.kind.kind == "f"]
+        self.is_steered = any(role.steers for role in floats)
+        self.heeds_spread = not floats or not all(role.steers for role in floats)
         self.has_switches = any(role.is_switch for role in self._roles.values())
         self.sizes = Sizes(graph, steered=self.is_steered)
         self._defaults = {
@@ -80,7 +85,8 @@ class Drawer:
     def draw(self, shapes: Shapes, spread: Spread, seed: int, setting: int, estimator: Estimator) -> Draw:
         footprint = estimator.footprint(shapes)
         check_memory(footprint)
-        return Draw(self.feeds(shapes, spread, seed, setting), footprint.allowance, spread.magnitude)
+        is_cheap = footprint.work <= _CHEAP_WORK and not self.is_steered
+        return Draw(self.feeds(shapes, spread, seed, setting), footprint.allowance, spread.magnitude, is_cheap)
 
     def overrides(self) -> list[Feeds]:
         """Other values for the inputs that have a default. Integers go apart, since a model often refuses them."""

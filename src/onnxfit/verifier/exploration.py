@@ -15,8 +15,6 @@ from onnxfit.verifier.draws import Draw, Drawer, TooLargeError
 from onnxfit.verifier.footprint import Estimator
 from onnxfit.verifier.sizes import Shapes, Sizing
 
-# In multiply-adds. Below this a run takes a few hundredths of a second, and more spreads are tried.
-_CHEAP_WORK = 3 * 10**8
 # A guessed size may cost this many times the first guess, or _GUESSED_BYTES, before it is passed over.
 _GROWTH = 4
 _GUESSED_BYTES = 1 << 30
@@ -88,8 +86,9 @@ class _Explorer:
     def _variations(self, base: Sizing) -> Iterator[tuple[Sizing, Spread]]:
         yield self._sizes.with_batch(base, 2), Spread.UNIT
         yield self._sizes.uneven(base), Spread.SIGNED
-        yield base, Spread.WIDE
-        if not self._drawer.is_steered and self._estimator.footprint(self._sizes.shapes(base)).work <= _CHEAP_WORK:
+        if self._drawer.heeds_spread:
+            yield base, Spread.WIDE
+        if self.found.trials[0].draw.is_cheap:
             yield self._sizes.with_batch(base, 5), Spread.HIGH
             yield base, Spread.LOW
             yield base, Spread.TINY

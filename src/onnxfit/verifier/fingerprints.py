@@ -44,7 +44,7 @@ class Fingerprints:
             for body in nodes.bodies(node):
                 self._written.update((value, _digest(depth, index)) for index, value in enumerate(body.inputs))
                 self._follow(body, depth + 1)
-            if nodes.op(node) == "Identity":
+            if _changes_nothing(node):
                 self._written[node.outputs[0]] = self.as_read(node.inputs[0])
                 continue
             function = self._model.functions.get(node.op_identifier())
@@ -56,6 +56,12 @@ class Fingerprints:
                 *map(self.as_read, node.inputs),
             )
             self._written.update((value, f"{whole}:{index}") for index, value in enumerate(node.outputs))
+
+
+def _changes_nothing(node: ir.Node) -> bool:
+    if nodes.op(node) == "Cast":
+        return bool(values.dtype(node.inputs[0]) == nodes.attribute(node, "to"))
+    return nodes.op(node) == "Identity"
 
 
 def of_operator(node: ir.Node) -> str:

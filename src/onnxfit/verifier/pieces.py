@@ -7,15 +7,16 @@ keeps the model's outputs from showing anything.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.layout import adapters
 from onnxfit.runtime.base import Allowance, Feeds, Outputs, RunError
-from onnxfit.verifier.baseline import Baseline, Trial, Verdict, session_for
+from onnxfit.verifier.baseline import Baseline, Judgement, Trial, Verdict, session_for
 from onnxfit.verifier.pairing import Pairing
 from onnxfit.verifier.surgery import Copy
 from onnxfit.verifier.traits import Trait, Traits
@@ -53,12 +54,17 @@ def check(
     """Runs these pieces on the `required` trials, and on `spare` ones until each has shown something."""
     if not names:
         return PieceResults()
-    with ExitStack() as stack:
-        try:
-            return _Bench(pairing, names, found, stack).run(required, spare)
-        except RunError as error:
-            unchecked = dict.fromkeys(names, f"it cannot run by itself: {error}")
-            return PieceResults(len(names), unchecked=unchecked, failed=True)
+    try:
+        with ExitStack() as stack:
+            results = _Bench(pairing, names, found, stack).run(required, spare)
+    except RunError as error:
+        unchecked = dict.fromkeys(names, f"it cannot run by itself: {error}")
+        return PieceResults(len(names), unchecked=unchecked, failed=True)
+    if results.unchecked and not results.wrong:
+        with ExitStack() as stack, suppress(RunError):
+            for name in _Bench(pairing, list(results.unchecked), found, stack).right_when_stirred([*required, *spare]):
+                del results.unchecked[name]
+    return results
 
 
 class _Bench:
@@ -81,15 +87,43 @@ class _Bench:
             self._compare(trial)
         return self._results
 
-    def _compare(self, whole: Trial) -> None:
+    def right_when_stirred(self, trials: Sequence[Trial]) -> list[str]:
+        """Shuffled elements keep their range, and wake a piece such as an ArgMax whose first class always wins.
+
+        A rewrite may rest on their order, so a difference here proves nothing.
+        """
+        if not trials:
+            return []
+        whole = trials[0]
+        rng = np.random.default_rng(0)
+        stirred = {
+            name: rng.permutation(array.reshape(-1)).reshape(array.shape) if Trait.DATA in self._found[name] else array
+            for name, array in self._record(whole).items()
+            if isinstance(array, np.ndarray)
+        }
+        draw = replace(whole.draw, feeds=self._new.feeds(whole.draw.feeds, stirred))
+        trial = self._baseline.run(draw, self._old.feeds(whole.feeds, stirred))
+        return [
+            name
+            for name, judgement in self._judge(trial).items()
+            if judgement.verdict is Verdict.AGREES and not self._baseline.silence(name, [trial])
+        ]
+
+    def _record(self, whole: Trial) -> Outputs:
         most = whole.draw.allowance.bytes
         allowance = Allowance(whole.allowance.seconds, None if most is None else _MEMORY_FACTOR * most)
-        recorded = self._recording.run(self._recorder.feeds(whole.feeds, {}), allowance)
+        return self._recording.run(self._recorder.feeds(whole.feeds, {}), allowance)
+
+    def _judge(self, trial: Trial) -> dict[str, Judgement]:
+        got = self._candidate.run(trial.draw.feeds, trial.allowance)
+        return self._baseline.judge(trial, adapters.to_old_forms(got, self._changes, outputs=True))
+
+    def _compare(self, whole: Trial) -> None:
+        recorded = self._record(whole)
         draw = replace(whole.draw, feeds=self._new.feeds(whole.draw.feeds, recorded))
         trial = self._baseline.expecting(recorded, draw, self._old.feeds(whole.feeds, recorded), whole.allowance)
-        got = adapters.to_old_forms(self._candidate.run(draw.feeds, whole.allowance), self._changes, outputs=True)
         unchecked = self._results.unchecked
-        for name, judgement in self._baseline.judge(trial, got).items():
+        for name, judgement in self._judge(trial).items():
             if judgement.verdict is Verdict.DIFFERS:
                 self._results.wrong[name] = judgement.difference.detail
             elif name not in unchecked:

@@ -20,7 +20,7 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 # Lengths that models commonly insist on, in ways that their graphs do not show.
 _COMMON_LENGTHS = (32, 224, 512, 256, 28, 3, 384, 518, 640, 1, 16000)
 _SHORTEST_STEP = 16
-_SHORTEST_STEERED_STEP = 4
+_STEERED_STEP = 2  # each token may become a second of sound
 _DISTINCT_LENGTHS = 4
 _MOST_SUMS = 8
 _MOST_EMPTIED = 4
@@ -59,7 +59,8 @@ class Sizes:
         self._batches = {self._group[axis] for axis in self._labels if self._is_batch(axis)}
         self._others = [group for group in dict.fromkeys(self._group.values()) if group not in self._batches]
         stride = self._constraints.stride
-        self._step = stride * -(-(_SHORTEST_STEERED_STEP if steered else _SHORTEST_STEP) // stride)
+        self._step = stride * -(-_SHORTEST_STEP // stride)
+        self._first_steps = [_STEERED_STEP, self._step] if steered else [self._step]
 
     def shapes(self, sizing: Sizing) -> Shapes:
         lengths: dict[Axis, int] = {axis: sizing.lengths[group] for axis, group in self._group.items()} | self._fixed
@@ -83,9 +84,12 @@ class Sizes:
 
     def guesses(self) -> Iterator[Sizing]:
         """At a batch of 1, likeliest first. Distinct lengths come first, since they show a swapped axis."""
-        distinct = {group: self._step * (2 + index % _DISTINCT_LENGTHS) for index, group in enumerate(self._others)}
+        distinct = (
+            {group: step * (2 + index % _DISTINCT_LENGTHS) for index, group in enumerate(self._others)}
+            for step in self._first_steps
+        )
         equal = (dict.fromkeys(self._others, length) for length in (2 * self._step, *_COMMON_LENGTHS))
-        for lengths in (distinct, *equal):
+        for lengths in (*distinct, *equal):
             for derived in self._relations():
                 yield Sizing(dict.fromkeys(self._batches, 1) | lengths, derived)
 
@@ -98,20 +102,25 @@ class Sizes:
         return replace(base, lengths={**base.lengths, **odd})
 
     def edges(self, base: Sizing) -> Iterator[Sizing]:
-        """Lengths of 1, and then each group empty in turn, caches first."""
+        """All lengths 1, and then 1 and 0 for the caches, the batch and each other group in turn."""
         yield replace(base, lengths=dict.fromkeys(base.lengths, 1))
         caches = [self._group[axis] for axis in self._caches()]
-        groups = list(dict.fromkeys([*caches, *sorted(self._batches), *self._others]))[:_MOST_EMPTIED]
+        groups = list(dict.fromkeys([*caches, *self._others]))[:_MOST_EMPTIED]
         for length in (1, 0):
+            yield replace(base, lengths={**base.lengths, **dict.fromkeys(caches, length)})
+            yield self.with_batch(base, length)
             for group in groups:
                 yield replace(base, lengths={**base.lengths, group: length})
 
     def _grouped(self) -> dict[Axis, Axis]:
-        """Axes go together if they share a name, or if the graph matches them."""
-        first_with: dict[str, Axis] = {}
+        """Axes go together if they share a name, if the graph matches them, or if they are caches of one form."""
+        first_with: dict[object, Axis] = {}
         group = {axis: first_with.setdefault(label, axis) if label else axis for axis, label in self._labels.items()}
-        for axis, length in self._constraints.equations:
-            other = constraints.input_axis(length)
+        pairs = [(axis, constraints.input_axis(length)) for axis, length in self._constraints.equations]
+        for axis in self._constraints.caches:
+            form = tuple(dim for dim in self._declared.get(axis.tensor, []) if isinstance(dim, int))
+            pairs.append((axis, first_with.setdefault((axis.position, form), axis)))
+        for axis, other in pairs:
             if axis in group and other in group and group[axis] != group[other]:
                 kept, merged = sorted((group[axis], group[other]))
                 group = {member: kept if its == merged else its for member, its in group.items()}

@@ -38,15 +38,16 @@ def movement(reference: Reference, original: Runnable, candidate: Runnable) -> s
     except RunError:
         return None  # how far the outputs move is not known, and the graphs were compared already
     baseline = reference.baseline
-    # The twin's noise is measured from the graph's outputs, so each session is held to those.
-    was = _first_difference(baseline.judge(trial, before))
-    now = _first_difference(baseline.judge(trial, after))
     between = baseline.expecting(before, trial.draw, trial.feeds, trial.allowance).expected
     gaps = {name: expected.difference(Output.of(after[name])) for name, expected in between.items()}
-    name = max(gaps, key=lambda each: gaps[each].error)
-    if gaps[name].agrees or (was is None and now is None):
+    if not (moved := [name for name, gap in gaps.items() if not gap.agrees]):
         return None
-    if now is None:
+    name = max(moved, key=lambda each: gaps[each].error)
+    was = _first_difference(baseline.judge(trial, before))
+    now = _first_difference(baseline.judge(trial, after))
+    if was is None and now is None:
+        nearer = "Both sessions are within what rounding does to this model."
+    elif now is None:
         nearer = "The result's session agrees with the graph, and the original's did not."
     elif was is None:
         nearer = "The original's session agrees with the graph, and the result's does not."

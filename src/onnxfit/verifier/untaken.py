@@ -44,8 +44,10 @@ def check(pairing: Pairing, untaken: Sequence[Branch], trials: Sequence[Trial], 
         new = counterpart.get(old)
         if old.outer in settled or (new is None and old.node in folded):
             settled.add(old)
-        elif new is None or not _same_condition(pairing, old, new):
+            continue
+        if new is None or not _same_condition(pairing, old, new):
             results.unchecked[old.label] = "no input ran it, and the two models do not choose it alike"
+        if new is None:
             settled.add(old)
         elif pairing.old_prints.of_body(old.body) == pairing.new_prints.of_body(new.body):
             results.rests_on += nodes.reads(new.node)
@@ -55,7 +57,8 @@ def check(pairing: Pairing, untaken: Sequence[Branch], trials: Sequence[Trial], 
         else:
             forced += 1
             results.rests_on.append(nodes.required(new.node))
-            _force(pairing, old, counterpart, trials, results)
+            if not _force(pairing, old, counterpart, trials, results):
+                settled.add(old)
     added = set(coverage.branches(pairing.candidate.graph)) - set(counterpart.values())
     if any(nodes.op(branch.node) == "If" for branch in added):
         for branch in coverage.never_run(pairing.candidate, [(t.draw.feeds, t.allowance) for t in trials]):
@@ -88,7 +91,8 @@ def _same_condition(pairing: Pairing, old: Branch, new: Branch) -> bool:
 
 def _force(
     pairing: Pairing, old: Branch, counterpart: dict[Branch, Branch], trials: Sequence[Trial], results: BranchResults
-) -> None:
+) -> bool:
+    """Returns whether the branch was seen to be right."""
     reason = "no input ran it, and it does not run on those that take the other branch"
     with ExitStack() as stack:
         baseline = Baseline(_forced(pairing.original, old), stack)
@@ -105,12 +109,12 @@ def _force(
                 got = candidate.run(trial.draw.feeds, trial.allowance)
             except RunError as error:
                 results.wrong[old.label] = f"ONNX Runtime cannot run it: {error}"
-                return
+                return False
             judged = baseline.judge(trial, adapters.to_old_forms(got, pairing.changes, outputs=True))
             for name, judgement in judged.items():
                 if judgement.verdict is Verdict.DIFFERS:
                     results.wrong[old.label] = f"output '{name}': {judgement.difference.detail}"
-                    return
+                    return False
             reason = "no input ran it, and the outputs show nothing when it is forced"
             if all(judgement.verdict is Verdict.AGREES for judgement in judged.values()):
                 agreeing.append(trial)
@@ -118,6 +122,8 @@ def _force(
                 break
         if not agreeing or any(baseline.silence(name, agreeing) for name in baseline.precisions):
             results.unchecked[old.label] = reason
+            return False
+    return True
 
 
 def _forced(model: ir.Model, branch: Branch) -> ir.Model:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from support.models import assert_same_outputs, ops, parse
+from support.models import assert_same_outputs, ops, parse, run
 
 import onnxfit
 
@@ -72,6 +72,20 @@ def test_the_outputs_stay(old, new, body):
 def test_a_refusal_names_the_node(old, new, body, cause):
     with pytest.raises(onnxfit.UnmetError, match=cause):
         onnxfit.optimize(model_of(body, old), opset=new)
+
+
+def test_an_empty_batch_works_without_allowzero():
+    text = """g(float[n,m,6] x) => (float[n,m,3,2] y) {
+        s = Shape<end=2>(x) target = Concat<axis=0>(s, $rest) y = Reshape<allowzero=1>(x, target) }"""
+    result = onnxfit.optimize(parse(text, rest=np.int64([-1, 2])), opset=13, verify=False)
+    assert run(result.model, {"x": np.zeros((0, 4, 6), np.float32)})[0].shape == (0, 4, 3, 2)
+
+
+def test_an_empty_tensor_that_needs_allowzero_is_named():
+    text = "g(float[n,m] x) => (float[m,n] y) { s = Shape(x) t = Gather(s, $turn) y = Reshape<allowzero=1>(x, t) }"
+    report = onnxfit.optimize(parse(text, turn=np.int64([1, 0])), opset=13).report
+    assert "Reshape 'y' may fail on an empty tensor" in report.notes[0]
+    assert report.verification.unchecked[0].startswith("empty inputs")
 
 
 def test_going_down_lowers_the_ir_version():

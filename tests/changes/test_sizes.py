@@ -26,6 +26,7 @@ def exported(text, h, w):
         "ends": ints(h - 1, w - 1),
         "axes": ints(2, 3),
         "ones": np.ones((1, 1, h, w), np.float32),
+        "parts": ints(h - 2, 2),
         "fixed": ints(1, 3, 11, 13),
     }
     same = [max(3 - (length % 2 or 2), 0) for length in (h, w)]
@@ -44,6 +45,7 @@ MODELS = {
     "resize from a global pool": "[,,,] p = GlobalAveragePool(x) r = Resize(p, , , $image) y = Concat<axis=1>(r, x)",
     "resize to a fixed size": '[,,,] y = Resize<mode="linear">(x, , , $fixed)',
     "crop": "[,,,] y = Slice(x, $starts, $ends, $axes)",
+    "roll": "[,,,] a, b = Split<axis=2>(x, $parts) y = Concat<axis=2>(b, a)",
     "pool over the image": "[,,,] y = AveragePool<kernel_shape=KERNEL>(x)",
     "same padding": "[,,,] y = Conv<strides=[2,2], pads=SAME>(x, $k)",
     "plane of ones": "[,,,] y = Concat<axis=1>(x, $ones)",

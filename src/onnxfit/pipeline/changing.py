@@ -102,6 +102,7 @@ class _Changer:
         self._changed = changed
         self._original: ir.Model | None = None
         self._axes: batch.Axes | None = None
+        self._may_fail_when_empty = False
 
     def run(self) -> None:
         request = self._request
@@ -207,7 +208,9 @@ class _Changer:
         opsets.check(version)
         self._keep_original()
         present = normalize.default_opset(self._model)
-        self._changed.notes += opsets.convert(self._context(), version)
+        warnings = opsets.convert(self._context(), version)
+        self._changed.notes += warnings
+        self._may_fail_when_empty = bool(warnings)
         why = "" if self._request.opset else f", the highest that {self._job.target.name} takes"
         self._record("opset", f"from {present} to {version}{why}")
 
@@ -236,7 +239,13 @@ class _Changer:
             except UnverifiableError as reason:
                 self._changed.unchecked.append(f"the changes ({reason})")
                 return
-            found = checking.check(expected, stack.enter_context(verification.as_saved(self._model)))
+            candidate = stack.enter_context(verification.as_saved(self._model))
+            found = checking.check(expected, candidate)
+            filled = [trial for trial in expected.trials if all(array.size for array in trial.feeds.values())]
+            if found.status == DIFFERS and self._may_fail_when_empty and filled:
+                self._changed.unchecked.append(f"empty inputs ({found.message})")
+                expected.trials = filled
+                found = checking.check(expected, candidate)
         if found.status == DIFFERS:
             asked = " and ".join(record.name for record in self._changed.records)
             raise UnmetError(f"the change of {asked} would be wrong, so nothing was written: {found.message}")

@@ -77,9 +77,7 @@ def _fed_instead(editor: Editor, value: ir.Value, spelled: dict[Dim, str]) -> ir
     if known is not None:
         shape = ir.Shape([d if isinstance(d, int) else spelled.setdefault(d, f"length_{len(spelled)}") for d in known])
     editor.replace(value, fed)
-    name = value.name
-    editor.journal.assign(value, "name", editor.names.fresh("replaced"))
-    editor.journal.assign(fed, "name", name)
+    editor.take_name(fed, value)
     editor.declare(fed, value.type, shape)
     return fed
 

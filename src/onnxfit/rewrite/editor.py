@@ -275,6 +275,35 @@ class Editor:
         self.journal.assign(node, "version", None)
         self.journal.record(node.outputs[0], known)
 
+    # Nodes that change their meaning, for a change that the user asked for
+
+    def set_attributes(self, node: ir.Node, **changed: Any) -> None:
+        """One that is changed to None is left out."""
+        wanted = {**node.attributes, **changed}
+        self.journal.set_entries(node.attributes, {k: _attribute(k, v) for k, v in wanted.items() if v is not None})
+        self.stale.add(node)
+
+    def restate(self, node: ir.Node) -> None:
+        """The node is now spelled for `self.opset`, where it may have fewer optional inputs."""
+        inputs = list(node.inputs)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        self.journal.set_inputs(node, inputs)
+        self.journal.assign(node, "version", self.opset)
+
+    def import_opset(self) -> None:
+        """Makes `self.opset` the model's, once every node is restated."""
+        others = {domain: n for domain, n in self.model.opset_imports.items() if domain not in ("", "ai.onnx")}
+        self.journal.set_entries(self.model.opset_imports, {"": self.opset, **others})
+
+    def rename(self, owner: ir.Node | ir.Value, name: str) -> None:
+        self.journal.assign(owner, "name", name)
+
+    def take_name(self, new: ir.Value, old: ir.Value) -> None:
+        name = values.name(old)
+        self.rename(old, self.names.fresh("replaced"))
+        self.rename(new, name)
+
     # Moving
 
     def move(self, node: ir.Node) -> None:

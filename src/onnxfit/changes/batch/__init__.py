@@ -67,7 +67,7 @@ def change(context: Context, size: int | str, notes: list[str]) -> Axes:
     count = size if isinstance(size, int) else symbolic.input_dim(values.name(first), inputs[first])
     for value in dict.fromkeys(model.graph.outputs):  # so that any other node can move or be replaced
         if (writer := value.producer()) is not None:
-            editor.journal.assign(writer, "name", nodes.label(writer))
+            editor.rename(writer, nodes.label(writer))
         if not value.is_graph_input():
             editor.succeed(value, editor.at_end(model.graph).op("Identity", value))
     follower = Follower(context, editor, exported, count)

@@ -129,7 +129,7 @@ class Follower:
         elif node.op_type == "Reshape":
             self.editor.set_input(node, 0, tensor.value)
             self.editor.set_input(node, 1, self.mover.target(tensor.value, after))
-            node.attributes.pop("allowzero", None)
+            self.editor.set_attributes(node, allowzero=None)
             self._hold(result, result, place)
         else:
             same = self.editor.copy(node, [tensor.value, *node.inputs[1:]]).outputs[0]
@@ -267,7 +267,7 @@ class Follower:
         marker = self.editor.op("Identity", trips).producer()  # keeps the cursor while the node moves
         assert marker is not None
         for value in results:
-            value.shape = None
+            self.editor.declare(value, value.type, None)
         stacked = looping.for_each(self.editor.before(marker), [node], trips, rows, results)
         for value, rows_of in zip(results, stacked):
             after = Place(0).dims(self._sample(value, Place(0)), self.count)

@@ -35,7 +35,7 @@ def for_each(
         for value in (condition, *results):
             copy = editor.op("Identity", taken.get(value, value))
             editor.declare(copy, value.type, None)
-            body.outputs.append(copy)
+            editor.add_output(body, copy)
     loop = editor.node("Loop", [trips, editor.constant(True)], {"body": body}, len(results))
     for stacked, value in zip(loop.outputs, results):
         if (known := values.dims(value)) is not None and (count := values.contents(trips)) is not None:

@@ -6,12 +6,15 @@ its new spelling, and `schemas` holds it against the new schema.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import onnx
 import onnx_ir as ir
 
 from onnxfit.changes import folding, schemas
 from onnxfit.changes.opsets import down, lowering, up
 from onnxfit.changes.refusals import RefusedError, named, some
+from onnxfit.cleanup.pools import SettleCeilMode
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, normalize
 from onnxfit.rewrite.driver import Driver
@@ -27,7 +30,7 @@ def check(version: int) -> None:
 
 
 def convert(context: Context, version: int) -> list[str]:
-    """Returns what the user should know. The context is out of date afterwards."""
+    """Returns a warning if empty tensors may no longer work. The context is out of date afterwards."""
     model = context.model
     present = context.opset
     if present and not normalize.understands(present):
@@ -47,13 +50,13 @@ def convert(context: Context, version: int) -> list[str]:
         if node.version:
             (down.respell if version < present else up.respell)(editor.before(node), node)
             editor.finish()
-    model.opset_imports.pop("ai.onnx", None)
-    model.opset_imports[""] = version
+    editor.import_opset()
     for node in nodes.walk(model.graph):
         if node.version and (reason := schemas.misfit(node, version)) is not None:
             raise RefusedError(node, reason)
     _set_ir_version(model, goes_down=version < present)
     editor.restart()
+    Driver(replace(context)).run([SettleCeilMode()])  # opset 22 changed how long their outputs are
     if not doubtful:
         return []
     return [f"Opset {version} has no allowzero, so {some(doubtful)} may fail on an empty tensor."]

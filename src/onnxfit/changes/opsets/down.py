@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -58,13 +58,11 @@ def respell(editor: Editor, node: ir.Node) -> None:
         _to_attribute(editor, node, moved)
     present = normalize.schema(node.op_type, nodes.opset(node))
     older = schemas.schema_at(node, version)
-    for name in list(node.attributes) if present is not None and older is not None else ():
-        assert present is not None and older is not None
-        if name not in older.attributes and nodes.attribute(node, name) == schemas.default(present, name):
-            del node.attributes[name]
-    while node.inputs and node.inputs[-1] is None:
-        node.resize_inputs(len(node.inputs) - 1)
-    node.version = version
+    if present is not None and older is not None:
+        gone = [name for name in node.attributes if name not in older.attributes]
+        idle = [name for name in gone if nodes.attribute(node, name) == schemas.default(present, name)]
+        editor.set_attributes(node, **dict.fromkeys(idle))
+    editor.restate(node)
 
 
 def differs_when_empty(node: ir.Node, version: int) -> bool:
@@ -78,36 +76,30 @@ def differs_when_empty(node: ir.Node, version: int) -> bool:
     return not all(symbolic.never_zero(d) or before[axis : axis + 1] == (d,) for axis, d in enumerate(target.flat))
 
 
-def _set(node: ir.Node, name: str, value: Any) -> None:
-    node.attributes.pop(name, None)
-    if value is not None:
-        node.attributes.add(ir.convenience.convert_attribute(name, value))
-
-
 def _to_attribute(editor: Editor, node: ir.Node, moved: _Moved) -> None:
     if (operand := nodes.operand(node, moved.position)) is None:
         return
     if (numbers := values.integers(operand)) is None:
         raise RefusedError(node, f"computes its {moved.attribute} at run time, which needs opset {moved.since}")
     editor.set_input(node, moved.position, None)
-    _set(node, moved.attribute, numbers[0] if node.op_type == "DFT" else numbers or None)
+    editor.set_attributes(node, **{moved.attribute: numbers[0] if node.op_type == "DFT" else numbers or None})
 
 
 def _reduce(editor: Editor, node: ir.Node) -> None:
     if schemas.crosses(node, editor.opset, _MOVED[node.op_type].since) and parameters.listed(node, "axes", 1):
-        _set(node, "noop_with_empty_axes", None)
+        editor.set_attributes(node, noop_with_empty_axes=None)
 
 
 def _reshape(editor: Editor, node: ir.Node) -> None:
     target = values.integers(node.inputs[1])
     if editor.opset < _ALLOWZERO_OPSET and (target is None or 0 not in target):
-        _set(node, "allowzero", None)
+        editor.set_attributes(node, allowzero=None)
 
 
 def _softmax(editor: Editor, node: ir.Node) -> None:
     """`lowering` has made its axis the last long one."""
     if schemas.crosses(node, editor.opset, 13):
-        _set(node, "axis", nodes.attribute(node, "axis", -1))
+        editor.set_attributes(node, axis=nodes.attribute(node, "axis", -1))
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
@@ -120,7 +112,7 @@ def _cast(editor: Editor, node: ir.Node) -> None:
     """These attributes matter only for types that came with them."""
     for name, since in (("saturate", 19), ("round_mode", 24)):
         if editor.opset < since:
-            _set(node, name, None)
+            editor.set_attributes(node, **{name: None})
 
 
 def _quantization(editor: Editor, node: ir.Node) -> None:
@@ -129,22 +121,22 @@ def _quantization(editor: Editor, node: ir.Node) -> None:
     if editor.opset < 13:
         if not is_per_tensor:
             raise RefusedError(node, "has a scale for each channel, which needs opset 13")
-        _set(node, "axis", None)
+        editor.set_attributes(node, axis=None)
     result = values.dtype(node.outputs[0])
     if node.op_type == "DequantizeLinear":
         if editor.opset < 23 and result is values.dtype(node.inputs[1]):
-            _set(node, "output_dtype", None)
+            editor.set_attributes(node, output_dtype=None)
     elif editor.opset < 21 and nodes.attribute(node, "output_dtype"):
         shape = values.static_shape(node.inputs[1])
         if nodes.operand(node, 2) is None and shape is not None:
             editor.set_input(node, 2, editor.constant_like(node.outputs[0], np.zeros(shape)))
         if nodes.operand(node, 2) is not None:
-            _set(node, "output_dtype", None)
+            editor.set_attributes(node, output_dtype=None)
 
 
 def _pool(editor: Editor, node: ir.Node) -> None:
     if set(nodes.attribute(node, "dilations", ())) == {1}:
-        _set(node, "dilations", None)
+        editor.set_attributes(node, dilations=None)
 
 
 def _grid_sample(editor: Editor, node: ir.Node) -> None:
@@ -152,24 +144,26 @@ def _grid_sample(editor: Editor, node: ir.Node) -> None:
         if values.rank(node.inputs[0]) != 4:
             raise RefusedError(node, "samples what may not be an image of rank 4, which needs opset 20")
         mode = nodes.attribute(node, "mode", "linear")
-        _set(node, "mode", {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode))
+        editor.set_attributes(node, mode={"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode))
 
 
 def _roi_align(editor: Editor, node: ir.Node) -> None:
     if schemas.crosses(node, editor.opset, 16):
         if nodes.attribute(node, "coordinate_transformation_mode") != "output_half_pixel":
             raise RefusedError(node, "shifts its regions by half a pixel, which needs opset 16")
-        _set(node, "coordinate_transformation_mode", None)
+        editor.set_attributes(node, coordinate_transformation_mode=None)
 
 
 def _fourier(editor: Editor, node: ir.Node) -> None:
     if schemas.crosses(node, editor.opset, 20) and nodes.operand(node, 2) is None:
-        _set(node, "axis", -2)
+        editor.set_attributes(node, axis=-2)
 
 
 def _dropout(editor: Editor, node: ir.Node) -> None:
     if schemas.crosses(node, editor.opset, 12) and not families.is_random(node):
-        _set(node, "seed", None)
+        if any(map(values.use_count, node.outputs[1:])):
+            raise RefusedError(node, "has a mask that is read, and runtimes fill it differently before opset 12")
+        editor.set_attributes(node, seed=None)
         for position in range(1, len(node.inputs)):
             editor.set_input(node, position, None)
 
@@ -177,7 +171,7 @@ def _dropout(editor: Editor, node: ir.Node) -> None:
 def _split(editor: Editor, node: ir.Node) -> None:
     """`lowering` has given sizes to one that may be uneven."""
     if editor.opset < 18:
-        _set(node, "num_outputs", None)
+        editor.set_attributes(node, num_outputs=None)
 
 
 _OWN: dict[str, Callable[[Editor, ir.Node], None]] = {

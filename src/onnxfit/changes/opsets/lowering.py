@@ -312,6 +312,23 @@ def _zeros_in_target(node: ir.Node) -> Writer | None:
     return lambda editor: editor.constant_like(node.outputs[0], np.zeros(shape))
 
 
+def _open_length_in_target(node: ir.Node) -> Writer | None:
+    """Without `allowzero`, a -1 cannot be solved once the batch is empty."""
+    target = values.contents(node.inputs[1])
+    after = values.dims(node.outputs[0])
+    if not nodes.attribute(node, "allowzero") or target is None or after is None or -1 not in target.tolist():
+        return None
+    axis = target.tolist().index(-1)
+    if not isinstance(length := after[axis], int) or length == 0:
+        return None
+
+    def write(editor: Editor) -> Sequence[ir.Value]:
+        gap = editor.integers(length + 1 if other == axis else 0 for other in range(len(after)))
+        return editor.copy(node, [node.inputs[0], editor.op("Add", node.inputs[1], gap)]).outputs
+
+    return write
+
+
 class _Feature(NamedTuple):
     """Something that these ops gained with an opset. The rule declines a node that does not use it."""
 
@@ -324,6 +341,7 @@ _FEATURES = (
     _Feature(families.SOFTMAX, 13, _softmax),
     _Feature({"Split"}, 13, _computed_split),
     _Feature({"Reshape"}, 14, _zeros_in_target),
+    _Feature({"Reshape"}, 14, _open_length_in_target),
     _Feature({"Trilu"}, 14, _triangle),
     _Feature({"Shape"}, 15, _shape),
     _Feature({"LayerNormalization"}, 17, _half_layer_norm),

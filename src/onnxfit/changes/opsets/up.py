@@ -29,7 +29,7 @@ def respell(editor: Editor, node: ir.Node) -> None:
         return
     step = _SILENT_STEPS.get(node.op_type)
     if schemas.misfit(node, version) is None and (step is None or not schemas.crosses(node, version, step)):
-        node.version = version
+        editor.restate(node)
     else:
         _by_onnx(editor, node)
 
@@ -130,6 +130,12 @@ def _group_norm(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
+def _scan(_: Editor, node: ir.Node) -> bool:
+    if nodes.opset(node) < 9:
+        raise RefusedError(node, "has the batch axis of opset 8, which the converter would drop")
+    return False
+
+
 # Each says whether it replaced the node.
 _OWN: dict[str, Callable[[Editor, ir.Node], bool]] = {
     **dict.fromkeys(families.SOFTMAX, _softmax),
@@ -137,5 +143,6 @@ _OWN: dict[str, Callable[[Editor, ir.Node], bool]] = {
     "Clip": _clip,
     "GroupNormalization": _group_norm,
     "Pad": _pad,
+    "Scan": _scan,
     "Split": _split,
 }

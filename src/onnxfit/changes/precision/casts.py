@@ -95,20 +95,14 @@ def apply(editor: Editor, types: Types, chosen: Mapping[ir.Node, Form], convert:
         else:
             _cast_for(editor, value, types.narrow, narrow_uses, is_returned=False)
     for old, new in stored.items():
-        keep_name(editor, old, new)
+        if not values.use_count(old):
+            editor.take_name(new, old)
     drop_idle_casts(editor)
 
 
 def _narrow_constant(editor: Editor, value: ir.Value, types: Types, convert: Callable[[Array], Array]) -> ir.Value:
     assert value.graph is not None
     return editor.at_end(value.graph).derived([value], convert, dtype=types.narrow)
-
-
-def keep_name(editor: Editor, old: ir.Value, new: ir.Value) -> None:
-    if not values.use_count(old):
-        name = old.name
-        editor.journal.assign(old, "name", editor.names.fresh("replaced"))
-        editor.journal.assign(new, "name", name)
 
 
 def _cast_for(
@@ -137,7 +131,7 @@ def retype_attributes(
     if nodes.op(node) == "ConstantOfShape" and "value" not in node.attributes and old is ir.DataType.FLOAT:
         changed["value"] = ir.AttrTensor("value", ir.tensor([0], new))
     if changed:
-        editor.journal.set_entries(node.attributes, {**node.attributes, **changed})
+        editor.set_attributes(node, **changed)
 
 
 def drop_idle_casts(editor: Editor) -> None:

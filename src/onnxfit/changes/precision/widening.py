@@ -55,7 +55,7 @@ def _widen_constant(editor: Editor, graph: ir.Graph, value: ir.Value) -> None:
     single = editor.at_end(graph).derived([value], lambda array: array, dtype=SINGLE)
     for reader, index in value.uses():
         editor.set_input(reader, index, single)
-    casts.keep_name(editor, value, single)
+    editor.take_name(single, value)
     editor.release(value)
 
 

@@ -127,7 +127,7 @@ class _Walk:
         if not self._varying.isdisjoint(nodes.reads(node)):
             self._varying.update(node.outputs)
         first = self._axes_of(nodes.operand(node, 0), nodes.operand(twin, 0))
-        pairs = zip(node.inputs, twin.inputs)
+        pairs = zip((*node.inputs, *nodes.captured(node)), (*twin.inputs, *nodes.captured(twin)))
         is_reached = any(not part.is_fixed for pair in pairs for axis in self._axes_of(*pair) for part in axis)
         dealt = self._update(node, twin, first) if is_reached else []
         if not _is_sound(node):
@@ -146,15 +146,17 @@ class _Walk:
             if (sentence := f"{named(node)} {what}") not in self.resized.assumptions:
                 self.resized.assumptions.append(sentence)
 
-        before = (tuple(node.inputs), dict(node.attributes))
+        before = _spelling(node)
         step = constants.Step(self._editor, node, twin, first, self._precedents, assume)
         dealt = []
+        if nodes.bodies(node):
+            assume("holds no size, in its body or its count of steps")
         if first and nodes.op(node) in families.RESHAPING:
             dealt = constants.reshape(step)
         elif first and (update := constants.UPDATES.get(nodes.op(node))) is not None:
             update(step)
         operands.refit(self._context, self._editor, node, twin, self._varying)
-        self.resized.updated += before != (tuple(node.inputs), dict(node.attributes))
+        self.resized.updated += before != _spelling(node)
         infer.infer_node(node)
         return dealt
 
@@ -177,6 +179,10 @@ class _Walk:
             origin = parts.origin_of(sources[0]) if sources and not is_joined else None
             axes[position] = next(same, self._precedents.parts(whole._replace(origin=origin)))
         return axes
+
+
+def _spelling(node: ir.Node) -> object:
+    return tuple(node.inputs), {name: attribute.value for name, attribute in node.attributes.items()}
 
 
 def _members(node: ir.Node) -> list[ir.Node]:

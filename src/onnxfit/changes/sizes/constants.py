@@ -57,7 +57,7 @@ class Step:
         if len(fixed) < len(numbers):
             raise RefusedError(self.node, "depends on a dynamic length; give every length of the input")
         if index is None or name in self.node.attributes:
-            self.node.attributes.add(ir.AttrInt64s(name, fixed))
+            self.editor.set_attributes(self.node, **{name: fixed})
         else:
             self.editor.set_input(self.node, index, self.editor.constant_like(nodes.required(self.node, index), fixed))
 
@@ -88,7 +88,7 @@ def reshape(step: Step) -> list[Parts]:
         step.assume(guess)
     if after != as_it_is:
         step.set_list("shape", 1, build.reshape_operand(values.dims(node.inputs[0]), after) or after)
-        node.attributes.pop("allowzero", None)
+        step.editor.set_attributes(node, allowzero=None)
     return dealt.axes
 
 
@@ -175,6 +175,9 @@ def _split(step: Step) -> None:
     elif len(set(sizes)) == 1 and lengths[1] % len(sizes) == 0:
         step.assume(f"splits into {len(sizes)} equal parts")
         step.set_list("split", 1, [lengths[1] // len(sizes)] * len(sizes))
+    elif 2 * max(sizes) > lengths[0] and (largest := max(sizes) + lengths[1] - lengths[0]) > 0:
+        step.assume("splits off parts of a fixed length")
+        step.set_list("split", 1, [largest if size == max(sizes) else size for size in sizes])
     else:
         raise RefusedError(step.node, f"splits a length of {lengths[0]} into {sizes}, and now gets {lengths[1]}")
 

@@ -175,3 +175,15 @@ def test_a_run_of_affine_ops_and_a_clip_is_one_conv():
 def test_hard_swish_in_an_old_opset_is_a_product_with_hard_sigmoid():
     body = "s = Add(a, $three)  c = Clip(s, $zero, $six)  m = Mul(a, c)  b = Div(m, $six)"
     assert ops(between_convs(body, 11, three=3.0, zero=0.0, six=6.0)) == ["Conv", "HardSigmoid", "Mul", "Conv"]
+
+
+def test_no_conv_is_put_between_a_dq_and_a_q():
+    result = fit(
+        """g (uint8[1,16,48,40] x) => (uint8[1,16,48,40] y) {
+            d = DequantizeLinear(x, $step, $zero)
+            p = PRelu(d, $slope)
+            y = QuantizeLinear(p, $step, $zero) }""",
+        weights={"step": 0.1, "zero": np.uint8(128), "slope": slopes(0, 1)},
+        target="cpu",
+    )
+    assert ops(result) == ["DQ", "PRelu", "Q"]

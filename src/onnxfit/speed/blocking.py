@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxfit.analysis.blocked import NODE, PASS, REORDER, SLOW_KERNELS, Machine
 from onnxfit.graph import nodes, values
 from onnxfit.mincut import SINK, SOURCE, Network
+from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
@@ -59,6 +60,8 @@ class BlockedCut(Tunable, Optimizer):
 
 def _offer(node: ir.Node) -> Spelling | None:
     if not infer.is_sound(node) or not node.outputs or not residency.is_image(node.outputs[0]):
+        return None
+    if any(nodes.op(reader) in families.QUANTIZE for reader in node.outputs[0].consumers()):
         return None
     return spellings.spelling(node)
 

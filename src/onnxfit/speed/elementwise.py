@@ -35,7 +35,8 @@ class FastElementwise(Tunable, NodeOptimizer):
 
 
 def _is_large_float(x: ir.Value) -> bool:
-    return convolution.is_float(x) and convolution.elements(x) >= _FEWEST_ELEMENTS
+    may_be_large = values.static_shape(x) is None or convolution.elements(x) >= _FEWEST_ELEMENTS
+    return convolution.is_float(x) and may_be_large
 
 
 def _prelu(node: ir.Node, context: Context) -> Decision:

@@ -27,7 +27,12 @@ class Residency(enum.Enum):
 
 
 def is_image(value: ir.Value) -> bool:
-    """Whether the value is one that could be held in blocks."""
+    """Whether the value is one that could be held in blocks.
+
+    Not what a DQ writes: the runtime would quantize the weights of a new Conv that reads it.
+    """
+    if nodes.source(value, *families.DEQUANTIZE) is not None:
+        return False
     has_form = values.rank(value) == IMAGE_RANK and convolution.length(value) is not None
     return has_form and convolution.is_float(value) and not values.is_constant(value)
 

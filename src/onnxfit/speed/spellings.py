@@ -180,7 +180,7 @@ def _broadcast(node: ir.Node, full: int) -> Spelling | None:
 
 def _square(node: ir.Node) -> Spelling | None:
     pair = patterns.with_scalar(node)
-    if pair is None or pair[1] != 2:
+    if pair is None or pair[1] != 2 or not residency.is_image(pair[0]):
         return None
     x = pair[0]
     return Spelling(_passes(x, 1), lambda editor, operands: editor.op("Mul", operands[0], operands[0]), [x])

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfit.analysis.blocked import SLOW_KERNELS
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.ops import families, parameters, windows
+from onnxfit.ops import parameters, windows
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import weights
 from onnxfit.rewrite import build
@@ -80,7 +80,7 @@ def _by_phases(node: ir.Node, context: Context) -> Decision:
 def _by_matrices(node: ir.Node, _: Context) -> Decision:
     x = nodes.required(node)
     result = node.outputs[0]
-    if not residency.is_image(x) or nodes.source(x, *families.DEQUANTIZE) or nodes.attribute(node, "mode") != "linear":
+    if not residency.is_image(x) or nodes.attribute(node, "mode") != "linear":
         return None
     scales = parameters.resize_scales(node)
     default = "half_pixel" if nodes.opset(node) >= 11 else "asymmetric"

@@ -9,6 +9,7 @@ from support.models import assert_same_outputs, ops, parse
 
 import onnxfit
 from onnxfit.graph import values
+from onnxfit.pipeline import splitters
 from onnxfit.pipeline.preparation import context_for
 from onnxfit.rewrite import admission
 from onnxfit.rewrite.driver import Driver
@@ -182,9 +183,8 @@ def test_fusions_wait_for_the_split():
             seen.append(len(graph))
             yield from ()
 
-    model = onnxfit.load(parse("g (float[2] x) => (float[2] y) { y = Abs (x) }"))
-    driver = Driver(context_for(model, load_target("generic")))
-    driver.run([Watch()], through=onnxfit.Stage.LOWERING)
-    assert seen == []
-    driver.run([Watch()])
+    assert splitters.before_split([Watch()]) == []
+    registry = onnxfit.Registry()
+    registry.register(Watch)
+    onnxfit.optimize(parse("g (float[2] x) => (float[2] y) { y = Abs (x) }"), registry=registry, memory_budget="min")
     assert seen == [1]

@@ -70,4 +70,4 @@ class CostModel(liveness.Buffers):
 
     def banded_bytes(self, bands: Bands) -> int:
         """The same, for a plan that is not written yet."""
-        return bands.live_peak
+        return bands.live_peak + bands.returned

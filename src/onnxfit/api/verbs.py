@@ -75,6 +75,8 @@ def optimize(
     output_type: str | None = None,
     output_range: Numbers = None,
     output_format: str | None = None,
+    max_shape: Shapes = None,
+    no_loops: bool = False,
 ) -> Result:
     """Fits the model to the target and checks that its outputs stay the same."""
     registry = registry or Registry()
@@ -104,7 +106,9 @@ def optimize(
         ends=changes.ends(input_type, output_type, arguments.numbers(output_range), output_format),
     )
     signature = Signature(changes.open_shapes(input_shape), arguments.names(outputs), keep_initializer_inputs)
-    budget = splitters.parse_budget(memory_budget, max_extra_work, device)
+    skipped = set(map(registry.resolve, arguments.names(skip)))
+    largest = arguments.shapes(max_shape)
+    budget = splitters.parse_budget(memory_budget, max_extra_work, device, largest, loops=not no_loops, skipped=skipped)
     job = Job(
         model,
         signature,

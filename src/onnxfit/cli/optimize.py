@@ -45,7 +45,14 @@ def add_to(commands: flags.Commands) -> None:
     camera.add_argument("--output-format", metavar="rgba", help="give uint8 images an opaque alpha channel")
 
     memory = parser.add_argument_group("memory")
-    memory.add_argument("--memory-budget", metavar="64MiB|BYTES|min", help="split convolutions until the run fits")
+    memory.add_argument("--memory-budget", metavar="64MiB|BYTES|min", help="split layers until the run fits")
+    memory.add_argument(
+        "--max-shape",
+        action="append",
+        metavar="[NAME=]1,3,2160,3840",
+        help="the largest size of a dynamic input that the budget has to hold for",
+    )
+    memory.add_argument("--no-loops", action="store_true", help="unroll the bands, for a runtime that takes no Loop")
     memory.add_argument("--max-extra-work", metavar="PERCENT", help="the most that splitting may add (min: 25%%)")
 
     speed = parser.add_argument_group("speed on this machine")
@@ -80,6 +87,8 @@ def _run(arguments: argparse.Namespace) -> int:
             bgr=arguments.bgr,
             memory_budget=arguments.memory_budget,
             max_extra_work=arguments.max_extra_work,
+            max_shape=flags.by_name(arguments.max_shape, "--max-shape"),
+            no_loops=arguments.no_loops,
             only=None if arguments.only is None else flags.joined(arguments.only),
             skip=flags.joined(arguments.skip),
             enable=flags.joined(arguments.enable),

@@ -17,7 +17,7 @@ from onnxfit.pipeline import advice, planned_size, preparation, splitters
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.report import Memory, Summary
 from onnxfit.rewrite.driver import Driver, EditLimitError
-from onnxfit.rewrite.optimizer import Optimizer, Stage
+from onnxfit.rewrite.optimizer import Optimizer
 from onnxfit.runtime.base import Feeds
 from onnxfit.shapes import declare
 from onnxfit.splitting.budget import Budget
@@ -78,7 +78,7 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
     split = splitters.Split()
     with suppress(EditLimitError):
         if job.split is not None:
-            driver.run(job.optimizers, through=Stage.LOWERING)
+            driver.run(splitters.before_split(job.optimizers))
             job.progress("splitting")
         if isinstance(job.split, Ratio):
             split = splitters.by_ratio(driver, job.split)

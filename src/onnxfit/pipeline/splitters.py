@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from types import MappingProxyType
+
+import onnx_ir as ir
 
 from onnxfit import limits, quantities
 from onnxfit.analysis import cost_models
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import dims as symbolic
-from onnxfit.graph import values
+from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis, Dim
 from onnxfit.pipeline import planned_size
 from onnxfit.pipeline.planned_size import PlannedSize
@@ -21,15 +22,17 @@ from onnxfit.qdq.unsigned import Uint8Activations
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Selection
+from onnxfit.rewrite.optimizer import Optimizer, Selection, Stage
 from onnxfit.splitting import budget, channels, enclosure, ratio
 from onnxfit.splitting.budget import DEFAULT_EXTRA_WORK, Budget, Decision, Shortfall
 from onnxfit.splitting.loops import Join
 from onnxfit.splitting.ratio import Ratio
 from onnxfit.targets.target import Target
+from onnxfit.transformers.multi_head import FuseAttention
 from onnxfit.verifier.draws import Shapes
 
 _AXES = ("h", "w", "n", "cin", "cout")
+_SELDOM_TAKEN = ("Loop", "If", "SequenceEmpty", "SequenceInsert", "SequenceLength", "ConcatFromSequence")
 _BUDGET_PASS = "memory-budget"
 # A second axis is split only if that gets the memory down to this share.
 _SECOND_AXIS_GAIN = 0.8
@@ -42,14 +45,15 @@ def parse_budget(
     size: int | str | None,
     extra_work: float | str | None,
     target: Target,
-    max_shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
+    max_shapes: Mapping[str, tuple[int, ...]],
     *,
-    loops: bool = True,
-    skipped: Collection[str] = (),
+    loops: bool,
+    skipped: Collection[str],
 ) -> Budget | None:
     """`skipped` are the passes that the user left out."""
     if size is None:
-        for flag, is_given in (("--max-extra-work", extra_work is not None), ("--max-shape", bool(max_shapes))):
+        flags = {"--max-extra-work": extra_work is not None, "--max-shape": bool(max_shapes), "--no-loops": not loops}
+        for flag, is_given in flags.items():
             if is_given:
                 raise UsageError(f"{flag} needs --memory-budget")
         return None
@@ -101,6 +105,12 @@ class Split:
     size: PlannedSize | None = None
 
 
+def before_split(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """Fusions hide structure from the planner, so they wait. Attention that holds no scores needs no split."""
+    early = [optimizer for optimizer in optimizers if optimizer.stage < Stage.FUSION]
+    return early + [replace(o, quadratic=False) for o in optimizers if isinstance(o, FuseAttention)]
+
+
 def by_ratio(driver: Driver, request: Ratio) -> Split:
     done = Split()
 
@@ -146,6 +156,8 @@ def to_budget(driver: Driver, request: Budget, size: PlannedSize, notes: list[st
     if candidate.is_enclosed:
         driver.apply(_BUDGET_PASS, Selection((), enclosure.enclose))
         notes.append("The model runs inside a Loop of one step, which stops ONNX Runtime from allocating it twice.")
+    if done.regions and request.join is not None:
+        notes.append(_needed_ops(graph, request.join))
     if done.extra_work > DEFAULT_EXTRA_WORK:
         notes.append(
             f"This plan adds about {done.extra_work:.0%} to the model's work. "
@@ -168,6 +180,13 @@ def _write(driver: Driver, request: Budget, decision: Decision, done: Split, cut
     if decision.candidate.variant is not None:
         driver.apply(_BUDGET_PASS, Selection((), apply))
         driver.refresh()
+
+
+def _needed_ops(graph: ir.Graph, join: Join) -> str:
+    present = {node.op_type for node in nodes.walk(graph)}
+    needed = ", ".join(op for op in _SELDOM_TAKEN if op in present)
+    without_sequences = "--target openvino writes Loops with no sequence, and " if join is Join.SEQUENCE else ""
+    return f"The result now needs {needed}. If a runtime lacks them, {without_sequences}--no-loops unrolls the bands."
 
 
 def _narrowed(shapes: Shapes, cut: list[Dim], editor: Editor) -> Shapes:

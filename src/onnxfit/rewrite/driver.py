@@ -60,10 +60,10 @@ class Driver:
         self._loaded_nodes = sum(1 for _ in nodes.walk(context.model.graph))
         self._scheduled: Sequence[Optimizer] = ()
 
-    def run(self, optimizers: Sequence[Optimizer], through: Stage = Stage.FUSION) -> None:
+    def run(self, optimizers: Sequence[Optimizer]) -> None:
         """Settles each stage before the next runs, and starts over when a later one changes anything."""
         self._scheduled = optimizers
-        stages = {s: self._steps([o for o in optimizers if o.stage is s]) for s in Stage if s <= through}
+        stages = {s: self._steps([o for o in optimizers if o.stage is s]) for s in Stage}
         settled_at: dict[Callable[[], None], int] = {}
 
         def is_due(step: Callable[[], None]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ from onnxfit.splitting.sliding import Sliding
 DEFAULT_EXTRA_WORK = 0.25
 # `min` takes a cheaper plan that comes this close to the least memory.
 _CLOSE_ENOUGH = 1.05
+# It then spends up to this much more work on lower bands.
+_LOWERING_WORK = 0.03
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,6 @@ class Budget:
     max_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     makes_unsigned: bool = False
     correction: float = 1.0
-    caution: float = 1.0
 
     def is_met_by(self, graph: ir.Graph) -> bool:
         return self.limit is not None and self.correction * self.costs.run_bytes(graph) <= self.limit
@@ -59,7 +60,7 @@ class Budget:
 
     def setting(self, model: ir.Model) -> Setting:
         lacks_sequences = self.join is not None and normalize.default_opset(model) < SEQUENCE_OPSET
-        return Setting(model, self.costs, Join.STACK if lacks_sequences else self.join, self.caution)
+        return Setting(model, self.costs, Join.STACK if lacks_sequences else self.join)
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,10 @@ def _cause(lowest: Candidate, every: list[Candidate], setting: Setting) -> str:
 
 def write(editor: Editor, budget: Budget, candidate: Candidate) -> Written:
     plan = _planned_again(editor, budget.setting(editor.model), candidate)
+    if budget.limit is None and plan.choices and budget.costs.gains_from_enclosure:
+        # Bands that stay well under the peak leave fewer gaps in an arena.
+        spare = min(_LOWERING_WORK, max(budget.cap - candidate.extra_work, 0)) / len(plan.choices)
+        plan = replace(plan, choices=tuple(choice.planner.lowered(choice, spare) for choice in plan.choices))
     planners = dict.fromkeys(choice.planner for choice in plan.choices)
     marks = {planner: cost.milestones(unit.node for unit in planner.order) for planner in planners}
     for planner in planners:

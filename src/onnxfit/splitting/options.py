@@ -41,8 +41,6 @@ class Setting:
     model: ir.Model
     costs: CostModel
     join: Join | None
-    # How much more than its size a tensor counts that lives briefly, and leaves a gap that little else fits.
-    caution: float = 1.0
 
     @property
     def opset(self) -> int:
@@ -128,7 +126,7 @@ def _with_outputs(
     return Option(
         form,
         steps,
-        math.ceil(setting.caution * working + sum(kept) + joining),
+        math.ceil(working + sum(kept) + joining),
         _COPIES_HELD[setting.join] * returned,
         extra,
     )

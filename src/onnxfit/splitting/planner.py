@@ -32,7 +32,7 @@ _APPROACH = 12
 _FRONTIER_STEP = 0.98
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Choice:
     """`start` and `stop` index the planner's order. `peak` counts everything alive in the planner's graph."""
 
@@ -84,11 +84,6 @@ class Planner:
         self._setting = setting
         self._runs = runs
         self._between = self.run.between()
-        self._live = [
-            round(live + (setting.caution - 1) * (live - min(self._between[position : position + 2])))
-            for position, live in enumerate(self.run.live)
-        ]
-        self.peak = max(self._live, default=0)
         negligible = _NEGLIGIBLE_SHARE * self.run.peak
         self._bodies = {
             position: [
@@ -96,10 +91,10 @@ class Planner:
                 for body in nodes.bodies(unit.node)
             ]
             for position, unit in enumerate(self.order)
-            if nodes.op(unit.node) in ("If", "Loop") and self._live[position] > negligible
+            if nodes.op(unit.node) in ("If", "Loop") and self.run.live[position] > negligible
         }
         fixed = (p for p, unit in enumerate(self.order) if unit not in self.row_map.layers and p not in self._bodies)
-        self._floor = max([negligible, *(self._live[position] for position in fixed)])
+        self._floor = max([negligible, *(self.run.live[position] for position in fixed)])
         self._ending_at: dict[int, list[list[Choice]]] = {}
         for stretch in self._local_stretches():
             for start, stop in itertools.combinations(self._cuts(stretch), 2):
@@ -114,7 +109,7 @@ class Planner:
 
     def _cuts(self, stretch: range) -> list[int]:
         """Where a region may start or end: the places that little is alive across."""
-        hot = [position for position in stretch if self._live[position] > self._floor]
+        hot = [position for position in stretch if self.run.live[position] > self._floor]
         if not hot:
             return []
         near = range(max(hot[0] - _APPROACH, stretch.start + 1), min(hot[-1] + _APPROACH + 1, stretch.stop))
@@ -127,7 +122,7 @@ class Planner:
         return [stretch.start, *inner, stretch.stop]
 
     def _choices(self, start: int, stop: int) -> list[Choice]:
-        unsplit = max(self._live[start:stop])
+        unsplit = max(self.run.live[start:stop])
         if unsplit <= max(self._floor, self._between[start], self._between[stop]):
             return []
         region = Region(self.row_map, [self.row_map.layers[unit] for unit in self.order[start:stop]])
@@ -152,7 +147,7 @@ class Planner:
 
     def _cheapest(self, limit: int) -> Plan | None:
         best = [_Step(0.0, 0, None)]
-        for position, live in enumerate(self._live):
+        for position, live in enumerate(self.run.live):
             step = _Step(best[-1].share if live <= limit else math.inf, position, None)
             for start, last in self._ways_to_end(position, limit):
                 if (share := best[start].share + last.extra.share_of(self.total)) < step.share:
@@ -164,7 +159,7 @@ class Planner:
         stop = len(self.order)
         while stop:
             step = best[stop]
-            parts.append(step.last or Plan((), self._live[step.start], Effort(), Summit(self, step.start, None)))
+            parts.append(step.last or Plan((), self.run.live[step.start], Effort(), Summit(self, step.start, None)))
             stop = step.start
         return _in_sequence(parts[::-1])
 
@@ -175,7 +170,7 @@ class Planner:
                 choice = choices[fitting - 1]
                 summit = Summit(self, choice.start, choice)
                 yield choice.start, Plan((choice,), choice.peak, choice.option.extra, summit)
-        if position in self._bodies and self._live[position] > limit:
+        if position in self._bodies and self.run.live[position] > limit:
             bodies = self._bodies[position]
             outside = self.run.live[position] - max(body.run.peak for body in bodies)
             plans = [plan for body in bodies if (plan := body.within(limit - outside)) is not None]
@@ -185,12 +180,18 @@ class Planner:
 
     def frontier(self, most_extra_work: float) -> Iterator[Plan]:
         """Plans with ever lower peaks, each the cheapest for its peak, from no split at all to the cap."""
-        limit = self.peak
+        limit = self.run.peak
         while (plan := self.within(limit)) is not None and plan.extra.share_of(self.total) <= most_extra_work:
             yield plan
             if not plan.peak:
                 return
             limit = min(plan.peak - 1, math.floor(plan.peak * _FRONTIER_STEP))
+
+    def lowered(self, choice: Choice, allowance: float) -> Choice:
+        """The same region in the lowest bands that add no more than this share of work."""
+        (same,) = (found for found in self._ending_at[choice.stop] if choice in found)
+        most = choice.option.extra.share_of(self.total) + allowance
+        return next(c for c in same if c.option.extra.share_of(self.total) <= most and not _has_empty_part(c))
 
     def held_across(self, position: int) -> list[ir.Value]:
         """The whole tensors that are kept from before this position to it or beyond."""

@@ -23,7 +23,19 @@ from onnxfit.targets.conditions import Conditions, type_name
 from onnxfit.targets.target import SelectorEntry, Target
 
 FORMAT_VERSION = 1
-BUILT_IN = ("generic", "cpu", "qnn", "rknn", "webgpu", "nnapi", "coreml", "xnnpack", "tensorrt", "tensorrt-dla")
+BUILT_IN = (
+    "generic",
+    "cpu",
+    "openvino",
+    "qnn",
+    "rknn",
+    "webgpu",
+    "nnapi",
+    "coreml",
+    "xnnpack",
+    "tensorrt",
+    "tensorrt-dla",
+)
 
 _FOLDER = Path(__file__).with_name("profiles")
 _MAX_BYTES = 1 << 20

@@ -4,12 +4,18 @@ from typing import Protocol
 
 from onnxfit.analysis.cost_model import CostModel
 from onnxfit.analysis.cost_models.onnxruntime_cpu import OnnxRuntimeCpu
+from onnxfit.analysis.cost_models.openvino_cpu import OpenVinoCpu
 from onnxfit.analysis.cost_models.webgpu import WebGpu
 
 PLAIN = CostModel()
 STOCK_SESSION = OnnxRuntimeCpu()
 
-BY_NAME: dict[str, CostModel] = {"plain": PLAIN, "onnxruntime-cpu": STOCK_SESSION, "webgpu": WebGpu()}
+BY_NAME: dict[str, CostModel] = {
+    "plain": PLAIN,
+    "openvino-cpu": OpenVinoCpu(),
+    "onnxruntime-cpu": STOCK_SESSION,
+    "webgpu": WebGpu(),
+}
 
 
 class Priced(Protocol):

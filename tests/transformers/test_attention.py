@@ -135,7 +135,7 @@ def test_a_guard_on_unbounded_scores_moves_behind_the_product(count, moves):
     shapes = {"q": (2, 3, count, 4), "k": (2, 3, 4, count), "v": (2, 3, count, 5), "mask": (2, 1, count, count)}
     model, feeds = apart(f"s = MatMul(q, k) m = Add(s, mask) p = Softmax(m) {GUARD} y = MatMul(w, v)", shapes)
     feeds["mask"][:, :, 1] = -np.inf
-    odd = [with_number(feeds, name, number) for name in "qv" for number in (np.nan, np.inf)]
+    odd = [with_number(feeds, name, number) for name in "qkv" for number in (np.nan, np.inf)]
     assert (FUSED in ops(optimized(model, [feeds, *odd], target="cpu"))) is moves
 
 

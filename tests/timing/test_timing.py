@@ -178,18 +178,14 @@ def test_a_model_that_does_not_run_says_so():
         onnxfit.inspect(parse("g (float[2] x) => (float[2] y) { y = vendor.Warp(x) }"), profile=True)
 
 
-@pytest.mark.parametrize(("options", "last"), [({}, "Sum"), ({"skip": "residual-sum"}, "Add")])
-def test_a_pass_on_trial_is_added_unless_it_is_skipped(monkeypatch, options, last):
+@pytest.mark.parametrize(("options", "expected"), [({}, ["--enable float-softmax"]), ({"skip": "float-softmax"}, [])])
+def test_a_pass_on_trial_is_added_unless_it_is_skipped(monkeypatch, options, expected):
     def race(self, first, second, seconds, limit=None):
-        return Race(*([0.5 if "Sum" in ops(onnx.load_from_string(model)) else 1] * 9 for model in (first, second)))
+        return Race(*([0.5 if "Mul" in ops(onnx.load_from_string(model)) else 1] * 9 for model in (first, second)))
 
     monkeypatch.setattr(Bench, "race", race)
-    model = parse(
-        "g (float[1,3,8] x) => (float[1,3,8] y) { a = Relu(x) r = Add(a, x) y = LayerNormalization(r, $w) }", w=(8,)
-    )
+    text = "g (uint8[99,64] x) => (uint8[99,64] y) { d = DequantizeLinear(x, $s) p = Softmax(d) y = QuantizeLinear(p, $s) }"
+    model = parse(text, s=0.01)
     result = onnxfit.optimize(model, tune=True, **options)
-    assert ops(result)[1] == last
-    kept = [
-        word for trial in result.report.timing.trials if trial.outcome == "kept" for word in trial.flags.split()[1:]
-    ]
-    assert onnxfit.optimize(model, enable=kept, **options).model == result.model
+    assert [trial.flags for trial in result.report.timing.trials if trial.outcome == "kept"] == expected
+    assert onnxfit.optimize(model, enable=[flags.split()[1] for flags in expected]).model == result.model

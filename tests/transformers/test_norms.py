@@ -103,11 +103,22 @@ def test_tensorflows_gelu(product, tmp_path):
     assert as_stock_session_runs(fit(model(body, 15)), tmp_path) == ["Gelu"]
 
 
-@pytest.mark.parametrize(("end", "is_sum"), [("y = LayerNormalization(r, $gain, $shift)", True), ("y = Neg(r)", False)])
-def test_a_residual_is_kept_apart_from_its_normalization(end, is_sum, tmp_path):
-    result = fit(model(f"a = Relu(x) r = Add(a, x) {end}", 17), enable="residual-sum")
-    assert ("Sum" in ops(result)) is is_sum
-    assert "SkipLayerNormalization" not in as_stock_session_runs(result, tmp_path)
+NORMALIZED = "r = Add(a, x) y = LayerNormalization(r, $gain, $shift)"
+HIDDEN_SHAPE = "shape = Shape(x) low = Neg(shape) again = Abs(low) u = Relu(x) a = Reshape(u, again)"
+
+
+@pytest.mark.parametrize(
+    ("body", "always", "fuses"),
+    [
+        (f"a = Relu(x) {NORMALIZED}", False, True),
+        (f"a = Relu(x) {NORMALIZED}", True, False),
+        (f"{HIDDEN_SHAPE} {NORMALIZED}", False, False),
+    ],
+)
+def test_a_residual_is_fused_only_if_it_was_in_the_original(body, always, fuses, tmp_path):
+    result = fit(model(body, 17), target="cpu", options={"residual-sum": {"always": always}})
+    assert ("Sum" in ops(result)) is not fuses
+    assert ("SkipLayerNormalization" in as_stock_session_runs(result, tmp_path)) is fuses
 
 
 @pytest.mark.parametrize(("length", "runs_as"), [(64, "Softmax"), (8, "QLinearSoftmax")])

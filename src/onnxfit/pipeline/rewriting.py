@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from onnxfit.analysis import cost, memory
 from onnxfit.graph import save
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import interface
-from onnxfit.pipeline import advice, planned_size, preparation, splitters
+from onnxfit.pipeline import advice, planned_size, preparation, splitters, stock_ops
 from onnxfit.pipeline.preparation import Signature
 from onnxfit.report import Memory, Summary
 from onnxfit.rewrite.driver import Driver, EditLimitError
@@ -64,6 +65,7 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
     model = preparation.prepare(job.source, job.signature, notes)
     writers = advice.writers(model.graph)
     driver = Driver(preparation.context_for(model, job.target), job.progress, edit_limit)
+    driver.context.stock_ops = functools.cache(lambda: stock_ops.of(job.source))
     size = None
     if isinstance(job.split, Budget):
         size = planned_size.choose(model, job.split.max_shapes, job.data, notes)

@@ -109,6 +109,8 @@ class Context:
     weight_bytes: int
     folded_growth: int = 0
     missing_kernel: Callable[[ir.Node], str | None] = lambda _: None
+    # The ops that a stock session runs for the model as it was given, or None if that is not known.
+    stock_ops: Callable[[], frozenset[str] | None] = lambda: None
     cut_rounds: Counter[str] = field(default_factory=Counter, init=False)  # by transform: walks that changed anything
     opset: int = field(init=False)
 

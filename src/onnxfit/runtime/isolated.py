@@ -62,6 +62,11 @@ def run_once(model: bytes) -> Outputs:
     return cast("Outputs", child.shared().call(f"{_SESSIONS}:run_once", model, allowance=_LOADING))
 
 
+def write_as_run(model: Runnable, path: Path) -> None:
+    """As `session.write_as_run`."""
+    child.shared().call(f"{_SESSIONS}:write_as_run", model, path, allowance=_LOADING)
+
+
 def cpu_kernels() -> Any:
     """As `session.cpu_kernels`."""
     return child.shared().call(f"{_SESSIONS}:cpu_kernels", allowance=_LOADING)

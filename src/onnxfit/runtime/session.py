@@ -88,6 +88,17 @@ def run_once(model: Runnable) -> Outputs:
     return Session(model, threads=1).run({})
 
 
+def write_as_run(model: Runnable, path: Path) -> None:
+    """The graph after a stock session's fusions. Its weights go to a file beside it."""
+    options = quiet_options()
+    options.intra_op_num_threads = 1
+    options.optimized_model_filepath = str(path)
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    with translated_errors():
+        onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+
+
 def measure(model: Runnable, feeds: Feeds) -> int:
     session = Session(model, stock=True, threads=1)
     _return_freed_memory()

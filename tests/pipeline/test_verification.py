@@ -112,4 +112,4 @@ def test_a_pinned_length_may_be_zero():
     result = onnxfit.optimize(parse(MODEL), input_shape="0,3")
     assert [d.dim_value for d in result.model.graph.output[0].type.tensor_type.shape.dim] == [0, 3]
     with pytest.raises(onnxfit.UsageError, match="0 or more"):
-        onnxfit.optimize(parse(MODEL), input_shape=[-1, 3])
+        onnxfit.optimize(parse(MODEL), input_shape=[-2, 3])

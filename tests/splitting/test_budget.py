@@ -1,12 +1,15 @@
 import re
 import sys
 
+import numpy as np
+import onnx
 import pytest
 from support import quantized
 from support.models import all_nodes, fit, ops, parse
 from support.random_graphs import LOCAL, assert_close, gate, random_model
 
 import onnxfit
+from onnxfit.analysis.cost_models.onnxruntime_cpu import OnnxRuntimeCpu
 from onnxfit.qdq import SelectorManager
 
 MIB = 1 << 20
@@ -86,11 +89,64 @@ def test_a_target_without_loops_gets_bands_in_order_and_in_groups():
     assert len(grouped) == ops(result).count("Conv")
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_planned_splits_of_random_graphs_keep_their_outputs(seed):
-    model, feeds = random_model(30_000 + seed, [*LOCAL, gate], 10, quantize=seed % 3 == 0, rows=(57, 16))
-    result = onnxfit.optimize(
-        model, target=["generic", "qnn"][seed % 2], memory_budget="min", max_extra_work="5000%", verify=False
-    )
-    assert result.report.rolled_back == []
-    assert_close(model, result.model, feeds)
+@pytest.mark.parametrize("batch", range(3))
+def test_planned_splits_of_random_graphs_keep_their_outputs(batch, monkeypatch):
+    # Left to itself, the planner would not split graphs this small: a session's own overhead outweighs them.
+    monkeypatch.setattr(OnnxRuntimeCpu, "banded_bytes", lambda _, bands: bands.live_peak)
+    split = 0
+    for seed in range(30_000 + 10 * batch, 30_010 + 10 * batch):
+        model, feeds = random_model(seed, [*LOCAL, gate], 10, quantize=seed % 3 == 0, rows=(97, 16))
+        options = {"target": "qnn"} if seed % 2 else {}
+        result = onnxfit.optimize(model, memory_budget="min", max_extra_work="5000%", verify=False, **options)
+        assert result.report.rolled_back == []
+        assert_close(model, result.model, feeds)
+        split += bool(result.report.regions)
+        if split == 4:
+            return
+    pytest.fail(f"only {split} graphs were split")
+
+
+def test_thin_layers_are_split():
+    text = "g (float[1,3,256,256] x) => (float[n,c,h,w] y) { a = Conv <pads = [1,1,1,1]> (x, $u)  r = Relu (a)  y = Conv (r, $w) }"
+    report = onnxfit.optimize(
+        parse(text, u=(16, 3, 3, 3), w=(3, 16, 1, 1)), memory_budget="min", max_extra_work="100%", verify=False
+    ).report
+    assert report.memory_after.session_estimate < report.memory_before.session_estimate / 2
+
+
+def test_more_memory_never_buys_more_work():
+    least = onnxfit.optimize(network(), memory_budget="min", verify=False).report
+    budgets = [round(least.memory_after.session_estimate * factor) for factor in (1.3, 2, 4, 8)]
+    work = [onnxfit.optimize(network(), memory_budget=b, verify=False).report.after.multiply_adds for b in budgets]
+    assert [least.after.multiply_adds, *work] == sorted([least.after.multiply_adds, *work], reverse=True)
+
+
+def test_a_costly_plan_says_so():
+    def notes(budget):
+        return " ".join(onnxfit.optimize(network(), memory_budget=budget, verify=False).report.notes)
+
+    assert "to the model's work" in notes("1.2MiB")
+    assert "to the model's work" not in notes("20MiB")
+
+
+def test_the_op_that_blocks_is_named():
+    model = network(tail="whole = CumSum (s, axis)  y = GlobalMaxPool (whole)")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64(2), "axis"))
+    with pytest.raises(onnxfit.UnmetError, match=r"takes about .* now.*CumSum 'whole' (reads|writes) whole\. Try"):
+        onnxfit.optimize(model, memory_budget="1MiB", verify=False)
+
+
+def test_a_share_that_looks_like_a_percentage_warns():
+    with pytest.warns(UserWarning, match="1000%"):
+        onnxfit.optimize(network(), memory_budget="1GiB", max_extra_work=10, verify=False)
+
+
+def test_a_budget_respects_skip():
+    model = quantized.model(quantized.between("k = DequantizeLinear ($w, $s)  p = Conv (a, k)", grid="$s, $i"), (1, 4, 64, 64))
+
+    def passes(**options):
+        report = onnxfit.optimize(model, memory_budget="min", verify=False, **options).report
+        return [record.name for record in report.passes if record.applied]
+
+    assert "uint8-activations" in passes()
+    assert "uint8-activations" not in passes(skip="uint8-activations")

@@ -26,8 +26,12 @@ class Obstacle:
         return f"the tensor '{self.tensor}' ({format_bytes(self.size)}), which {self.reason}"
 
 
-def of(plan: Plan, origins: Mapping[ir.Node, ir.Node]) -> Obstacle | None:
-    """`origins` gives the user's node for each that was written in its place."""
+def named(node: ir.Node) -> str:
+    return f"{node.op_type} '{nodes.label(node)}'"
+
+
+def of(plan: Plan, origins: Mapping[ir.Node, str]) -> Obstacle | None:
+    """`origins` names the user's node for each that was written in its place."""
     summit = plan.summit
     if summit is None:
         return None
@@ -44,10 +48,9 @@ def of(plan: Plan, origins: Mapping[ir.Node, ir.Node]) -> Obstacle | None:
     )
 
 
-def _reason(summit: Summit, tensor: ir.Value, origins: Mapping[ir.Node, ir.Node]) -> str:
-    def named(unit: Unit) -> str:
-        node = origins.get(unit.node, unit.node)
-        return f"{node.op_type} '{nodes.label(node)}'"
+def _reason(summit: Summit, tensor: ir.Value, origins: Mapping[ir.Node, str]) -> str:
+    def name(unit: Unit) -> str:
+        return origins.get(unit.node) or named(unit.node)
 
     planner = summit.planner
     if tensor.is_graph_output():
@@ -57,9 +60,9 @@ def _reason(summit: Summit, tensor: ir.Value, origins: Mapping[ir.Node, ir.Node]
     for unit, verb in (*((reader, "reads") for reader in row_map.readers(tensor)), (writer, "writes")):
         layer = row_map.layers.get(unit)
         if layer is None or (verb == "reads" and tensor not in layer.cut.values()):
-            return f"{named(unit)} {verb} whole"
+            return f"{name(unit)} {verb} whole"
     first, last = planner.run.spans.get(tensor, (summit.position, summit.position))
     barrier = planner.next_fixed(first)
     if barrier is not None and planner.order.index(barrier) <= last:
-        return f"has to wait for {named(barrier)}"
-    return f"is held from {named(writer)} on, since a region that hid it would add too much work"
+        return f"has to wait for {name(barrier)}"
+    return f"is held from {name(writer)} on, since a region that hid it would add too much work"

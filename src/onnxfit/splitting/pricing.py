@@ -14,7 +14,9 @@ from onnxfit.analysis import cost
 from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.qdq.units import Unit
+from onnxfit.qdq import selectors
+from onnxfit.qdq.units import Unit, UnitGraph
+from onnxfit.shapes import infer
 from onnxfit.splitting.regions import Region
 
 # The nodes that it takes to pick a tensor's rows.
@@ -53,10 +55,13 @@ class Work:
         self.owner = {value: costs.owner(value) for value in tensors}
         self.runs_alone = {unit: any(self.owner[value] is value for value in unit.writes) for unit in units}
         self.scratch = {unit: costs.scratch(unit) for unit in units}
-        self.effort = {unit: self._effort(unit) for unit in units}
+        self.effort = {unit: self._effort(unit, costs) for unit in units}
         self.total = sum(self.effort.values(), Effort(costs.time.per_node * sum(self.runs_alone.values())))
 
-    def _effort(self, unit: Unit) -> Effort:
+    def _effort(self, unit: Unit, costs: CostModel) -> Effort:
+        if bodies := nodes.bodies(unit.node):
+            each = [Work(UnitGraph(body, selectors.tolerant()).units, costs).total for body in bodies]
+            return max(each, key=lambda effort: effort.time) * infer.nominal_trips(unit.node)
         multiply_adds = cost.multiply_adds(unit.node)
         moved = sum(self.bytes[value] for value in (*unit.reads, *unit.writes) if not values.is_constant(value))
         moves_data = self.runs_alone[unit] and nodes.op(unit.node) != "Shape"

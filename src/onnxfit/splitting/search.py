@@ -71,7 +71,7 @@ def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candi
                 break
             variant = replace(variant, recomputed=variant.recomputed | held)
     unsplit = setting.costs.run_bytes(editor.model.graph)
-    obstacle = next((candidate.obstacle for candidate in found), None)
+    obstacle = min(found, key=lambda candidate: candidate.peak).obstacle if found else None
     found.append(Candidate(None, 0, frozenset(), False, unsplit, 0, 0, obstacle))
     return _undominated(found, usual_cap)
 
@@ -97,7 +97,7 @@ def _has_outer_axis(model: ir.Model) -> bool:
 
 
 def _described(plan: Plan, variant: Variant, staged: Staged, setting: Setting, total: Effort) -> Iterator[Candidate]:
-    obstacle = obstacles.of(plan, {node: origin for origin, written in staged.written.items() for node in written})
+    obstacle = obstacles.of(plan, staged.origins)
     extra = plan.extra + staged.extra
     inside = {layer.unit.node for choice in plan.choices for layer in choice.region.layers}
     taken_apart = frozenset(node for node, written in staged.written.items() if not inside.isdisjoint(written))
@@ -147,6 +147,8 @@ def _outer_peak(plan: Plan) -> int:
 
 
 def _held_near_the_peak(plan: Plan) -> Iterator[ir.Value]:
+    if plan.summit is not None and plan.summit.choice is None:
+        yield from plan.summit.planner.run.alive_at(plan.summit.position)
     for choice in plan.choices:
         if choice.peak >= _NEAR_THE_PEAK * max(other.peak for other in plan.choices):
             yield from choice.planner.held_across(choice.start)

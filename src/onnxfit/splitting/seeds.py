@@ -15,6 +15,8 @@ from onnxfit.splitting.rows import Seed
 
 # An outer axis, whose rows are contiguous, is preferred until an inner one is this many times longer.
 _LENGTH_RATIO = 8
+# A family of much smaller tensors than the largest, such as positions, would only come between those that matter.
+_SMALLEST_SEED_RATIO = 64
 
 
 class Strategy(enum.Enum):
@@ -23,6 +25,8 @@ class Strategy(enum.Enum):
 
     def seeds(self, graph: UnitGraph) -> Iterator[Seed]:
         candidates = [found for unit in graph.units if (found := _candidate(unit)) is not None]
+        largest = max((candidate.size for candidate in candidates), default=0)
+        candidates = [c for c in candidates if c.is_telling or _SMALLEST_SEED_RATIO * c.size >= largest]
         for candidate in sorted(candidates, key=lambda c: (not c.is_telling, -c.size, len(c.lengths))):
             lengths = candidate.lengths
             if self is Strategy.LONG_AXIS:

@@ -12,6 +12,7 @@ from onnxfit.analysis import liveness
 from onnxfit.graph import nodes, values
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import infer
+from onnxfit.splitting import obstacles
 from onnxfit.splitting.options import Setting
 from onnxfit.splitting.pricing import Effort, Work
 from onnxfit.splitting.rows import RowMap
@@ -34,9 +35,13 @@ class Variant:
 
 @dataclass(frozen=True)
 class Staged:
-    """`written` gives, for each node that was taken apart, the nodes that stand for it."""
+    """`written` gives, for each node that was taken apart, the nodes that stand for it.
+
+    `origins` gives, for each of those, what the user knows the node as.
+    """
 
     written: dict[ir.Node, list[ir.Node]]
+    origins: dict[ir.Node, str]
     extra: Effort
 
 
@@ -45,13 +50,16 @@ def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
     model = editor.model
     smallest = _NEGLIGIBLE_SHARE * liveness.liveness(model.graph).peak
     written = {}
+    origins = {}
     for graph in _plannable(model.graph):
         row_map = RowMap(graph, variant.strategy.seeds)
         for node in reversed(list(graph)):  # so that each one still reads the tensors that have rows
             if nodes.op(node) in STAGERS and (only is None or node in only) and _largest(node) >= smallest:
                 known = len(editor.added)
+                name = obstacles.named(node)
                 if infer.is_sound(node) and STAGERS[nodes.op(node)](editor.before(node), node, row_map):
                     written[node] = editor.added[known:]
+                    origins.update(dict.fromkeys(written[node], name))
         shape_reads.detach(editor, graph)
     _settle(editor)
     extra = Effort()
@@ -60,7 +68,7 @@ def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
         work = Work(row_map.graph.units, setting.costs)
         extra += recomputation.recompute(editor, row_map, work, variant.recomputed, variant.most_work, smallest)
     _settle(editor)
-    return Staged(written, extra)
+    return Staged(written, origins, extra)
 
 
 def undo(editor: Editor) -> None:

@@ -1,0 +1,226 @@
+"""One file under a budget is right at every size: convolutions, statistics, Resizes, attention and bodies."""
+
+import numpy as np
+import onnx
+import pytest
+from support.models import assert_same_outputs, ops, parse, run
+
+import onnxfit
+
+SAME = "pads = [1,1,1,1]"
+WEIGHTS = {
+    "u": (32, 3, 3, 3),
+    "v": (32, 32, 1, 1),
+    "w": (2, 32, 1, 1),
+    "gamma": (32,),
+    "beta": (32,),
+    "group_gamma": (4,),
+    "group_beta": (4,),
+    "column": (32, 1, 1),
+    "by_group": [0, 4, -1],
+    "mirror": [0, 0, 2, 2, 0, 0, 2, 2],
+}
+IMAGES = [{"N": 1, "H": 3, "W": 4}, {"N": 2, "H": 37, "W": 5}, {"N": 1, "H": 64, "W": 64}, {"N": 1, "H": 301, "W": 6}]
+
+
+def image_model(middle, opset=21, **weights):
+    """`middle` takes the wide tensor `a` to the wide tensor `b`."""
+    text = f"g (float[N,3,H,W] x) => (float[n,c,h,w] y) {{ a = Conv <{SAME}> (x, $u)  {middle}  y = Conv (b, $w) }}"
+    return parse(text, opset, **WEIGHTS, **weights)
+
+
+def least(model, shape=(1, 3, 192, 128), **options):
+    options.setdefault("max_extra_work", "1000%")
+    result = onnxfit.optimize(model, memory_budget="min", max_shape=shape, verify=False, **options)
+    assert result.report.rolled_back == []
+    onnx.checker.check_model(result.model, full_check=True)
+    assert [value.type for value in result.model.graph.input] == [value.type for value in model.graph.input]
+    return result
+
+
+def gain(result):
+    return result.report.memory_before.live_peak / result.report.memory_after.live_peak
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+def test_one_file_takes_any_size(opset):
+    model = image_model("r = Relu (a)  s = Conv (r, $v)  b = Add (s, a)", opset)
+    result = least(model)
+    assert gain(result) > 6
+    assert ("ConcatFromSequence" in ops(result)) == (opset == 21)
+    for lengths in ({"N": 1, "H": 1, "W": 1}, {"N": 0, "H": 70, "W": 2}, *IMAGES):
+        assert_same_outputs(model, result.model, lengths=lengths)
+
+
+def test_the_figures_are_for_the_largest_shape_and_the_note_says_which():
+    model = image_model("b = Relu (a)")
+    pinned = onnxfit.inspect(model, input_shape=(1, 3, 192, 128)).report
+    report = least(model).report
+    assert report.before.multiply_adds == pinned.summary.multiply_adds
+    assert report.memory_before.live_peak == pinned.memory.live_peak
+    assert any("x=1,3,192,128" in note for note in report.notes)
+    assert any("x=1,3,1024,1024" in note for note in least(model, None).report.notes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [((1, 4, 8, 8), "does not fit"), ({"image": (1, 3, 8, 8)}, "unknown input"), ("1x3x8", "does not fit")],
+)
+def test_a_largest_shape_that_does_not_fit_is_refused(shape, message):
+    with pytest.raises(onnxfit.UsageError, match=message):
+        least(image_model("b = Relu (a)"), shape)
+
+
+def test_positions_are_exact_past_what_float32_counts():
+    text = "g (float[1,1,T] x) => (float[1,1,T] y) { a = Conv (x, $up)  r = Relu (a)  y = Conv (r, $down) }"
+    model = parse(text, up=np.ones((3, 1, 1), np.float32), down=np.ones((1, 3, 1), np.float32))
+    result = least(model, (1, 1, 1 << 21), only=[], max_extra_work="300%")
+    samples = (np.arange((1 << 24) + 4099) % 7).astype(np.float32).reshape(1, 1, -1)
+    assert result.report.regions
+    np.testing.assert_array_equal(run(result.model, {"x": samples})[0], 3 * samples)
+
+
+STATISTICS = {
+    "instance": "b = InstanceNormalization (a, $gamma, $beta)",
+    "group": "b = GroupNormalization <num_groups = 4> (a, $gamma, $beta)",
+    "spelled group": """s = Shape (a)  g = Reshape (a, $by_group)  n = InstanceNormalization (g, $group_gamma, $group_beta)
+        i = Reshape (n, s)  m = Mul (i, $column)  b = Relu (m)""",
+    "channel attention": "p = GlobalAveragePool (a)  c = Conv (p, $v)  g = Sigmoid (c)  b = Mul (a, g)",
+    "mirrored": 'm = Pad <mode = "reflect"> (a, $mirror)  b = InstanceNormalization (m, $gamma, $beta)',
+}
+
+
+@pytest.mark.parametrize("middle", STATISTICS.values(), ids=STATISTICS)
+def test_statistics_are_taken_across_bands_and_the_prefix_is_recomputed(middle):
+    model = image_model(f"{middle}")
+    model.graph.initializer.extend(parse("g () => (float z) { z = Identity ($k) }", k=(32, 32, 5, 5)).graph.initializer)
+    model.graph.node[-1].input[0] = "heavy"  # so that the first layer is a small share of the work
+    model.graph.node.insert(
+        len(model.graph.node) - 1, onnx.helper.make_node("Conv", ["b", "k"], ["heavy"], pads=[2] * 4)
+    )
+    result = least(model, only=[])
+    assert gain(result) > 4
+    for lengths in IMAGES:
+        assert_same_outputs(model, result.model, lengths=lengths)
+
+
+def test_a_large_mean_does_not_cancel_the_variance():
+    text = "g (float[1,3,H,W] x) => (float[n,c,h,w] y) { a = Conv (x, $pick)  b = InstanceNormalization (a, $one, $zero)  y = Conv (b, $first) }"
+    pick = np.eye(32, 3, dtype=np.float32)[np.arange(32) % 3].reshape(32, 3, 1, 1)
+    first = np.eye(1, 32, dtype=np.float32).reshape(1, 32, 1, 1)
+    model = parse(text, pick=pick, first=first, one=np.ones(32, np.float32), zero=np.zeros(32, np.float32))
+    result = least(model, only=[])
+    x = (1000 + np.random.default_rng(0).standard_normal((1, 3, 192, 128))).astype(np.float32)
+    exact = x[:, :1].astype(np.float64)
+    assert "InstanceNormalization" not in ops(result)
+    np.testing.assert_allclose(run(result.model, {"x": x})[0], (exact - exact.mean()) / exact.std(), atol=2e-3)
+
+
+def test_a_norm_that_no_region_holds_stays_whole():
+    result = onnxfit.optimize(
+        image_model(STATISTICS["instance"]), memory_budget="1GiB", max_shape=(1, 3, 64, 64), verify=False
+    )
+    assert ops(result) == ["Conv", "InstanceNormalization", "Conv"]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(
+    ("coordinates", "operands"),
+    [("align_corners", ", $double"), ("half_pixel", ", $uneven"), ("asymmetric", ", , sizes")],
+)
+def test_a_resize_by_any_factor_is_split(mode, coordinates, operands):
+    sizes = "s = Shape (a)  t = Mul (s, $times)  sizes = Add (t, $plus)" if "sizes" in operands else ""
+    resize = f'{sizes} b = Resize <mode = "{mode}", coordinate_transformation_mode = "{coordinates}"> (a, {operands})'
+    factors = {"double": np.float32([1, 1, 3, 3]), "uneven": np.float32([1, 1, 3.3, 2.7])}
+    model = image_model(resize, times=[1, 1, 3, 3], plus=[0, 0, 1, 2], **factors)
+    result = least(model, (1, 3, 64, 48), only=[])
+    assert gain(result) > 2
+    for lengths in ({"N": 1, "H": 1, "W": 3}, {"N": 2, "H": 37, "W": 5}, {"N": 1, "H": 70, "W": 7}):
+        assert_same_outputs(model, result.model, lengths=lengths)
+
+
+MASKS = {
+    "none": "masked = Identity (scores)",
+    "by ranges": """n = Shape <start = 2, end = 3> (q)  count = Squeeze (n)  r = Range ($zero, count, $one)
+        rows = Unsqueeze (r, $last)  seen = LessOrEqual (r, rows)  mask = Where (seen, $open, $shut)
+        masked = Add (scores, mask)""",
+    "by Trilu": """n = Shape <start = 2, end = 3> (q)  square = Concat <axis = 0> (n, n)  full = Expand ($shut, square)
+        mask = Trilu (full, $one)  masked = Add (scores, mask)""",
+}
+
+
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+def test_nothing_quadratic_is_whole_in_attention(mask):
+    text = f"""g (float[B,2,S,8] q) => (float[B,2,S,8] y) {{
+        k = Transpose <perm = [0,1,3,2]> (q)  scores = MatMul (q, k)  {mask}
+        weights = Softmax (masked)  y = MatMul (weights, q) }}"""
+    model = parse(text, zero=np.int64(0), one=np.int64(1), last=[1], open=0.0, shut=-1e9)
+    result = least(model, (1, 2, 1024, 8), max_extra_work="50%")
+    assert result.report.memory_after.live_peak < 1024 * 1024 * 4 / 2
+    for lengths in ({"B": 1, "S": 1}, {"B": 3, "S": 2}, {"B": 2, "S": 333}, {"B": 1, "S": 0}):
+        assert_same_outputs(model, result.model, lengths=lengths)
+
+
+def test_a_batch_is_split_where_nothing_else_is_long():
+    text = "g (float[B,4,64] x) => (float[B,4,2] y) { a = MatMul (x, $up)  s = Softmax <axis = 1> (a)  y = MatMul (s, $down) }"
+    model = parse(text, up=(64, 2048), down=(2048, 2))
+    result = least(model, (256, 4, 64))
+    assert (gain(result) > 4, [region.axis for region in result.report.regions]) == (True, ["0"])
+    for batch in (0, 1, 300):
+        assert_same_outputs(model, result.model, lengths={"B": batch})
+
+
+def test_regions_are_found_inside_a_branch():
+    layers = f"a = Conv <{SAME}> (x, $u)  r = Relu (a)  t = Conv (r, $w)"
+    text = f"""g (float[N,3,H,W] x, bool c) => (float[n,k,h,w] y) {{
+        y = If (c) <then_branch = yes () => (float[n,k,h,w] t) {{ {layers} }},
+                    else_branch = no () => (float[n,k,h,w] e) {{ e = Relu (x) }}> }}"""
+    model = parse(text, **WEIGHTS)
+    result = least(model)
+    assert gain(result) > 4
+    for lengths in IMAGES:
+        assert_same_outputs(model, result.model, lengths=lengths)
+
+
+def test_a_second_axis_is_split_where_one_row_is_too_large():
+    text = "g (float[1,1,H,W] x) => (float[1,1,H,W] y) { a = Conv (x, $up)  r = Relu (a)  y = Conv (r, $down) }"
+    model = parse(text, up=(256, 1, 1, 1), down=(1, 256, 1, 1))
+    result = least(model, (1, 1, 32, 4096), only=[], max_extra_work="60%")
+    assert [region.axis for region in result.report.regions] == ["2", "3"]
+    for lengths in ({"H": 1, "W": 1}, {"H": 3, "W": 1500}):
+        assert_same_outputs(model, result.model, lengths=lengths)
+
+
+FROM_DATA = f"""g (float[1,3,8,64] x, int64[4] repeats) => (float[n,c,h,w] y) {{
+    t = Tile (x, repeats)  s = Reshape (t, $image)  a = Conv <{SAME}> (s, $u)  r = Relu (a)  y = Conv (r, $w) }}"""
+
+
+def test_a_length_from_the_data_is_planned_from_a_run():
+    model = parse(FROM_DATA, image=[1, 3, -1, 64], **WEIGHTS)
+    data = {"x": np.ones((1, 3, 8, 64), np.float32), "repeats": np.int64([1, 1, 100, 1])}
+    result = onnxfit.optimize(model, memory_budget="4MiB", data=data)
+    assert result.report.memory_before.live_peak == 2 * 32 * 800 * 64 * 4
+    assert (result.report.verification.status, bool(result.report.regions)) == ("verified", True)
+
+
+def test_random_lengths_need_data():
+    model = parse(FROM_DATA.replace("r = Relu (a)", "r = RandomNormalLike (a)"), image=[1, 3, -1, 64], **WEIGHTS)
+    with pytest.raises(onnxfit.UnmetError, match="--data"):
+        onnxfit.optimize(model, memory_budget="4MiB", verify=False)
+
+
+def test_loops_for_openvino_use_no_sequence():
+    model = image_model("b = Relu (a)")
+    result = least(model, target="openvino")
+    assert "Loop" in ops(result)
+    assert not [op for op in ops(result) if "Sequence" in op]
+    assert any(note.startswith("The result now needs Loop.") for note in result.report.notes)
+    assert_same_outputs(model, result.model, lengths=IMAGES[1])
+
+
+def test_no_loops_unrolls_the_bands():
+    model = image_model("b = Relu (a)")
+    result = onnxfit.optimize(model, input_shape=(1, 3, 64, 64), memory_budget="256KiB", no_loops=True, verify=False)
+    assert {region.form for region in result.report.regions} == {"unrolled"}
+    assert "Loop" not in ops(result)
+    assert_same_outputs(model, result.model, lengths=IMAGES[2])

@@ -10,7 +10,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, normalize, values
 from onnxfit.ops import families
 from onnxfit.verifier import traits
 from onnxfit.verifier.surgery import Copy
@@ -29,6 +29,9 @@ _BEFORE_DYNAMIC_QUANTIZATION = 1e-3
 _SHARE_OF_STEP = 0.05
 # Runtimes compute a Sigmoid as 0.5 + f(x), so its error near 0 is that of 0.5.
 _SIGMOID_ERROR = 1.2e-7
+# ONNX Runtime has no RandomUniformLike from this opset on.
+_OPSET_WITHOUT_RANDOM_KERNELS = 22
+_DIGITS = 3
 
 _NEVER_ROUND = (
     families.RESHAPING
@@ -124,9 +127,21 @@ class _Shaker:
         return self.copy.op("Add", x, self._like(x, noise))
 
     def _uniform(self, x: ir.Value, low: float, high: float) -> ir.Value:
-        # The runtime's generator is linear, so neighbouring seeds would start with the same numbers.
-        seed = float(next(self._seeds) ** 2 * 7919 % 16_777_213)
-        return self.copy.op("RandomUniformLike", self._as_single(x), low=low, high=high, seed=seed)
+        op = self.copy.op
+        constant = self.copy.constant
+        if normalize.default_opset(self.copy.model) < _OPSET_WITHOUT_RANDOM_KERNELS:
+            return op("RandomUniformLike", self._as_single(x), low=low, high=high, seed=float(self._seed()))
+        # A Dropout of half keeps an element, doubled, or drops it. So each gives one binary digit.
+        shape = op("Shape", x)
+        noise = constant(low + (high - low) / 2 ** (_DIGITS + 1))
+        for digit in range(1, _DIGITS + 1):
+            worth = op("Expand", constant((high - low) / 2 ** (digit + 1)), shape)
+            noise = op("Add", noise, op("Dropout", worth, constant(0.5), constant(True, bool), seed=self._seed()))
+        return noise
+
+    def _seed(self) -> int:
+        """The runtime's generator is linear, so neighbouring seeds would start with the same numbers."""
+        return next(self._seeds) ** 2 * 7919 % 16_777_213
 
     def _as_single(self, x: ir.Value) -> ir.Value:
         return x if self._types[x] is _FLOAT else self.copy.op("Cast", x, to=_FLOAT)

@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadgroup
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test lint exhaustive bench portable install-check
+.PHONY: demo test test-lowest lint exhaustive bench portable install-check
 
 demo: .venv/.run
 	mkdir -p build
@@ -15,6 +15,10 @@ demo: .venv/.run
 
 test: .venv/.dev
 	$(PYTEST)
+
+# The tests that take longest say the least about versions.
+test-lowest: build/lowest/.ready
+	build/lowest/bin/pytest -q -n auto --dist loadgroup --ignore tests/whole --ignore tests/splitting --ignore tests/render
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -43,6 +47,13 @@ install-check:
 .venv/.dev: .venv/.run
 	$(INSTALL) -e '.[dev]'
 	$(INSTALL) -e '.[qnn]' || echo "onnxruntime-qnn has no build for this platform; its tests will be skipped"
+	touch $@
+
+# The floors of pyproject.toml.
+build/lowest/.ready: pyproject.toml
+	$(PYTHON) -m venv build/lowest
+	build/lowest/bin/python -m pip install --quiet --disable-pip-version-check -e . \
+		'onnx==1.18.*' 'onnxruntime==1.22.*' hypothesis networkx pytest pytest-xdist
 	touch $@
 
 # Without their dependencies: OpenVINO's include a telemetry client, and pnnx's PyTorch.

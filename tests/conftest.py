@@ -15,6 +15,17 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="every ONNX operator case, and many more random graphs")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test of a newer opset is skipped on an older runtime."""
+    try:
+        return (yield)
+    except Exception as error:  # the runtime's exceptions share no base class
+        if "official support for domain ai.onnx is till opset" in str(error):
+            pytest.skip("this ONNX Runtime does not have the opset")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def invariants_after_each_edit(monkeypatch):
     def checked(end_edit):

@@ -41,6 +41,7 @@ WEIGHTS = {
     **{"eps": 1e-3, "ninf": -math.inf, "huge": 1e20, "flat": [2, -1], "other": [4, -1], "at1": np.array(1)},
     **{
         "pads": [0, 0, 1, 0, 0, 0, 1, 2],
+        "even_pads": [0, 0, 1, 1, 0, 0, 1, 1],
         "nopads": [0] * 8,
         "channels": [0, 1, 0, 0, 0, 0, 0, 0],
         "halves": [2, 2],
@@ -107,7 +108,7 @@ FIRES = {
     ],
     "fold-pads": [
         ("p = Pad (x, $pads)  y = Conv <pads = [1,0,0,1]> (p, $w)", "Conv"),
-        ("p = Pad (x, $pads)  y = AveragePool <kernel_shape = [3,3]> (p)", "AveragePool"),
+        ("p = Pad (x, $even_pads)  y = AveragePool <kernel_shape = [3,3]> (p)", "AveragePool"),
         ("p = Pad (x, $pads, $ninf)  y = MaxPool <kernel_shape = [3,3]> (p)", "MaxPool"),
     ],
     "fuse-gemm": [("f = Flatten <axis = 3> (x)  p = MatMul (f, $m)  y = Add ($b, p)", "Flatten Gemm")],
@@ -155,6 +156,7 @@ DECLINES = {
         ("p = Pad (x, $pads)  y = MaxPool <kernel_shape = [3,3]> (p)", "fill"),
         ('p = Pad <mode = "reflect"> (x, $pads)  y = Conv (p, $w)', "fill"),
         ("p = Pad (x, $pads)  y = AveragePool <kernel_shape = [4,4], pads = [1,1,1,1]> (p)", "own padding"),
+        ("p = Pad (x, $pads)  y = AveragePool <kernel_shape = [3,3]> (p)", "widths differ"),
     ],
     "fuse-gemm": [("f = Flatten <axis = 3> (x)  p = MatMul (f, $m)  a = Add (p, $b)  y = Mul (a, p)", "other readers")],
     "flatten-linear": [("p = MatMul (x, $m)  a = Add (p, $b)  y = Reshape (a, $flat)", "")],

@@ -130,6 +130,7 @@ def test_int8_inputs_and_outputs_keep_their_type():
 
 @pytest.mark.parametrize("kind", [onnx.TensorProto.INT4, onnx.TensorProto.UINT4])
 def test_a_blocked_four_bit_matmul_fuses_and_folds(kind):
+    pytest.importorskip("onnx", minversion="1.19", reason="it has no NumPy type for four bits")
     stored = np.random.default_rng(0).integers(0, 8, (48, 5)).astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
     body = "k = DequantizeLinear <axis = 0, block_size = 16> ($packed, $scales)  y = MatMul (x, k)"
     original = model(

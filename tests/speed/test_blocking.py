@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from support.models import fit, ops
+from support.models import IS_OLDEST_RUNTIME, fit, ops
 
 
 def as_run(result, tmp_path):
@@ -75,6 +75,8 @@ def test_the_default_target_keeps_prelu():
     ],
 )
 def test_ops_between_convs_need_no_reorder(body, tmp_path):
+    if IS_OLDEST_RUNTIME and "Resize" in body:
+        pytest.skip("this runtime has no blocked Resize at the model's opset")
     result = between_convs(body, two=2.0, each=slopes(0.5, 3), factors=np.float32([1, 1, 2, 3]))
     assert "ReorderInput" not in as_run(result, tmp_path)
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 import onnxfit
-from support.models import parse, run, session
+from support.models import IS_OLDEST_RUNTIME, parse, run, session
 
 LOWEST = float(np.finfo(np.float32).min)
 GUARD = "nan = IsNaN(p) w = Where(nan, $zero, p)"
@@ -70,6 +70,8 @@ def optimized(model, cases=SIZES, **options):
     assert result.report.rolled_back == []
     onnx.checker.check_model(result.model, full_check=True)
     assert onnxfit.optimize(result.model, verify=False, **options).model == result.model
+    if IS_OLDEST_RUNTIME:  # its fused attention ends the process on an empty input
+        cases = [feeds for feeds in cases if all(array.size for array in feeds.values())]
     for running in (session(result.model), session(result.model, stock=True)):
         for feeds in cases:
             for want, got in zip(run(model, feeds), running.run(None, feeds), strict=True):

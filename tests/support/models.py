@@ -5,12 +5,19 @@ import re
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 
 import onnxfit
+
+# The newest that tests are written for. A higher one stands for an opset that nothing knows.
+NEWEST_OPSET = 29
+IS_OLDEST_RUNTIME = ort.__version__.startswith("1.22.")
 
 
 def parse(text, opset=21, **weights):
     """ONNX text. `$name` is a weight: an array, or a shape to fill with seeded floats."""
+    if onnx.defs.onnx_opset_version() < opset <= NEWEST_OPSET:
+        pytest.skip(f"this onnx does not have opset {opset}")
     header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "vendor": 1, "local": 1]>\n'
     model = onnx.parser.parse_model(header + text.replace("$", ""))
     used = {node.domain for node in all_nodes(model.graph)} | {""}

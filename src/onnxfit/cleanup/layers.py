@@ -15,6 +15,8 @@ from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 
+_DILATED_AVERAGE_OPSET = 19  # from here on the runtime has another kernel for AveragePool
+
 
 class FoldPads(NodeOptimizer):
     """Moves a Pad into the Conv or pool after it, where that op's own padding has the same effect."""
@@ -54,6 +56,8 @@ def _padded(node: ir.Node, _: Context) -> Decision:
     if op == "AveragePool":
         if any(own) and not nodes.attribute(node, "count_include_pad"):
             return Declined(pad, "the pool leaves its own padding out of the average")
+        if nodes.opset(node) >= _DILATED_AVERAGE_OPSET and len(set(pads)) > 1:
+            return Declined(pad, "its widths differ, and ONNX Runtime 1.22 then counts the wrong ones")
         changed["count_include_pad"] = 1
     return Selection.replacing(node, lambda editor: editor.copy(node, [x, *node.inputs[1:]], **changed).outputs)
 

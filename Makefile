@@ -9,9 +9,11 @@ export ORT_DISABLE_TELEMETRY ?= 1
 
 demo: .venv/.run
 	mkdir -p build
-	$(BIN)/python examples/make_model.py build/model.onnx
-	$(BIN)/onnxfit optimize build/model.onnx build/fitted.onnx --input-shape 1,512,512,3 \
-		--memory-budget 32MiB --report build/report.html
+	$(BIN)/python examples/make_model.py build/model.onnx --dynamic
+	$(BIN)/onnxfit optimize build/model.onnx build/fitted.onnx --max-shape 1,1080,1920,3 \
+		--memory-budget 96MiB --report build/report.html
+	$(BIN)/onnxfit verify build/model.onnx build/fitted.onnx --input-shape 1,720,1280,3
+	$(BIN)/onnxfit verify build/model.onnx build/fitted.onnx --input-shape 2,37,53,3
 
 test: .venv/.dev
 	$(PYTEST)
@@ -32,6 +34,8 @@ exhaustive: .venv/.dev
 bench: .venv/.run
 	$(INSTALL) -e '.[bench]'
 	$(BIN)/python benchmarks/compare.py $(MODELS)
+	$(BIN)/python benchmarks/speed.py $(MODELS)
+	$(BIN)/python benchmarks/memory.py
 
 portable: .venv/.run build/runtimes/.ready
 	$(BIN)/python benchmarks/portable.py build/runtimes/bin/python $(MODELS)

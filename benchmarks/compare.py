@@ -2,7 +2,8 @@
 
     python benchmarks/compare.py [FOLDER] [--tools onnxfit,onnxslim] [--json FILE]
 
-Without a folder it downloads a few public models. Prints Markdown; docs/benchmarks.md has the method.
+Without a folder it downloads a few public models and generates others.
+Prints Markdown; docs/benchmarks.md has the method.
 Needs Linux and the bench extra.
 """
 

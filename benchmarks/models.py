@@ -9,12 +9,14 @@ import sys
 import tempfile
 import urllib.request
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from generated import RECIPES
 
 import onnxfit
 from onnxfit.verifier import draws
@@ -51,7 +53,16 @@ class Model:
 
 
 def public() -> list[Model]:
-    return [Model(_fetched(entry), entry["inputs"]) for entry in json.loads(PUBLIC.read_text())]
+    """Those that anyone can have: the downloaded ones and the generated ones."""
+    downloaded = [Model(_fetched(entry), entry["inputs"]) for entry in json.loads(PUBLIC.read_text())]
+    return downloaded + [generated(name, recipe.usual) for name, recipe in RECIPES.items()]
+
+
+def generated(name: str, shape: Sequence[int]) -> Model:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    path = CACHE / f"{name}.onnx"
+    onnx.save(RECIPES[name].build(), path)
+    return Model(path, {"x": {"shape": list(shape), "dtype": "float32", "range": [0, 1]}})
 
 
 def in_folder(folder: Path) -> list[Model]:

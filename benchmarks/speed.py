@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [FOLDER] [--threads 2] [--skip PASS,...] [--models NAME,...]
 
-Without a folder it downloads a few public models. Quantized models are left out. Prints Markdown;
+Without a folder it downloads a few public models and generates others. Quantized models are left out. Prints Markdown;
 docs/speed.md has the method.
 """
 

@@ -1,9 +1,9 @@
 """Writes a small channels-last image model, as a converter from TensorFlow would.
 
-    python examples/make_model.py model.onnx [--int8]
+    python examples/make_model.py model.onnx [--int8] [--dynamic]
 
 Every convolution sits between two Transposes, and the weights are seeded noise. With --int8 the
-model is quantized in QDQ form.
+model is quantized in QDQ form, and with --dynamic it takes any height and width.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class Converter:
         return self.op("Add", x, self.constant(self._rng.uniform(-0.1, 0.1, outputs)))
 
 
-def build(int8: bool = False) -> onnx.ModelProto:
+def build(int8: bool = False, dynamic: bool = False) -> onnx.ModelProto:
     c = Converter(int8)
     x = c.op("Relu", c.conv("image", 3, WIDTH, 3))
     for _ in range(2):
@@ -63,9 +63,11 @@ def build(int8: bool = False) -> onnx.ModelProto:
         x = c.op("Add", x, c.conv(inner, WIDTH, WIDTH, 1))
     c.op("Sigmoid", c.conv(x, WIDTH, 1, 3, stride=2))
     c.graph.node[-1].output[0] = "heatmap"
-    c.graph.input.append(helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["batch", SIDE, SIDE, 3]))
+    image = ["height", "width"] if dynamic else [SIDE, SIDE]
+    heatmap = ["rows", "columns"] if dynamic else [SIDE // 2, SIDE // 2]
+    c.graph.input.append(helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["batch", *image, 3]))
     c.graph.output.append(
-        helper.make_tensor_value_info("heatmap", onnx.TensorProto.FLOAT, ["batch", SIDE // 2, SIDE // 2, 1])
+        helper.make_tensor_value_info("heatmap", onnx.TensorProto.FLOAT, ["batch", *heatmap, 1])
     )
     return helper.make_model(c.graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
 
@@ -74,5 +76,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output")
     parser.add_argument("--int8", action="store_true")
+    parser.add_argument("--dynamic", action="store_true")
     arguments = parser.parse_args()
-    onnx.save(build(arguments.int8), arguments.output)
+    onnx.save(build(arguments.int8, arguments.dynamic), arguments.output)

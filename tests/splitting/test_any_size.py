@@ -184,8 +184,8 @@ def test_regions_are_found_inside_a_branch():
 
 def test_a_second_axis_is_split_where_one_row_is_too_large():
     text = "g (float[1,1,H,W] x) => (float[1,1,H,W] y) { a = Conv (x, $up)  r = Relu (a)  y = Conv (r, $down) }"
-    model = parse(text, up=(256, 1, 1, 1), down=(1, 256, 1, 1))
-    result = least(model, (1, 1, 32, 4096), only=[], max_extra_work="60%")
+    model = parse(text, up=(1024, 1, 1, 1), down=(1, 1024, 1, 1))
+    result = least(model, (1, 1, 128, 1024), only=[], max_extra_work="60%")
     assert [region.axis for region in result.report.regions] == ["2", "3"]
     for lengths in ({"H": 1, "W": 1}, {"H": 3, "W": 1500}):
         assert_same_outputs(model, result.model, lengths=lengths)

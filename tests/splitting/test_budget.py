@@ -142,7 +142,9 @@ def test_a_share_that_looks_like_a_percentage_warns():
 
 
 def test_a_budget_respects_skip():
-    model = quantized.model(quantized.between("k = DequantizeLinear ($w, $s)  p = Conv (a, k)", grid="$s, $i"), (1, 4, 64, 64))
+    model = quantized.model(
+        quantized.between("k = DequantizeLinear ($w, $s)  p = Conv (a, k)", grid="$s, $i"), (1, 4, 64, 64)
+    )
 
     def passes(**options):
         report = onnxfit.optimize(model, memory_budget="min", verify=False, **options).report

@@ -5,6 +5,7 @@ Without a mask its CPU kernel works in blocks that fit the cache, and never hold
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -148,7 +149,9 @@ def _write_spelled_out(editor: Editor, attention: Attention, block: _Block) -> i
         mask = scores.masks[0].operand
         rank = len(known_dims(mask))
         added = [1] if rank == 3 and not has_heads else range(4 - rank)
-        joined = _masked(editor, operands, build.unsqueeze(editor, mask, list(added)), block)
+        joined = _masked(
+            editor, operands, build.unsqueeze(editor, mask, list(added)), block, _layer_inputs(attention.output)
+        )
     if not has_heads:
         return joined
     return build.reshape(editor, _parted(editor, joined, block.heads), known_dims(attention.output.outputs[0]))
@@ -164,8 +167,19 @@ class _Operands:
     scale: float
 
     @property
-    def heads(self) -> Dim:
-        return known_dims(self.query)[1]
+    def heads(self) -> int:
+        return _fixed(self.query, 1)
+
+    @property
+    def key_width(self) -> int:
+        return _fixed(self.query, 3)
+
+
+def _fixed(x: ir.Value, axis: int) -> int:
+    """A number of heads or a width, which the rule has seen to be fixed."""
+    length = known_dims(x)[axis]
+    assert isinstance(length, int)
+    return length
 
 
 def _tokens_first(editor: Editor, x: ir.Value) -> ir.Value:
@@ -175,14 +189,12 @@ def _tokens_first(editor: Editor, x: ir.Value) -> ir.Value:
 
 def _joined(editor: Editor, x: ir.Value) -> ir.Value:
     """[batch, tokens, heads, width] as [batch, tokens, heads * width]."""
-    heads, width = known_dims(x)[2:]
-    return editor.op("Reshape", x, editor.integers([0, 0, symbolic.stand_in(heads * width)]))
+    return editor.op("Reshape", x, editor.integers([0, 0, _fixed(x, 2) * _fixed(x, 3)]))
 
 
-def _parted(editor: Editor, x: ir.Value, heads: Dim) -> ir.Value:
+def _parted(editor: Editor, x: ir.Value, heads: int) -> ir.Value:
     """[batch, tokens, heads * width] as [batch, heads, tokens, width]."""
-    lengths = [0, 0, heads, known_dims(x)[-1] // heads]
-    parted = editor.op("Reshape", x, editor.integers(map(symbolic.stand_in, lengths)))
+    parted = editor.op("Reshape", x, editor.integers([0, 0, heads, _fixed(x, 2) // heads]))
     return build.transpose(editor, parted, _SWAP_HEADS_AND_TOKENS)
 
 
@@ -191,14 +203,20 @@ def _unmasked(editor: Editor, operands: _Operands) -> ir.Value:
     return editor.op(_FUSED, *inputs, num_heads=operands.heads, scale=float(operands.scale))
 
 
-def _masked(editor: Editor, operands: _Operands, mask: ir.Value, block: _Block) -> ir.Value:
-    # Lengths are read from the graph's inputs where they can be, so that the layers share one expanded mask.
-    sources = Sources(editor.graph.inputs, editor.opset)
-    if not all(map(sources.give, (block.batch, block.queries, block.keys))):
-        sources.add(operands.query)
-        sources.add(operands.keys)
-    lengths = Lengths(editor, sources)
-    if _is_padding(mask) and block.queries != 1:
+def _layer_inputs(last: ir.Node) -> list[ir.Value]:
+    """The graph's inputs, and those of the linear layers up to the node.
+
+    Each length is read from the first that has it, so that all layers share one expanded mask.
+    """
+    assert last.graph is not None
+    before = itertools.takewhile(lambda node: node is not last, last.graph)
+    layers = (node for node in before if nodes.op(node) == "MatMul" and values.is_constant(node.inputs[1]))
+    return [*last.graph.inputs, *map(nodes.required, layers)]
+
+
+def _masked(editor: Editor, operands: _Operands, mask: ir.Value, block: _Block, earlier: list[ir.Value]) -> ir.Value:
+    lengths = Lengths(editor, Sources([*earlier, operands.query, operands.keys], editor.opset))
+    if _is_padding(mask) and block.queries != 1:  # one query has too few scores to pay for a copy of the keys
         return _mask_as_feature(editor, operands, mask, lengths.vector([block.batch, block.heads, 1, block.keys]))
     if known_dims(mask)[2:] != (block.queries, block.keys):
         mask = editor.op("Expand", mask, lengths.vector([block.queries, block.keys]))
@@ -219,11 +237,13 @@ def _mask_as_feature(editor: Editor, operands: _Operands, mask: ir.Value, shape:
     keys = build.concat(editor, [_tokens_first(editor, operands.keys), feature], 3)
     joined = _joined(editor, _tokens_first(editor, operands.query))
     scaled = editor.op("Mul", joined, editor.constant_like(joined, operands.scale))
-    lengths = [0, 0, *known_dims(operands.query)[1::2]]
-    parted = editor.op("Reshape", scaled, editor.integers(map(symbolic.stand_in, lengths)))
+    parted = editor.op("Reshape", scaled, editor.integers([0, 0, operands.heads, operands.key_width]))
     query = build.pad(editor, parted, [(0, 0), (0, 0), (0, 0), (0, 1)], editor.constant_like(parted, 1))
-    inputs = [_joined(editor, x) for x in (query, keys, _tokens_first(editor, operands.values))]
-    return editor.op(_FUSED, *inputs, num_heads=operands.heads, scale=1.0)
+    widened = editor.integers([0, 0, operands.heads * (operands.key_width + 1)])
+    inputs = [editor.op("Reshape", x, widened) for x in (query, keys)]
+    return editor.op(
+        _FUSED, *inputs, _joined(editor, _tokens_first(editor, operands.values)), num_heads=operands.heads, scale=1.0
+    )
 
 
 def _standard(node: ir.Node, _: Context) -> Decision:
@@ -240,7 +260,7 @@ def _standard(node: ir.Node, _: Context) -> Decision:
         return Declined(node, "the number of heads or their width is not fixed")
     if len({shape[1] for shape in shapes}) > 1:
         return Declined(node, "its queries share heads of the keys")
-    scale = nodes.attribute(node, "scale", symbolic.stand_in(shapes[0][-1]) ** -0.5)
+    scale = nodes.attribute(node, "scale", _fixed(inputs[0], 3) ** -0.5)
     operands = _Operands(inputs[0], inputs[1], inputs[2], scale)
     if not scale:  # which the fused op would read as its default
         return None

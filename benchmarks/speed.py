@@ -14,7 +14,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -33,7 +33,7 @@ CONTROL_FLOW = ("If", "Loop", "Scan")
 WARM_UP_RUNS = 2
 FEWEST_RUNS = 7
 SECONDS = 1.0
-PROFILED_RUNS = 3
+PROFILED_RUNS = 5
 
 
 def stock_session(path: Path, threads: int, profile_to: Path | None = None) -> ort.InferenceSession:
@@ -69,15 +69,16 @@ def latency_ratio(original: Path, result: Path, feeds: Feeds, threads: int) -> f
 def shares_by_op(path: Path, feeds: Feeds, scratch: Path) -> Counter[str]:
     """Of the time that the runtime's profiler gives to kernels, on one thread."""
     session = stock_session(path, 1, scratch / "profile")
-    for _ in range(WARM_UP_RUNS + PROFILED_RUNS):
+    for _ in range(PROFILED_RUNS):
         session.run(None, feeds)
     events = json.loads(Path(session.end_profiling()).read_text())
-    start = [event["ts"] for event in events if event["name"] == "model_run"][WARM_UP_RUNS]
-    spent: Counter[str] = Counter()
+    by_node = defaultdict(list)
     for event in events:
-        is_kernel = event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in CONTROL_FLOW
-        if is_kernel and event["ts"] >= start:
-            spent[event["args"]["op_name"]] += event["dur"]
+        if event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in CONTROL_FLOW:
+            by_node[event["name"], event["args"]["op_name"]].append(event["dur"])
+    spent: Counter[str] = Counter()
+    for (_, op), durations in by_node.items():  # the median is proof against a run that was interrupted
+        spent[op] += statistics.median(durations) * len(durations)
     return Counter({op: duration / spent.total() for op, duration in spent.items()})
 
 

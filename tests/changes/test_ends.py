@@ -5,6 +5,7 @@ import pytest
 from support.models import draw, ops, parse, run
 
 import onnxfit
+from onnxfit.rewrite.lengths import Lengths
 
 WEIGHTS = {"w": (3, 3, 1, 1), "v": (3, 3, 3, 3), "same": np.eye(3, dtype=np.float32)[..., None, None], "k": (2, 4, 1)}
 CHAIN = """g(float[n,3,h,w] x) => (float[n,3,h,w] y) {
@@ -20,6 +21,12 @@ def test_the_two_parts_of_a_cut_are_the_model():
     assert [value.name for value in tail.model.graph.input] == ["b"]
     assert tail.report.verification.status == "verified"
     np.testing.assert_allclose(run(tail.model, {"b": between})[0], run(model, feeds)[0], atol=1e-6)
+
+
+def test_a_wrong_length_after_the_cut_is_seen(monkeypatch):
+    monkeypatch.setattr(Lengths, "vector", lambda self, _: self._editor.integers([1, 3, 1, -1]))
+    with pytest.raises(onnxfit.UnmetError, match="the cut would change output 'y'"):
+        onnxfit.optimize(parse(CHAIN, **WEIGHTS), inputs="b")
 
 
 def test_a_middle_part_takes_a_shape_of_its_own():

@@ -23,9 +23,10 @@ from onnxfit.changes.request import Changes, OpenShape
 from onnxfit.changes.sizes import reading
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, normalize, save, values
+from onnxfit.ops import families
 from onnxfit.pipeline import cutting, float16, optimization, preparation, tuning, verification
 from onnxfit.pipeline.rewriting import Attempt, Job
-from onnxfit.report import Change, Memory, OptimizeReport, Summary
+from onnxfit.report import Change, Memory, OptimizeReport, Summary, Verification
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.base import Feeds, RunError
@@ -33,9 +34,9 @@ from onnxfit.shapes import declare
 from onnxfit.targets.loading import load_target
 from onnxfit.verifier import checking, draws, given, verdicts
 from onnxfit.verifier.reference import Options, UnverifiableError, reference
-from onnxfit.verifier.verdicts import DIFFERS
+from onnxfit.verifier.verdicts import DIFFERS, UNVERIFIED
 
-# What rounding to bytes or to float16 may do to an output.
+# What rounding may do to an output, also to bytes or to float16.
 _ROUNDING_ERROR = 0.01
 
 
@@ -49,6 +50,8 @@ class Changed:
     records: list[Change] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    # Set if the changed model cannot be run here, so that the passes cannot be verified either.
+    verdict: Verification | None = None
 
 
 def run(job: Job, request: Changes, timing: tuning.Request | None = None) -> tuple[Attempt, OptimizeReport]:
@@ -57,13 +60,14 @@ def run(job: Job, request: Changes, timing: tuning.Request | None = None) -> tup
     report = replace(report, notes=[*job.interface.warnings(), *report.notes])
     if changed is not None:
         result = replace(result, data_files=result.data_files | changed.data_files)
+        found = report.verification if changed.verdict is None else changed.verdict
         report = replace(
             report,
             before=changed.before,
             memory_before=changed.memory_before,
             changes=changed.records,
             notes=list(dict.fromkeys([*changed.notes, *report.notes])),
-            verification=verification.with_gaps(report.verification, changed.unchecked),
+            verification=verification.with_gaps(found, changed.unchecked),
         )
     if request.precision is ir.DataType.FLOAT16:
         report = float16.convert(job, result.model, report, request.max_error)
@@ -89,7 +93,8 @@ def _changed(job: Job, request: Changes) -> tuple[Job, Changed | None]:
     shapes = {values.name(v): (None,) * len(v.shape) for v in nodes.fed_inputs(model.graph) if v.shape is not None}
     # With shapes that pin nothing more, the passes still declare the lengths that they find for the outputs.
     signature = replace(job.signature, shapes=shapes if changer.has_pins else {}, outputs=())
-    return replace(job, source=model, signature=signature, data=changer.data), changed
+    verifies = job.verify and changed.verdict is None
+    return replace(job, source=model, signature=signature, data=changer.data, verify=verifies), changed
 
 
 class _Changer:
@@ -145,7 +150,10 @@ class _Changer:
         self._record("size", ", ".join(f"{name} is {length}" for name, length in self._request.dims.items()))
 
     def _cut(self) -> None:
+        whole = running.copy_of(self._model)
         cutting.start_at(Editor(self._model), self._request.inputs, self._changed.notes)
+        if self._job.verify and (gap := _check_cut(whole, self._model)) is not None:
+            self._changed.unchecked.append(f"the cut ({gap})")
         self._record("inputs", ", ".join(f"'{name}'" for name in self._request.inputs))
         self._pin({name: shape for name, shape in self._job.signature.shapes.items() if name in self._request.inputs})
 
@@ -224,7 +232,8 @@ class _Changer:
         self._job.progress("verifying the changes")
         version = normalize.default_opset(self._model)
         if not running.knows_opset(version):
-            self._changed.unchecked.append(f"the changes (this ONNX Runtime does not run opset {version})")
+            reason = f"the result is unverified: this ONNX Runtime does not run opset {version}"
+            self._changed.verdict = Verification(UNVERIFIED, reason, unchecked=["the whole model"])
             return
         declare.declare(self._model, allowance=0, refine_outputs=self.has_pins)
         data = self._own_data()
@@ -263,6 +272,28 @@ class _Changer:
                 _check_ends(original, self._model, conversions, self._own_data() or draws.feeds_for(self._model))
             except (RunError, draws.UndrawableError) as error:
                 self._changed.unchecked.append(f"the new types ({error})")
+
+
+def _check_cut(whole: Editor, tail: ir.Model) -> str | None:
+    """Feeds the tail what the whole model has at the cut. Returns why that was not possible."""
+    if any(map(families.is_random, nodes.walk(tail.graph))):
+        return "the model is random"
+    starts = [values.name(value) for value in nodes.fed_inputs(tail.graph)]
+    inner = [name for name in starts if name not in map(values.name, whole.model.graph.inputs)]
+    cutting.end_at(whole, [*inner, *map(values.name, tail.graph.outputs)])
+    try:
+        feeds = draws.feeds_for(whole.model)
+        (expected,) = running.run(whole.model, [feeds])
+    except (RunError, draws.UndrawableError) as error:
+        return str(error)
+    try:
+        (results,) = running.run(tail, [{name: expected[name] if name in inner else feeds[name] for name in starts}])
+    except RunError as error:
+        raise UnmetError(f"the part after the cut would not run, so nothing was written: {error}") from error
+    for name, got in results.items():
+        if running.error(expected[name], got) > _ROUNDING_ERROR:
+            raise UnmetError(f"the cut would change output '{name}', so nothing was written")
+    return None
 
 
 def _check_ends(original: ir.Model, model: ir.Model, conversions: list[ends.Conversion], feeds: Feeds) -> None:

@@ -62,6 +62,8 @@ def change(context: Context, size: int | str, notes: list[str]) -> Axes:
     editor.restart()
     exported = first_length(model)
     assert isinstance(exported, int)
+    if not exported:
+        raise UnmetError("the model's batch is empty, so it has no sample to repeat")
     inputs = _input_axes(model, exported, notes)
     first = next(iter(inputs))
     count = size if isinstance(size, int) else symbolic.input_dim(values.name(first), inputs[first])

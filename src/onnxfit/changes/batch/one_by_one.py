@@ -10,6 +10,8 @@ from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build, lengths
 from onnxfit.rewrite.editor import Editor
 
+_COUNTED_SPLIT_OPSET = 18
+
 
 def wrap(model: ir.Model, axes: Axes, batched: ir.Model) -> None:
     """Puts all of the model into a Loop, and gives it the inputs and outputs of `batched`.
@@ -32,9 +34,6 @@ def wrap(model: ir.Model, axes: Axes, batched: ir.Model) -> None:
     trips = lengths.maximum(
         editor, count, editor.constant(1, "int64")
     )  # so it fails with no sample, as the original does
-    for node in members:
-        for value in node.outputs:
-            editor.declare(value, value.type, value.shape if not node.version else None)
     returned = {}
     for value, stacked in zip(results, looping.for_each(editor, members, trips, rows, results)):
         joined = _joined(editor, stacked, value, axes)
@@ -61,14 +60,14 @@ def _as_rows(editor: Editor, value: ir.Value, axis: int, copies: int) -> ir.Valu
 
 def _joined(editor: Editor, stacked: ir.Value, value: ir.Value, axes: Axes) -> ir.Value:
     axis = axes.outputs.get(values.name(value))
-    rank = values.rank(value)
     if axis is None:
         return editor.op("Gather", stacked, editor.constant(0, "int64"))
+    rank = values.rank(value) if value.shape is None else len(value.shape)
     if not rank:
         return editor.op("Identity", stacked)
-    known = values.dims(value)
-    if axes.exported > 1 and known is not None and isinstance(length := known[axis], int):
-        stacked = build.slice_(editor, stacked, {axis + 1: Span(0, length // axes.exported)})
+    if axes.exported > 1:
+        count = axes.exported if editor.opset >= _COUNTED_SPLIT_OPSET else None
+        stacked = editor.node("Split", [stacked], {"axis": axis + 1, "num_outputs": count}, axes.exported).outputs[0]
     turned = build.transpose(editor, stacked, [*range(1, axis + 1), 0, *range(axis + 1, rank + 1)])
     rest = build.slice_(editor, editor.op("Shape", turned), {0: Span(axis + 2, rank + 1)})
     return editor.op("Reshape", turned, build.concat(editor, [editor.integers([0] * axis + [-1]), rest], 0))

@@ -111,5 +111,5 @@ def test_no_pass_is_blamed_for_outputs_that_rounding_alone_changes():
 def test_a_pinned_length_may_be_zero():
     result = onnxfit.optimize(parse(MODEL), input_shape="0,3")
     assert [d.dim_value for d in result.model.graph.output[0].type.tensor_type.shape.dim] == [0, 3]
-    with pytest.raises(onnxfit.UsageError, match="0 or more"):
+    with pytest.raises(onnxfit.UsageError, match="not a shape"):
         onnxfit.optimize(parse(MODEL), input_shape=[-2, 3])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import quantized
-from support.models import fit, ops
+from support.models import IS_OLDEST_RUNTIME, fit, ops
 
 import onnxfit
 
@@ -112,7 +112,8 @@ LEFT_BY_RKNN = [
 @pytest.mark.parametrize("shape", [(2, 3, 6, 4), (4, 4, 4, 4)])
 @pytest.mark.parametrize("body", LEFT_BY_RKNN)
 def test_what_rknn_leaves_on_the_cpu_is_repaired(body, shape):
-    model = quantized.model(body, shape, 19, image=[2, 3], **WEIGHTS)
+    opset = 18 if IS_OLDEST_RUNTIME else 19  # where it averages wrongly over uneven pads
+    model = quantized.model(body, shape, opset, image=[2, 3], **WEIGHTS)
     assert refused(model, "rknn")[0].fix in ("decompose", "state-attributes")
     assert fit(model, target="rknn").report.placement.refused == []
 

@@ -66,9 +66,7 @@ def build(int8: bool = False, dynamic: bool = False) -> onnx.ModelProto:
     image = ["height", "width"] if dynamic else [SIDE, SIDE]
     heatmap = ["rows", "columns"] if dynamic else [SIDE // 2, SIDE // 2]
     c.graph.input.append(helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["batch", *image, 3]))
-    c.graph.output.append(
-        helper.make_tensor_value_info("heatmap", onnx.TensorProto.FLOAT, ["batch", *heatmap, 1])
-    )
+    c.graph.output.append(helper.make_tensor_value_info("heatmap", onnx.TensorProto.FLOAT, ["batch", *heatmap, 1]))
     return helper.make_model(c.graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
 
 

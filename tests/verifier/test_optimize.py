@@ -47,6 +47,13 @@ def test_a_wrong_pass_is_left_out_although_no_output_shows_it(name):
     assert "Cos" not in ops(result)
 
 
+def test_merging_two_closed_gates_is_not_blamed():
+    text = """g (float[50] x) => (int64[1,K] y) { c = Greater (x, $far)  a = NonZero (c)  b = NonZero (c)
+        n = Neg (b)  y = Mul (a, n) }"""
+    result = onnxfit.optimize(parse(text, far=1e4))
+    assert (result.report.rolled_back, ops(result).count("NonZero")) == ([], 1)
+
+
 def test_the_users_tolerance_replaces_the_models():
     model = parse(HEAD + "{ s = Sin (x)  m = Mul (s, $small)  y = Add (m, x) }", small=0.01)
     assert with_wrong_pass(model).report.rolled_back

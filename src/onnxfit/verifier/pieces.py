@@ -6,6 +6,7 @@ keeps the model's outputs from showing anything.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,11 @@ from onnxfit.verifier.traits import Trait, Traits
 # Holding every joint at once takes more than a plain run does.
 _MEMORY_FACTOR = 2
 _GATES = frozenset({"NonMaxSuppression", "NonZero", "Compress"})
+
+
+class _Gates(enum.Enum):
+    AS_WRITTEN = enum.auto()
+    OPENED = enum.auto()  # so that what follows them gets something to do
 
 
 @dataclass
@@ -56,29 +62,44 @@ def check(
         return PieceResults()
     try:
         with ExitStack() as stack:
-            results = _Bench(pairing, names, found, stack).run(required, spare)
+            results = _Bench(pairing, names, found, stack, _Gates.AS_WRITTEN).run(required, spare)
     except RunError as error:
         unchecked = dict.fromkeys(names, f"it cannot run by itself: {error}")
         return PieceResults(len(names), unchecked=unchecked, failed=True)
     if results.unchecked and not results.wrong:
         with ExitStack() as stack, suppress(RunError):
-            for name in _Bench(pairing, list(results.unchecked), found, stack).right_when_stirred([*required, *spare]):
-                del results.unchecked[name]
+            _wake(_Bench(pairing, list(results.unchecked), found, stack, _Gates.OPENED), [*required, *spare], results)
     return results
 
 
+def _wake(bench: _Bench, trials: Sequence[Trial], results: PieceResults) -> None:
+    """Gives the pieces that showed nothing other tensors than the original would."""
+    opened = bench.run((), trials)
+    if opened.wrong:
+        # A piece that holds a gate of its own sees it closed, while its counterpart may read an opened one.
+        results.wrong.update({} if bench.holds_gate else opened.wrong)
+        return
+    results.unchecked = opened.unchecked
+    for name in bench.right_when_stirred(trials) if opened.unchecked else ():
+        results.unchecked.pop(name, None)
+
+
 class _Bench:
-    def __init__(self, pairing: Pairing, names: Sequence[str], found: Traits, stack: ExitStack) -> None:
+    def __init__(self, pairing: Pairing, names: Sequence[str], found: Traits, stack: ExitStack, gates: _Gates) -> None:
         self._changes = pairing.changes
         self._found = found
         self._old = _cut(pairing.original, names, pairing.joints)
         self._new = _cut(pairing.candidate, names, pairing.joints)
         wanted = dict.fromkeys([*names, *self._old.joints.values(), *self._new.joints.values()])
-        self._recorder = _Cut(_recording(pairing, list(wanted)), {})
+        self._recorder = _Cut(_recording(pairing, list(wanted), gates), {})
         self._recording = session_for(self._recorder.model, stack)
         self._candidate = session_for(self._new.model, stack)
         self._baseline = Baseline(self._old.model, stack)
         self._results = PieceResults(len(names), unchecked=dict.fromkeys(names, "no input reached it"))
+
+    @property
+    def holds_gate(self) -> bool:
+        return any(nodes.op(node) in _GATES for cut in (self._old, self._new) for node in nodes.walk(cut.model.graph))
 
     def run(self, required: Sequence[Trial], spare: Sequence[Trial]) -> PieceResults:
         for index, trial in enumerate([*required, *spare]):
@@ -144,12 +165,12 @@ def _cut(model: ir.Model, names: Sequence[str], joints: set[str]) -> _Cut:
     return _Cut(copy.model, {name: joint for name, joint in fed.items() if name in kept})
 
 
-def _recording(pairing: Pairing, names: Sequence[str]) -> ir.Model:
-    """The original, giving these tensors. Its gates are opened, so that what follows them gets something to do."""
+def _recording(pairing: Pairing, names: Sequence[str], gates: _Gates) -> ir.Model:
+    """The original, giving these tensors."""
     copy = Copy(pairing.original)
     alike = pairing.joints.difference(pairing.rewritten_before(pairing.candidate.graph.outputs))
     for node in list(copy.model.graph):
-        if nodes.op(node) in _GATES and node.outputs[0].name in alike:
+        if gates is _Gates.OPENED and nodes.op(node) in _GATES and node.outputs[0].name in alike:
             _open(node, copy)
     copy.keep_only(copy.named[name] for name in names)
     return copy.model

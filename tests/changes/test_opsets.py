@@ -74,6 +74,13 @@ def test_a_refusal_names_the_node(old, new, body, cause):
         onnxfit.optimize(model_of(body, old), opset=new)
 
 
+def test_an_old_definition_of_attention_is_not_trusted(monkeypatch):
+    model = model_of("y = Attention(x, x, x)", 23)
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 23)
+    with pytest.raises(onnxfit.UnmetError, match=r"Attention 'y' needs onnx 1\.20"):
+        onnxfit.optimize(model, opset=17)
+
+
 def test_an_empty_batch_works_without_allowzero():
     text = """g(float[n,m,6] x) => (float[n,m,3,2] y) {
         s = Shape<end=2>(x) target = Concat<axis=0>(s, $rest) y = Reshape<allowzero=1>(x, target) }"""

@@ -21,6 +21,8 @@ from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.optimizer import Context
 
 LOWEST = 11
+_ATTENTION_OPSET = 23
+_OPSET_OF_ONNX_1_20 = 25
 
 
 def check(version: int) -> None:
@@ -35,6 +37,7 @@ def convert(context: Context, version: int) -> list[str]:
     present = context.opset
     if present and not normalize.understands(present):
         raise UnmetError(f"opset {present} is outside the range that onnx {onnx.__version__} and onnxfit know")
+    _check_definitions(model, version)
     driver = Driver(context)
     driver.run([*folding.CONSTANTS, lowering.SpellOut(version)])
     driver.refresh()
@@ -60,6 +63,15 @@ def convert(context: Context, version: int) -> list[str]:
     if not doubtful:
         return []
     return [f"Opset {version} has no allowzero, so {some(doubtful)} may fail on an empty tensor."]
+
+
+def _check_definitions(model: ir.Model, version: int) -> None:
+    """onnx 1.18 defines Attention by nodes that give the wrong shape, and no runtime of its time can show that."""
+    if version >= _ATTENTION_OPSET or onnx.defs.onnx_opset_version() >= _OPSET_OF_ONNX_1_20:
+        return
+    for node in nodes.walk(model.graph):
+        if nodes.op(node) in ("Attention", "RotaryEmbedding"):
+            raise RefusedError(node, f"needs onnx 1.20 or later to be spelled out, and this is {onnx.__version__}")
 
 
 def _set_ir_version(model: ir.Model, *, goes_down: bool) -> None:

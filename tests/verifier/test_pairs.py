@@ -159,6 +159,10 @@ def test_no_model_differs_from_itself(name):
     assert report.status == ("unverified" if "unknown op" in name else "verified"), report.message
 
 
+def test_gates_open_at_an_opset_whose_random_ops_the_runtime_lacks():
+    assert onnxfit.verify(*models(VERIFIED["before and after no detections"], opset=22))
+
+
 def test_an_output_that_is_only_rounding_is_neither_blamed_nor_passed():
     text = """g (float[1,64] x) => (float[1,1] y) { a = Mul (x, $k)  m = ReduceMean < axes = [1] > (a)
         «d = Sub (a, m)  y = ReduceMean < axes = [1] > (d)|s = ReduceSum (a)  t = Div (s, $n)  y = Sub (t, m)» }"""

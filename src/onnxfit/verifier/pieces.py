@@ -177,12 +177,11 @@ def _recording(pairing: Pairing, names: Sequence[str], gates: _Gates) -> ir.Mode
 
 
 def _open(gate: ir.Node, copy: Copy) -> None:
-    def with_some_true(condition: ir.Value) -> ir.Value:
-        single = copy.op("Cast", condition, to=ir.DataType.FLOAT)
-        chosen = copy.op("Greater", copy.op("RandomUniformLike", single, seed=1.0), copy.constant(0.5))
-        return copy.op("Or", copy.op("Cast", condition, to=ir.DataType.BOOL), chosen)
+    def all_true(condition: ir.Value) -> ir.Value:
+        flags = copy.op("Cast", condition, to=ir.DataType.BOOL)
+        return copy.op("Or", flags, copy.op("Not", flags))
 
     if nodes.op(gate) == "NonMaxSuppression":
         gate.resize_inputs(min(len(gate.inputs), 4))  # the last is the threshold for scores
     else:
-        copy.alter_input(gate, len(gate.inputs) - 1, with_some_true)
+        copy.alter_input(gate, len(gate.inputs) - 1, all_true)

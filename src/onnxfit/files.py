@@ -35,7 +35,8 @@ def staged(folder: Path, last: str) -> Iterator[Path]:
     """
     try:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".onnxfit-") as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new = Path(scratch, "new")
+            old = Path(scratch, "old")
             new.mkdir()
             old.mkdir()
             yield new

@@ -145,7 +145,8 @@ def split(
     """Cuts the model's convolution regions into one part for each share of the ratio."""
     profile = load_target("generic")
     request = splitters.parse_ratio(arguments.numbers(ratio, ":,"), axis, arguments.names(devices))
-    signature, optimizers = Signature(arguments.shapes(input_shape)), schedule.choose(Registry(), profile)
+    signature = Signature(arguments.shapes(input_shape))
+    optimizers = schedule.choose(Registry(), profile)
     job = Job(model, signature, profile, optimizers, split=request, verify=verify, data=arguments.data(data))
     return _run(job, Changes(), progress, data)
 
@@ -173,7 +174,8 @@ def inspect(
     threads: int | None = None,
 ) -> Outcome[InspectReport]:
     """Describes the model. A quantized one is also run, to compare a stock session with the graph as written."""
-    signature, feeds = Signature(arguments.shapes(input_shape)), arguments.data(data)
+    signature = Signature(arguments.shapes(input_shape))
+    feeds = arguments.data(data)
     count = arguments.threads(threads, is_timed=profile)
     device = load_target(target)
     return Outcome(

@@ -8,7 +8,8 @@ DEVICE = "onnxfit.device"
 BAND = "onnxfit.band"
 # On a Loop that is there to save memory: BANDS runs a region band by band, and WHOLE holds the model.
 LOOP = "onnxfit.loop"
-BANDS, WHOLE = "bands", "whole"
+BANDS = "bands"
+WHOLE = "whole"
 # On a Reshape that changes nothing but hides the batch from the runtime. Passes treat it as an unknown op.
 VEIL = "onnxfit.veil"
 

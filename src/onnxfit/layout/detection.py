@@ -13,7 +13,10 @@ from onnxfit.ops import maps, permutations
 from onnxfit.ops.index_map import IndexMap, Labels
 from onnxfit.shapes import infer
 
-NCHW, NHWC, UNKNOWN, CONFLICTING = "nchw", "nhwc", "unknown", "conflicting"
+NCHW = "nchw"
+NHWC = "nhwc"
+UNKNOWN = "unknown"
+CONFLICTING = "conflicting"
 IMAGE_RANKS = (3, 4, 5)
 # Stands for an axis that is none of the tensor's whose layout is sought.
 _NEW = -1

@@ -17,7 +17,10 @@ from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 
-RGB, RGBA, NV12, NV21 = "rgb", "rgba", "nv12", "nv21"
+RGB = "rgb"
+RGBA = "rgba"
+NV12 = "nv12"
+NV21 = "nv21"
 PLANAR = (NV12, NV21)
 COLOURS = 3
 

@@ -35,8 +35,10 @@ _ELEMENTWISE: dict[str, Kernel] = {
 
 def kernel(node: ir.Node) -> Kernel | None:
     """A function of the node's present inputs. It holds no reference to the graph."""
-    op, shape = nodes.op(node), values.static_shape(node.outputs[0])
-    source, result = values.dtype(nodes.operand(node, 0)), values.dtype(node.outputs[0])
+    op = nodes.op(node)
+    shape = values.static_shape(node.outputs[0])
+    source = values.dtype(nodes.operand(node, 0))
+    result = values.dtype(node.outputs[0])
     if shape is None or result is None or result is _T.STRING:
         return None
     if op in families.RESHAPING or op == "Identity":
@@ -66,7 +68,8 @@ def kernel(node: ir.Node) -> Kernel | None:
 
 
 def _slicer(node: ir.Node) -> Kernel | None:
-    spans, shape = parameters.slice_spans(node), values.static_shape(node.inputs[0])
+    spans = parameters.slice_spans(node)
+    shape = values.static_shape(node.inputs[0])
     if spans is None or shape is None:
         return None
     index = [slice(None)] * len(shape)

@@ -36,7 +36,8 @@ def positive(axes: Iterable[int], rank: int) -> list[int]:
 
 def axis_of(node: ir.Node, default: int = 0) -> int | None:
     """The `axis` attribute, counted from the front of input 0."""
-    axis, rank = nodes.attribute(node, "axis", default), values.rank(nodes.operand(node, 0))
+    axis = nodes.attribute(node, "axis", default)
+    rank = values.rank(nodes.operand(node, 0))
     return None if rank is None or not -rank <= axis < rank else int(axis % rank)
 
 
@@ -98,8 +99,10 @@ def slice_axes(node: ir.Node) -> list[int] | None:
 
 
 def slice_spans(node: ir.Node) -> dict[int, Span] | None:
-    starts, ends = listed(node, "starts", 1), listed(node, "ends", 2)
-    axes, steps = listed(node, "axes", 3), listed(node, "steps", 4)
+    starts = listed(node, "starts", 1)
+    ends = listed(node, "ends", 2)
+    axes = listed(node, "axes", 3)
+    steps = listed(node, "steps", 4)
     rank = values.rank(nodes.operand(node, 0))
     if starts is None or ends is None or axes is None or steps is None or rank is None or 0 in steps:
         return None
@@ -111,7 +114,8 @@ def slice_spans(node: ir.Node) -> dict[int, Span] | None:
 
 def pad_widths(node: ir.Node) -> list[tuple[int, int]] | None:
     """(before, after) for every axis."""
-    pads, axes = listed(node, "pads", 1), listed(node, "axes", 3)
+    pads = listed(node, "pads", 1)
+    axes = listed(node, "axes", 3)
     if pads is None or axes is None:
         return None
     pairs = list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :]))
@@ -162,7 +166,8 @@ def has_simple_scales(node: ir.Node) -> bool:
 def resize_scales(node: ir.Node) -> list[float] | None:
     """The factor on every axis, also where it is given as a size."""
     scales_at, _ = resize_operands(node)
-    before, after = values.dims(node.inputs[0]), values.dims(node.outputs[0])
+    before = values.dims(node.inputs[0])
+    after = values.dims(node.outputs[0])
     if before is None:
         return None
     if resizes_by_size(node):

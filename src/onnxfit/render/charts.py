@@ -12,7 +12,8 @@ from onnxfit.quantities import format_bytes
 from onnxfit.render import text
 from onnxfit.report import LayerTime, Memory, PlacedUnit, Profile, SplitRegion
 
-WIDTH, HEIGHT = 900, 240
+WIDTH = 900
+HEIGHT = 240
 _LANES = 6
 _STRIP_THICKNESS = 36
 _STRIP_PITCH = 46
@@ -78,7 +79,8 @@ def partition_map(units: Sequence[PlacedUnit]) -> PartitionMap:
         slots.append((depth, filled[depth]))
         filled[depth] += 1
         first_free = first_free if unit.after else depth
-    tops, height = [], 0
+    tops = []
+    height = 0
     for line in range(max(filled, default=0) // columns + 1):
         tops.append(height)
         height += pitch * (max(filled[depth] for depth in range(line * columns, (line + 1) * columns)) + 1)

@@ -49,10 +49,12 @@ def figures(summary: Summary) -> dict[str, str]:
 
 
 def before_and_after(report: OptimizeReport) -> list[tuple[str, str, str]]:
-    before, after = figures(report.before), figures(report.after)
+    before = figures(report.before)
+    after = figures(report.after)
     rows = [(name, before[name], after[name]) for name in before]
     if report.regions or report.memory_budget is not None:
-        old, new = report.memory_before, report.memory_after
+        old = report.memory_before
+        new = report.memory_after
         rows.append(("Live peak", format_bytes(old.live_peak), format_bytes(new.live_peak)))
         rows.append(
             (

@@ -34,7 +34,8 @@ def of_constant(value: ir.Value) -> Array | None:
 
 def of_result(node: ir.Node) -> Array | None:
     """The first output's elements. Its type and dims must be recorded already."""
-    result, op = node.outputs[0], nodes.op(node)
+    result = node.outputs[0]
+    op = nodes.op(node)
     if op not in _OPS or not is_tracked(result):
         return None
     if op in ("Shape", "Size"):

@@ -222,7 +222,9 @@ def _count_steps(step: ir.Value) -> None:
 def trip_count(loop: ir.Node) -> Dim | None:
     """Known only if the condition can never end the Loop early."""
     (body,) = nodes.bodies(loop)
-    limit, start, condition = values.contents(loop.inputs[0]), loop.inputs[1], body.outputs[0]
+    limit = values.contents(loop.inputs[0])
+    start = loop.inputs[1]
+    condition = body.outputs[0]
     while (copy := nodes.source(condition, "Identity")) is not None:
         condition = nodes.required(copy)
     holds = (start is None or values.scalar(start)) and (condition is body.inputs[1] or values.scalar(condition))

@@ -88,7 +88,8 @@ def _flatten(node: ir.Node) -> Partial:
 
 
 def _squeeze(node: ir.Node) -> Partial:
-    x, axes = _input(node), parameters.listed(node, "axes", 1)
+    x = _input(node)
+    axes = parameters.listed(node, "axes", 1)
     if x is None or axes is None:
         return None
     if not axes:
@@ -101,7 +102,8 @@ def _squeeze(node: ir.Node) -> Partial:
 
 
 def _unsqueeze(node: ir.Node) -> Partial:
-    x, axes = _input(node), parameters.listed(node, "axes", 1)
+    x = _input(node)
+    axes = parameters.listed(node, "axes", 1)
     if x is None or axes is None:
         return None
     result = list(x)
@@ -124,7 +126,9 @@ def _concat(node: ir.Node) -> Partial:
 
 
 def split_sizes(node: ir.Node) -> list[Dim | None] | None:
-    x, axis, count = _input(node), parameters.axis_of(node), len(node.outputs)
+    x = _input(node)
+    axis = parameters.axis_of(node)
+    count = len(node.outputs)
     if x is None or axis is None:
         return None
     if (given := nodes.attribute(node, "split")) is not None:
@@ -138,7 +142,8 @@ def split_sizes(node: ir.Node) -> list[Dim | None] | None:
 
 
 def split(node: ir.Node) -> list[Partial]:
-    x, axis = _input(node), parameters.axis_of(node)
+    x = _input(node)
+    axis = parameters.axis_of(node)
     if x is None or axis is None:
         return [None] * len(node.outputs)
     return [[*x[:axis], size, *x[axis + 1 :]] for size in split_sizes(node) or [None] * len(node.outputs)]
@@ -194,7 +199,9 @@ def _position(bound: Dim | None, length: Dim) -> Dim | None:
 
 
 def _gather(node: ir.Node) -> Partial:
-    x, indices, axis = _input(node), _input(node, 1), parameters.axis_of(node)
+    x = _input(node)
+    indices = _input(node, 1)
+    axis = parameters.axis_of(node)
     return None if x is None or indices is None or axis is None else [*x[:axis], *indices, *x[axis + 1 :]]
 
 
@@ -210,7 +217,9 @@ def _pad(node: ir.Node) -> Partial:
 
 
 def _reduce(node: ir.Node) -> Partial:
-    x, axes, keep = _input(node), parameters.reduced_axes(node), nodes.attribute(node, "keepdims", 1)
+    x = _input(node)
+    axes = parameters.reduced_axes(node)
+    keep = nodes.attribute(node, "keepdims", 1)
     if x is None or axes is None:
         return [None] * len(x) if x is not None and keep else None
     return [1 if axis in axes else d for axis, d in enumerate(x) if keep or axis not in axes]

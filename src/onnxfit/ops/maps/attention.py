@@ -12,8 +12,14 @@ from onnxfit.graph.dims import Dim, Dims
 from onnxfit.ops.index_map import IndexMap, Label, Labels, entire
 from onnxfit.ops.maps.reading import Describe, count_attribute, input_dims, input_type
 
-BATCH, HEADS, QUERIES, KEYS = "batch", "heads", "queries", "keys"
-_KEY_HEADS, _KEY_WIDTH, _VALUE_WIDTH, _RESULT = "key heads", "key width", "value width", "heads and value width"
+BATCH = "batch"
+HEADS = "heads"
+QUERIES = "queries"
+KEYS = "keys"
+_KEY_HEADS = "key heads"
+_KEY_WIDTH = "key width"
+_VALUE_WIDTH = "value width"
+_RESULT = "heads and value width"
 _SCORES = (BATCH, HEADS, QUERIES, KEYS)
 _CACHES = [(BATCH, _KEY_HEADS, KEYS, _KEY_WIDTH), (BATCH, _KEY_HEADS, KEYS, _VALUE_WIDTH)]
 

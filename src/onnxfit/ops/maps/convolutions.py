@@ -16,7 +16,9 @@ from onnxfit.ops.maps.reading import ANY_RANK, Describe, count_attribute, input_
 from onnxfit.ops.reach import Border, Direction, Reach
 from onnxfit.ops.windows import Window
 
-BATCH, READ, WRITTEN = "batch", "channels in", "channels out"
+BATCH = "batch"
+READ = "channels in"
+WRITTEN = "channels out"
 _WITHIN_GROUP = "channels of a group"
 
 

@@ -11,7 +11,8 @@ from onnxfit.ops import parameters
 from onnxfit.ops.index_map import IndexMap, Labels, entire, numbered
 from onnxfit.ops.maps.reading import ANY_RANK, NOT_SCALAR, Describe, input_dims, input_type, microsoft
 
-_BATCH, _CHANNELS = 0, 1
+_BATCH = 0
+_CHANNELS = 1
 
 
 def _over_last_axes(node: ir.Node, type_from: int = 0) -> IndexMap | None:

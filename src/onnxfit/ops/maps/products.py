@@ -15,7 +15,9 @@ from onnxfit.ops.index_map import Combiner, IndexMap, Label, Labels, entire, num
 from onnxfit.ops.maps.reading import NOT_SCALAR, Describe, count_attribute, input_dims, input_type
 from onnxfit.ops.misfit import MisfitError
 
-ROWS, DEPTH, COLUMNS = "m", "k", "n"
+ROWS = "m"
+DEPTH = "k"
+COLUMNS = "n"
 _ELLIPSIS = "..."
 
 

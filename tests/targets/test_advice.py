@@ -1,9 +1,12 @@
 import numpy as np
+import onnx_ir as ir
 import pytest
 from support import quantized
 from support.models import declined, fit, ops, parse, run
 
 import onnxfit
+from onnxfit.pipeline import advice
+from onnxfit.report import Finding
 
 MASKED = """g (float[2,5] x, bool[2,5] keep) => (float[2,5] y) {
     [mask] m = Where (keep, x, $fill)  c = Min (m, $bound)  y = Softmax (c) }"""
@@ -88,3 +91,11 @@ def test_a_mask_that_is_too_large_to_store_is_not_held_against_the_target():
     result = fit(text, weights={"a": np.arange(400)[:, None], "b": np.arange(400)}, target="webgpu")
     assert "Sub" in ops(result)
     assert result.report.placement.refused == []
+
+
+def test_the_users_node_is_found_behind_many_diamonds():
+    diamonds = " ".join(f"l{i} = Neg (v{i})  r{i} = Abs (v{i})  v{i + 1} = Add (l{i}, r{i})" for i in range(8))
+    graph = ir.from_proto(parse(f"g (float[2] x) => (float[2] v8) {{ v0 = Sin (x)  {diamonds} }}")).graph
+    past = advice.Past(writers={"v8": advice.SourceNode("mine", "Gelu")})
+    finding = advice._in_users_terms(Finding("made", "Sin", "it is refused"), graph[0], past)
+    assert (finding.node, finding.op) == ("mine", "Gelu")

@@ -68,7 +68,9 @@ def _fixes(node: ir.Node, objection: Objection, context: Context) -> list[str]:
 
 def _in_users_terms(finding: Finding, node: ir.Node, past: Past) -> Finding:
     """A node that onnxfit made goes by the source model's node whose result it helps to compute."""
-    queue = [node] if past.writers else []
+    if not past.writers:
+        return finding
+    queue = [node]
     for current in queue:
         for value in nodes.results(current):
             if (source := past.writers.get(values.name(value))) is not None:
@@ -76,7 +78,8 @@ def _in_users_terms(finding: Finding, node: ir.Node, past: Past) -> Finding:
                     return replace(finding, node=source.label)
                 reason = f"it now needs a {node.op_type}, and {finding.reason}"
                 return Finding(source.label, source.op, reason, finding.fix)
-            queue += value.consumers() if len(queue) < _LONGEST_SEARCH else ()
+            if len(queue) < _LONGEST_SEARCH:
+                queue += [reader for reader in value.consumers() if reader not in queue]
     return finding
 
 

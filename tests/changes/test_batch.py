@@ -146,3 +146,9 @@ def test_mixed_samples_are_seen(monkeypatch, with_data):
     model = parse("g(float[1,3] x) => (float[1,3] y) { a = ReduceMean(x) y = Add(x, a) }")
     with pytest.raises(onnxfit.UnmetError, match="change of batch would be wrong"):
         onnxfit.optimize(model, batch=3, data=draw(model) if with_data else None)
+
+
+def test_random_indices_into_the_batch_stay_random():
+    text = """g(float[1,3] x) => (float[1] y) {
+        r = RandomUniform<shape=[1,2]>() i = Cast<to=7>(r) y = GatherND(x, i) }"""
+    assert "RandomUniform" in ops(onnxfit.optimize(parse(text), batch=2, verify=False, only=[]))

@@ -140,3 +140,10 @@ def test_the_flags_point_to_each_other():
         onnxfit.optimize(model, input_shape="1,3,4,4")
     with pytest.raises(onnxfit.UsageError, match="--batch 4"):
         onnxfit.optimize(model, resize_input="4,3,4,4")
+
+
+def test_a_misfit_behind_a_long_chain_is_refused():
+    chain = " ".join(f"v{index + 1} = Sin(v{index})" for index in range(1200))
+    model = parse(f"g(float[1,4] x, float[1,4] v0) => (float[1,4] y) {{ {chain} y = Add(x, v1200) }}")
+    with pytest.raises(onnxfit.UnmetError, match="lengths 6 and 4"):
+        onnxfit.optimize(model, resize_input={"x": (1, 6)}, verify=False)

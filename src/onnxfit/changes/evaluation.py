@@ -2,35 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
+from onnxfit.ops import families
 from onnxfit.rewrite.optimizer import Context
 
 _MOST_BYTES = 1 << 24
 
 
-def computed(context: Context, value: ir.Value, known: dict[ir.Value, Array | None]) -> Array | None:
+def computed(context: Context, wanted: ir.Value) -> Array | None:
     """The contents of a tensor that depends on no input, also where folding it would have made the model larger."""
-    if value in known:
-        return known[value]
-    node = value.producer()
-    if node is None or nodes.bodies(node) or values.nominal_bytes(value) > _MOST_BYTES:
-        return values.array(value)
-    operands = {operand: computed(context, operand, known) for operand in nodes.present(node)}
-    results = None
-    if all(held is not None for held in operands.values()):
-        stand_ins = {
-            operand: ir.Value(name=operand.name, const_value=ir.tensor(held), type=operand.type)
-            for operand, held in operands.items()
-            if held is not None
-        }
-        outputs = [ir.Value(name=output.name, type=output.type) for output in node.outputs]
-        inputs = [None if operand is None else stand_ins[operand] for operand in node.inputs]
-        alone = ir.Node(
-            node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, version=node.version
-        )
-        results = context.evaluate(alone)
-    known.update(dict.fromkeys(node.outputs) if results is None else zip(nodes.results(node), results))
-    return known[value]
+    known: dict[ir.Value, Array] = {}
+    pending = [wanted]
+    while pending:
+        value = pending[-1]
+        node = value.producer()
+        if value in known:
+            pending.pop()
+        elif (held := values.array(value)) is not None:
+            known[value] = held
+        elif node is None or nodes.bodies(node) or families.is_random(node) or _is_too_large(value):
+            return None
+        elif missing := [operand for operand in nodes.present(node) if operand not in known]:
+            pending += missing
+        elif (results := context.evaluate(_on_constants(node, known))) is not None:
+            known.update(zip(nodes.results(node), results, strict=True))
+        else:
+            return None
+    return known[wanted]
+
+
+def _is_too_large(value: ir.Value) -> bool:
+    return values.nominal_bytes(value) > _MOST_BYTES
+
+
+def _on_constants(node: ir.Node, known: Mapping[ir.Value, Array]) -> ir.Node:
+    """A copy that belongs to no graph."""
+    stand_ins = {
+        operand: ir.Value(name=operand.name, const_value=ir.tensor(known[operand]), type=operand.type)
+        for operand in nodes.present(node)
+    }
+    inputs = [None if operand is None else stand_ins[operand] for operand in node.inputs]
+    outputs = [ir.Value(name=output.name, type=output.type) for output in node.outputs]
+    return ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, version=node.version)

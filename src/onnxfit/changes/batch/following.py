@@ -196,7 +196,7 @@ class Follower:
 
     def _of_one_sample(self, value: ir.Value, sample: Dims, place: Place) -> Array | None:
         """What each of the exported samples has of a constant, if that is the same for all."""
-        if (whole := evaluation.computed(self.context, value, {})) is None:
+        if (whole := evaluation.computed(self.context, value)) is None:
             return None
         apart = whole.reshape(list(map(symbolic.stand_in, place.apart(sample, self.exported))))
         first, *others = np.moveaxis(apart, place.axis + 1, 0)
@@ -225,7 +225,7 @@ class Follower:
         if nodes.op(node) not in ("Gather", "GatherND") or not starts_at_batch or x not in self.held:
             return False
         tensor = self.held[x]
-        points = None if node.inputs[1] in self.held else evaluation.computed(self.context, nodes.required(node, 1), {})
+        points = None if node.inputs[1] in self.held else evaluation.computed(self.context, nodes.required(node, 1))
         if points is not None and node.op_type == "Gather":
             points = points[..., None]
         if points is None or points.ndim < 2 or tensor.place != Place(0):

@@ -79,7 +79,7 @@ def _single_slice(context: Context, editor: Editor, value: ir.Value, axis: int) 
     """The value with length 1 on the axis, if it is the same all along it."""
     if _is_broadcast(value, axis - len(values.nominal_shape(value))):
         return build.slice_(editor, value, {axis: Span(0, 1)})
-    whole = evaluation.computed(context, value, {})
+    whole = evaluation.computed(context, value)
     if whole is None or not whole.size or (whole != np.take(whole, [0], axis)).any():
         return None
     return editor.constant(np.take(whole, [0], axis))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
@@ -63,19 +64,32 @@ def _named(kind: str, names: Sequence[str], graph: ir.Graph, present: Iterable[i
 
 
 def _names_of_lengths(graph: ir.Graph) -> dict[Dim, str]:
-    pairs = (pair for value in graph.inputs for pair in zip(values.dims(value) or (), value.shape or ()))
-    return {dim: stated.value for dim, stated in pairs if isinstance(stated, ir.SymbolicDim) and stated.value}
+    spelled = {}
+    for value in graph.inputs:
+        if (known := values.dims(value)) is None or value.shape is None:
+            continue
+        for dim, stated in zip(known, value.shape):
+            if isinstance(stated, ir.SymbolicDim) and stated.value:
+                spelled[dim] = stated.value
+    return spelled
+
+
+def _name_of_length(dim: Dim, spelled: dict[Dim, str]) -> str:
+    """Equal lengths get one name, and others never do."""
+    if dim not in spelled:
+        names = (f"length_{number}" for number in itertools.count(len(spelled)))
+        spelled[dim] = next(name for name in names if name not in spelled.values())
+    return spelled[dim]
 
 
 def _fed_instead(editor: Editor, value: ir.Value, spelled: dict[Dim, str]) -> ir.Value:
-    """Equal lengths get one name."""
     if value.is_graph_output():
         raise UsageError(f"'{value.name}' is an output, so nothing would be left to compute")
     known = values.dims(value)
     fed = editor.add_input(editor.model.graph, "input", value.type, known)
     shape = value.shape
     if known is not None:
-        shape = ir.Shape([d if isinstance(d, int) else spelled.setdefault(d, f"length_{len(spelled)}") for d in known])
+        shape = ir.Shape([dim if isinstance(dim, int) else _name_of_length(dim, spelled) for dim in known])
     editor.replace(value, fed)
     editor.take_name(fed, value)
     editor.declare(fed, value.type, shape)
@@ -91,11 +105,11 @@ def _measure_from(editor: Editor, starts: list[ir.Value]) -> None:
         if not follows.isdisjoint(nodes.reads(node)):
             follows.update(node.outputs)
     for node in list(graph):
-        elements = values.contents(node.outputs[0]) if node.outputs and node.outputs[0] not in follows else None
-        if elements is None or elements.ndim > 1 or values.dtype(node.outputs[0]) is not ir.DataType.INT64:
+        if not node.outputs or (result := node.outputs[0]) in follows:
             continue
-        if all(map(sources.give, elements.flat)) and not node.outputs[0].is_graph_output():
+        elements = values.contents(result)
+        if elements is None or elements.ndim > 1 or values.dtype(result) is not ir.DataType.INT64:
+            continue
+        if all(map(sources.give, elements.flat)) and not result.is_graph_output():
             lengths = Lengths(editor.before(node), sources)
-            editor.replace(
-                node.outputs[0], lengths.vector(list(elements)) if elements.ndim else lengths.scalar(elements.item())
-            )
+            editor.replace(result, lengths.vector(list(elements)) if elements.ndim else lengths.scalar(elements.item()))

@@ -114,3 +114,21 @@ def test_an_unnamed_layout_leaves_a_side_input_alone():
 def test_a_leading_transpose_tells_the_layout(perm, layout):
     model = parse(f"g(float[1,4,6,3] x) => (float[a,b,c,d] y) {{ t = Transpose<perm=[{perm}]>(x) y = Relu(t) }}")
     assert onnxfit.inspect(model).report.inputs[0].layout == layout
+
+
+@pytest.mark.parametrize("labels", ["5", "1,5"])
+def test_only_images_of_bytes_gain_an_alpha_channel(labels):
+    text = f"""g(uint8[1,3,4,6] x, uint8[{labels}] k) => (uint8[1,3,4,6] y, uint8[{labels}] z) {{
+        y = BitwiseNot(x) z = BitwiseNot(k) }}"""
+    model = parse(text)
+    result = onnxfit.optimize(model, output_format="rgba")
+    image, rest = run(result.model, draw(model))
+    assert image.shape == (1, 4, 4, 6)
+    assert rest.shape == draw(model)["k"].shape
+
+
+def test_a_second_cut_gives_a_new_length_a_new_name():
+    text = """g(float[length_1] x) => (float[m] y) {
+        twice = Concat<axis=0>(x, x) a = Relu(twice) y = Concat<axis=0>(a, x) }"""
+    tail = onnxfit.optimize(parse(text), inputs="a", verify=False).model
+    assert len({value.type.tensor_type.shape.dim[0].dim_param for value in tail.graph.input}) == 2

@@ -25,6 +25,7 @@ CASES = [
     (20, 11, 'a = Gelu(x) b = Gelu<approximate="tanh">(a) c = Mish(b) y = HardSwish(c)'),
     (17, 11, "y = LayerNormalization(x, $s, $s)"),
     (21, 17, "y = GroupNormalization<num_groups=2>(x, $c, $c)"),
+    (18, 17, "y = GroupNormalization<num_groups=2>(x, $two, $two)"),
     (23, 17, "y = RMSNormalization(x, $s)"),
     (23, 13, "y = Attention<is_causal=1>(x, x, x)"),
     (13, 11, "y = Softmax<axis=1>(x)"),

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit import quantities
 from onnxfit.changes import opsets
-from onnxfit.changes.request import DEFAULT_MAX_ERROR, Ends, OpenShape
+from onnxfit.changes.request import DEFAULT_MAX_ERROR, Ends, Levels, OpenShape
 from onnxfit.errors import UsageError, unknown_name
 
 Shape: TypeAlias = str | Sequence[int | str | None]
@@ -127,4 +127,4 @@ def ends(input_type: str | None, output_type: str | None, span: Sequence[float],
     if span and ir.DataType.UINT8 not in outputs and frame != "rgba":
         raise UsageError("--output-range is for --output-type uint8")
     inputs = element_types(input_type, "input") - {ir.DataType.UINT8}
-    return Ends(inputs, outputs, (span[0], span[1]) if span else Ends().output_range, frame == "rgba")
+    return Ends(inputs, outputs, Levels(*span) if span else Levels(), frame == "rgba")

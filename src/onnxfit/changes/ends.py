@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.changes.precision import integers
-from onnxfit.changes.request import Ends
+from onnxfit.changes.precision.integers import Range
+from onnxfit.changes.request import Ends, Levels
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
@@ -17,9 +18,12 @@ from onnxfit.ops import families
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 
-_UINT8, _INT32, _INT64 = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.INT64
+_UINT8 = ir.DataType.UINT8
+_INT32 = ir.DataType.INT32
+_INT64 = ir.DataType.INT64
 _WHITE = 255
 _COLOURS = 3
+_UNBATCHED_RANK = 3
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Conversion:
     is_output: bool
     old: ir.DataType
     new: ir.DataType
-    span: tuple[float, float] | None = None
+    span: Levels | None = None
     alpha_axis: int | None = None
 
     def of_output(self, old: Array) -> Array:
@@ -42,7 +46,7 @@ class Conversion:
         return old.astype(self.new.numpy())
 
     def __str__(self) -> str:
-        scale = "" if self.span is None else f" ({self.span[0]:g} to {self.span[1]:g} as 0 to {_WHITE})"
+        scale = "" if self.span is None else f" ({self.span.low:g} to {self.span.high:g} as 0 to {_WHITE})"
         alpha = "" if self.alpha_axis is None else ", with an opaque alpha channel"
         return f"{'output' if self.is_output else 'input'} '{self.name}' is {self.new.numpy().name}{scale}{alpha}"
 
@@ -61,15 +65,14 @@ def plan(model: ir.Model, request: Ends) -> list[Conversion]:
         if (old := values.dtype(value)) is None:
             continue
         name = values.name(value)
-        if as_bytes and old in families.FLOATS and values.rank(value) in detection.IMAGE_RANKS:
+        is_image = values.rank(value) in detection.IMAGE_RANKS
+        if as_bytes and is_image and old in families.FLOATS:
             axis = _colour_axis(value) if request.output_alpha else None
             found.append(Conversion(name, True, old, _UINT8, request.output_range, axis))
-        elif request.output_alpha and old is _UINT8 and 4 not in values.nominal_shape(value)[1:]:
+        elif request.output_alpha and is_image and old is _UINT8 and not _has_alpha(value):
             found.append(Conversion(name, True, old, _UINT8, None, _colour_axis(value)))
         elif (new := _UINT8 if as_bytes and old in (_INT32, _INT64) else _plain(old, request.output_types)) is not None:
-            if new.is_integer() and not ranges.get(value, integers.Range.of_type(old)).within(
-                integers.Range.of_type(new)
-            ):
+            if new.is_integer() and not ranges.get(value, Range.of_type(old)).within(Range.of_type(new)):
                 raise UnmetError(f"output '{name}' cannot be proven to fit {new.numpy().name}")
             found.append(Conversion(name, True, old, new))
     if as_bytes and not any(c.new is _UINT8 for c in found) and _UINT8 not in map(values.dtype, graph.outputs):
@@ -78,15 +81,24 @@ def plan(model: ir.Model, request: Ends) -> list[Conversion]:
 
 
 def _plain(old: ir.DataType, wanted: frozenset[ir.DataType]) -> ir.DataType | None:
-    fitting = wanted & (families.FLOATS if old in families.FLOATS else {_INT32} if old is _INT64 else set())
-    return next(iter(fitting - {old}), None)
+    if old in families.FLOATS:
+        return next(iter((wanted & families.FLOATS) - {old}), None)
+    return _INT32 if old is _INT64 and _INT32 in wanted else None
+
+
+def _channel_axes(image: ir.Value, channels: int) -> list[int]:
+    """Those of the first and the last place for channels that have this length."""
+    known = values.known_dims(image)
+    first = 0 if len(known) == _UNBATCHED_RANK else 1
+    return [axis for axis in (first, len(known) - 1) if known[axis] == channels]
+
+
+def _has_alpha(image: ir.Value) -> bool:
+    return bool(_channel_axes(image, _COLOURS + 1)) and not _channel_axes(image, _COLOURS)
 
 
 def _colour_axis(value: ir.Value) -> int:
-    known = values.nominal_shape(value)
-    first = 0 if len(known) == 3 else 1
-    axes = [axis for axis in (first, len(known) - 1) if known[axis] == _COLOURS]
-    if not axes:
+    if not (axes := _channel_axes(value, _COLOURS)):
         raise UsageError(f"output '{value.name}' has shape {value.shape}, and rgba needs 3 channels, first or last")
     return axes[-1] if detection.detect(value, is_input=False).layout == detection.NHWC else axes[0]
 
@@ -116,8 +128,9 @@ def _convert_output(editor: Editor, value: ir.Value, conversion: Conversion) -> 
     editor.at_end(editor.model.graph)
     x = value
     shape = value.shape
-    if (cast := nodes.source(value, "Cast")) is not None and values.dtype(cast.inputs[0]) is conversion.new:
-        x = nodes.required(cast) if conversion.new in families.FLOATS else value
+    cast = nodes.source(value, "Cast")
+    if cast is not None and conversion.new in families.FLOATS and values.dtype(cast.inputs[0]) is conversion.new:
+        x = nodes.required(cast)
     if conversion.span is not None or conversion.alpha_axis is not None:
         x = x if conversion.old is ir.DataType.FLOAT else editor.op("Cast", x, to=int(ir.DataType.FLOAT))
     if conversion.span is not None:
@@ -127,7 +140,7 @@ def _convert_output(editor: Editor, value: ir.Value, conversion: Conversion) -> 
         # The Cast rounds down, and unlike Round every runtime has it.
         x = build.clip(editor, editor.op("Add", scaled, editor.constant_like(x, 0.5 - low * factor)), 0, _WHITE)
     if (axis := conversion.alpha_axis) is not None:
-        widths = [(0, int(other == axis)) for other in range(len(values.nominal_shape(value)))]
+        widths = [(0, int(other == axis)) for other in range(len(values.known_dims(value)))]
         x = build.pad(editor, x, widths, editor.constant_like(x, _WHITE))
         shape = shape and ir.Shape([_COLOURS + 1 if other == axis else dim for other, dim in enumerate(shape)])
     result = editor.op("Cast", x, to=int(conversion.new))

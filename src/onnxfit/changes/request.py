@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -14,13 +14,20 @@ OpenShape: TypeAlias = tuple[int | str | None, ...]
 DEFAULT_MAX_ERROR = 0.05
 
 
+class Levels(NamedTuple):
+    """The floats that become 0 and 255 in a uint8 image."""
+
+    low: float = 0.0
+    high: float = 1.0
+
+
 @dataclass(frozen=True)
 class Ends:
-    """New element types of inputs and outputs. `output_range` is what becomes 0 to 255 in a uint8 image."""
+    """New element types of inputs and outputs."""
 
     input_types: frozenset[ir.DataType] = frozenset()
     output_types: frozenset[ir.DataType] = frozenset()
-    output_range: tuple[float, float] = (0.0, 1.0)
+    output_range: Levels = field(default_factory=Levels)
     output_alpha: bool = False
 
     def __bool__(self) -> bool:

@@ -11,6 +11,7 @@ from support.random_graphs import LOCAL, assert_close, random_model, reduce, the
 
 import onnxfit
 from onnxfit.graph import save
+from onnxfit.qdq import selectors
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Allowance, RunError
 from onnxfit.runtime.isolated import IsolatedSession
@@ -28,7 +29,7 @@ FORMS = [(unrolled, None), *LOOPS]
 def split_by_hand(model, form, pick):
     """Splits the longest region that the form can do. None if there is none."""
     loaded = onnxfit.load(model)
-    editor, row_map = Editor(loaded), RowMap(loaded.graph, Strategy.LONG_AXIS.seeds)
+    editor, row_map = Editor(loaded), RowMap(loaded.graph, selectors.tolerant(), Strategy.LONG_AXIS.seeds)
     order = ordering.ordered(row_map)
     layers = [row_map.layers.get(unit) for unit in order]
     stretches = [layers[a:b] for a in range(len(layers)) for b in range(a + 1, len(layers) + 1) if all(layers[a:b])]

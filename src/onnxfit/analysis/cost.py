@@ -63,4 +63,4 @@ def _is_container(value: ir.Value) -> bool:
 def milestones(members: Iterable[ir.Node]) -> list[float]:
     """How far along the run each node starts, and then 1. It goes by work, which rewrites hardly change."""
     work = [0, *itertools.accumulate(1 + multiply_adds(node) for node in members)]
-    return [done / (work[-1] or 1) for done in work]
+    return [done / max(work[-1], 1) for done in work]

@@ -66,7 +66,7 @@ class CostModel(liveness.Buffers):
 
     def run_bytes(self, graph: ir.Graph) -> int:
         """The memory that a budget is about."""
-        return liveness.liveness(graph, buffers=self).peak
+        return liveness.liveness(graph, self).peak
 
     def banded_bytes(self, bands: Bands) -> int:
         """The same, for a plan that is not written yet."""

@@ -5,16 +5,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.qdq import quantization, selectors
+from onnxfit.qdq import SelectorManager, quantization
 from onnxfit.qdq.units import Unit, UnitGraph
 
 
 class Buffers:
-    """On paper: every tensor has a buffer of its own, of its own size."""
+    """On paper: every tensor has a buffer of its own, of its own size, unless it is inside one of the `groups`."""
+
+    def __init__(self, groups: SelectorManager) -> None:
+        self.groups = groups
 
     def owner(self, value: ir.Value) -> ir.Value:
         """The input whose buffer the value reuses, or else the value."""
@@ -31,12 +35,19 @@ class Buffers:
         return 0
 
 
+class Lifetime(NamedTuple):
+    """The step that writes a buffer, and the last that reads it."""
+
+    first: int
+    last: int
+
+
 @dataclass(frozen=True)
 class Liveness:
-    """`spans` holds each buffer's first and last step, `sizes` its bytes, and `live` the bytes at each step."""
+    """`sizes` holds each buffer's bytes, and `live` the bytes at each step."""
 
     units: Sequence[Unit]
-    spans: dict[ir.Value, tuple[int, int]]
+    spans: dict[ir.Value, Lifetime]
     sizes: dict[ir.Value, int]
     live: list[int]
 
@@ -55,32 +66,31 @@ class Liveness:
 
     def between(self) -> list[int]:
         """For each step, and for the end, the bytes that are kept from earlier steps."""
-        return _totals(
-            {v: (first + 1, last) for v, (first, last) in self.spans.items()}, self.sizes, len(self.units) + 1
-        )
+        kept = {value: Lifetime(span.first + 1, span.last) for value, span in self.spans.items()}
+        return _totals(kept, self.sizes, len(self.units) + 1)
 
 
-def liveness(graph: ir.Graph, units: Sequence[Unit] | None = None, buffers: Buffers | None = None) -> Liveness:
+def liveness(graph: ir.Graph, buffers: Buffers, units: Sequence[Unit] | None = None) -> Liveness:
     """In the order of `units`, by default the file's. Weights and the graph's inputs are not counted."""
-    buffers = buffers or Buffers()
-    units = UnitGraph(graph, selectors.tolerant()).units if units is None else units
-    spans: dict[ir.Value, tuple[int, int]] = {}
+    units = UnitGraph(graph, buffers.groups).units if units is None else units
+    spans: dict[ir.Value, Lifetime] = {}
     home: dict[ir.Value, ir.Value | None] = {}
     for step, reads in enumerate([*(unit.reads for unit in units), graph.outputs]):
         for buffer in filter(None, map(home.get, reads)):
-            spans[buffer] = spans[buffer][0], step
+            spans[buffer] = Lifetime(spans[buffer].first, step)
         for value in units[step].writes if step < len(units) else ():
             if (owner := buffers.owner(value)) is not value:
                 home[value] = home.get(owner)
             elif not quantization.is_weight(value):
-                home[value], spans[value] = value, (step, step)
+                home[value] = value
+                spans[value] = Lifetime(step, step)
     sizes = {value: buffers.size(value) for value in spans}
     totals = _totals(spans, sizes, len(units))
     live = [total + buffers.scratch(unit) + _inside(unit.node, buffers) for total, unit in zip(totals, units)]
     return Liveness(units, spans, sizes, live)
 
 
-def _totals(spans: dict[ir.Value, tuple[int, int]], sizes: dict[ir.Value, int], length: int) -> list[int]:
+def _totals(spans: dict[ir.Value, Lifetime], sizes: dict[ir.Value, int], length: int) -> list[int]:
     changes = [0] * (length + 2)
     for value, (first, last) in spans.items():
         changes[first] += sizes[value]
@@ -89,5 +99,5 @@ def _totals(spans: dict[ir.Value, tuple[int, int]], sizes: dict[ir.Value, int], 
 
 
 def _inside(node: ir.Node, buffers: Buffers) -> int:
-    held = (liveness(body, None, buffers).peak + sum(map(buffers.size, body.inputs)) for body in nodes.bodies(node))
+    held = (liveness(body, buffers).peak + sum(map(buffers.size, body.inputs)) for body in nodes.bodies(node))
     return max(held, default=0)

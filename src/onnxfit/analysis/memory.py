@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxfit.analysis import cost, cost_models, liveness
 from onnxfit.analysis.liveness import Liveness
 from onnxfit.graph import nodes, tags, values
+from onnxfit.qdq import SelectorManager
 from onnxfit.report import LiveTensor, Memory
 
 _CURVE_POINTS = 200
@@ -20,8 +21,8 @@ def session_estimate(graph: ir.Graph) -> int:
     return cost_models.STOCK_SESSION.run_bytes(graph)
 
 
-def analyze(graph: ir.Graph) -> Memory:
-    run = liveness.liveness(tags.enclosed(graph) or graph)
+def analyze(graph: ir.Graph, groups: SelectorManager) -> Memory:
+    run = liveness.liveness(tags.enclosed(graph) or graph, liveness.Buffers(groups))
     if not run.units:
         return Memory(0, "", [], 0, [])
     step = run.live.index(run.peak)
@@ -36,7 +37,8 @@ def analyze(graph: ir.Graph) -> Memory:
 
 def _curve(run: Liveness) -> list[int]:
     """Each point is the most that is alive during its share of the run."""
-    curve, marks = [0] * _CURVE_POINTS, cost.milestones(unit.node for unit in run.units)
+    curve = [0] * _CURVE_POINTS
+    marks = cost.milestones(unit.node for unit in run.units)
     for live, (start, stop) in zip(run.live, itertools.pairwise(marks)):
         for point in range(int(start * _CURVE_POINTS), min(int(stop * _CURVE_POINTS) + 1, _CURVE_POINTS)):
             curve[point] = max(curve[point], live)

@@ -7,16 +7,16 @@ import onnx_ir as ir
 from onnxfit.analysis import cost
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families
-from onnxfit.qdq import Group, SelectorManager, fusion, integers, quantization, selectors
+from onnxfit.qdq import Group, SelectorManager, Switches, fusion, integers, quantization
 from onnxfit.report import Finding, Quantization
 
 
-def analyze(graph: ir.Graph) -> Quantization | None:
-    """None for a model with no Q or DQ."""
+def analyze(graph: ir.Graph, tolerant: SelectorManager) -> Quantization | None:
+    """None for a model with no Q or DQ. Groups count as they are written, before a runtime repairs any."""
     members = list(nodes.walk(graph))
     if not any(nodes.op(node) in families.QDQ for node in members):
         return None
-    manager = SelectorManager()
+    manager = tolerant.with_switches(Switches())
     groups = manager.groups(graph)
     grouped = {member for group in groups for member in group.nodes}
     ungrouped = []
@@ -27,7 +27,7 @@ def analyze(graph: ir.Graph) -> Quantization | None:
                 ungrouped.append(Finding(nodes.label(node), node.op_type, refusal.reason, refusal.repair))
     total = sum(cost.multiply_adds(node) for node in members if not nodes.bodies(node))
     inside = sum(cost.multiply_adds(group.target) for group in groups)
-    return Quantization(len(groups), inside / total if total else 0.0, ungrouped, malformed(graph))
+    return Quantization(len(groups), inside / total if total else 0.0, ungrouped, malformed(graph, tolerant))
 
 
 def _touches_qdq(node: ir.Node) -> bool:
@@ -38,8 +38,8 @@ def _touches_qdq(node: ir.Node) -> bool:
     return raw and integers.witness(node.outputs[0]) is not None
 
 
-def malformed(graph: ir.Graph) -> list[Finding]:
-    found, manager = [], selectors.tolerant()
+def malformed(graph: ir.Graph, manager: SelectorManager) -> list[Finding]:
+    found = []
     for node in nodes.walk(graph):
         if nodes.op(node) in families.QDQ:
             reason = quantization.fault(node)

@@ -83,7 +83,7 @@ def _changed(job: Job, request: Changes) -> tuple[Job, Changed | None]:
     own_shapes = {name: shape for name, shape in job.signature.shapes.items() if name not in request.inputs}
     model = preparation.prepare(job.source, replace(job.signature, shapes=own_shapes), notes)
     files = frozenset(save.data_files(model))
-    changed = Changed(cost.summarize(model), memory.analyze(model.graph), files, notes=notes)
+    changed = Changed(cost.summarize(model), memory.analyze(model.graph, job.target.groups), files, notes=notes)
     declared = declare.declared_bytes(model)
     changer = _Changer(job, request, model, changed)
     changer.run()

@@ -50,7 +50,7 @@ def convert(job: Job, model: ir.Model, report: OptimizeReport, max_error: float)
     return replace(
         report,
         after=cost.summarize(model),
-        memory_after=memory.analyze(model.graph),
+        memory_after=memory.analyze(model.graph, job.target.groups),
         changes=[*report.changes, Change("precision", summary, halved.loss.error)],
         verification=verification.with_gaps(
             found, [f"float16 in output '{name}' (it held nothing)" for name in halved.silent]

@@ -37,8 +37,10 @@ def inspect(
 ) -> InspectReport:
     warnings: list[str] = []
     model = preparation.prepare(source, signature, warnings)
-    graph, summary = model.graph, cost.summarize(model)
-    usage, quantization_facts = memory.analyze(graph), quantized.analyze(graph)
+    graph = model.graph
+    summary = cost.summarize(model)
+    usage = memory.analyze(graph, target.groups)
+    quantization_facts = quantized.analyze(graph, target.groups)
     if not summary.static:
         warnings.append(
             f"Some shapes are dynamic, so bytes and multiply-adds assume a batch of 1 and other lengths of "
@@ -75,7 +77,8 @@ def _profile(source: ModelSource, model: ir.Model, data: Feeds | None, threads: 
 
 
 def _tensor(value: ir.Value, is_input: bool) -> Tensor:
-    found, known = detection.detect(value, is_input=is_input), values.dims(value)
+    found = detection.detect(value, is_input=is_input)
+    known = values.dims(value)
     shape = None if value.shape is None else [d if isinstance(d, int) else d.value for d in value.shape]
     if shape is not None and known is not None and len(known) == len(shape):
         shape = [dim if isinstance(dim, int) else declared for dim, declared in zip(known, shape)]

@@ -52,7 +52,8 @@ def run(job: Job, timing: tuning.Request | None = None) -> tuple[Attempt, Optimi
 def _report(
     job: Job, result: Attempt, verdict: Verification, rolled_back: list[RolledBack], measured: int | None
 ) -> OptimizeReport:
-    model, driver = result.model, result.driver
+    model = result.model
+    driver = result.driver
     applied = Counter(driver.history)
     exactness = {optimizer.name: optimizer.exactness for optimizer in job.optimizers}
     passes = [
@@ -78,10 +79,10 @@ def _report(
         verification=verdict,
         transposes=pins.remaining_transposes(driver.context),
         memory_before=result.memory_before,
-        memory_after=replace(memory.analyze(model.graph), measured=measured),
+        memory_after=replace(memory.analyze(model.graph, job.target.groups), measured=measured),
         memory_budget=job.split.limit if isinstance(job.split, Budget) else None,
         regions=result.split.regions,
-        malformed=quantized.malformed(model.graph),
+        malformed=quantized.malformed(model.graph, job.target.groups),
         placement=None if job.target.takes_everything else placement.predict(model, job.target, past)[1],
         notes=[*result.notes, *_runtime_only_ops(model.graph)],
     )

@@ -47,7 +47,8 @@ def as_loaded(source: ModelSource, shapes: Mapping[str, OpenShape], target: Targ
 def predict(model: ir.Model, target: Target, past: advice.Past = _UNTOUCHED) -> tuple[Placement, PartitionReport]:
     """With a target that takes everything, a model from `split --devices` is divided by its tags."""
     by_device = target.takes_everything and partitioning.has_devices(model.graph)
-    placed = partitioning.place_by_device(model.graph) if by_device else partitioning.place(model.graph, target)
+    place = partitioning.place_by_device if by_device else partitioning.place
+    placed = place(model.graph, target)
     context = preparation.context_for(model, target)
     partitions = [
         Partition(

@@ -71,7 +71,7 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
         size = planned_size.choose(model, job.split.max_shapes, job.data, notes)
         planned_size.assume(driver.editor, size)
     before = cost.summarize(model)
-    memory_before = memory.analyze(model.graph)
+    memory_before = memory.analyze(model.graph, job.target.groups)
     declared = declare.declared_bytes(model)
     data_files = frozenset(save.data_files(model))
     if changes := interface.plan(model, job.interface):

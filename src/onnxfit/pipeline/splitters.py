@@ -11,7 +11,7 @@ from fractions import Fraction
 import onnx_ir as ir
 
 from onnxfit import limits, quantities
-from onnxfit.analysis import cost_models
+from onnxfit.analysis.cost_model import CostModel
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
@@ -60,9 +60,9 @@ def parse_budget(
     limit = None if str(size).strip().lower() == "min" else quantities.parse_bytes(str(size))
     cap = _extra_work(extra_work)
     if not loops or not target.loops:
-        return Budget(limit, cap, cost_models.PLAIN, None, max_shapes)
+        return Budget(limit, cap, CostModel(target.groups), None, max_shapes)
     join = Join.SEQUENCE if target.lists("SequenceInsert") else Join.STACK
-    costs = cost_models.of(target)
+    costs = target.costs
     makes_unsigned = costs.is_measurable and Uint8Activations.name not in skipped
     return Budget(limit, cap, costs, join, max_shapes, makes_unsigned)
 
@@ -115,7 +115,9 @@ def by_ratio(driver: Driver, request: Ratio) -> Split:
     done = Split()
 
     def apply(editor: Editor) -> None:
-        done.regions = (channels if request.axis in ("cin", "cout") else ratio).split(editor, request)
+        done.regions = (channels if request.axis in ("cin", "cout") else ratio).split(
+            editor, request, driver.context.target.groups
+        )
 
     driver.refresh()
     driver.apply("split", Selection((), apply))

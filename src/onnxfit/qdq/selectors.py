@@ -114,6 +114,11 @@ class SelectorManager:
                 raise UsageError(f"{op} already has the selector '{self._by_op[op].name}'")
         self._by_op.update(dict.fromkeys(selector.ops, selector))
 
+    def with_switches(self, switches: Switches) -> SelectorManager:
+        other = SelectorManager((), switches)
+        other._by_op.update(self._by_op)
+        return other
+
     def match(self, node: ir.Node, view: Container[ir.Node] | None = None) -> Group | Refusal:
         """The group around one node, or why there is none. Q and DQ outside `view` do not count."""
         if (selector := self._by_op.get(nodes.op(node))) is None:

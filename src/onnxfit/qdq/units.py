@@ -46,9 +46,8 @@ class UnitGraph:
         groups = {node: group for node, group in groups.items() if node not in inside}
         for dq in {dq for group in groups.values() for dq in group.dqs}:
             value = dq.outputs[0]
-            if sum(use.node in groups and dq in groups[use.node].dqs for use in value.uses()) == values.use_count(
-                value
-            ):
+            grouped_uses = sum(use.node in groups and dq in groups[use.node].dqs for use in value.uses())
+            if grouped_uses == values.use_count(value):
                 inside.add(dq)
         self.units = [_unit(node, groups.get(node)) for node in graph if node not in inside]
         self.writer = {value: unit for unit in self.units for value in unit.writes}

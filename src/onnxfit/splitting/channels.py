@@ -9,7 +9,7 @@ from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, maps
 from onnxfit.ops.parameters import Span
-from onnxfit.qdq import quantization, selectors, weights
+from onnxfit.qdq import SelectorManager, quantization, weights
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
@@ -18,15 +18,18 @@ from onnxfit.splitting.regions import borders
 from onnxfit.splitting.unrolled import part_tags
 
 
-def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
-    members, manager = list(editor.model.graph), selectors.tolerant()
-    marks, done, lengths = cost.milestones(members), [], []
+def split(editor: Editor, ratio: Ratio, manager: SelectorManager) -> list[SplitRegion]:
+    members = list(editor.model.graph)
+    marks = cost.milestones(members)
+    done = []
+    lengths = []
     for position, node in enumerate(members):
-        if nodes.op(node) not in ("Conv", "ConvTranspose") or not all(
-            map(weights.is_rearrangeable, nodes.present(node)[1:])
-        ):
+        if nodes.op(node) not in ("Conv", "ConvTranspose"):
             continue
-        groups, shape = nodes.attribute(node, "group", 1), values.static_shape(node.inputs[1]) or ()
+        shape = values.static_shape(node.inputs[1])
+        if shape is None or not all(map(weights.is_rearrangeable, nodes.present(node)[1:])):
+            continue
+        groups = nodes.attribute(node, "group", 1)
         lengths.append(groups if groups > 1 else shape[_weight_axis(node, ratio.axis)])
         parts = borders(lengths[-1], ratio.shares)
         dq = quantization.dq_of(node.inputs[0]) if manager.group(node) else None
@@ -34,7 +37,7 @@ def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
             groups > 1 and nodes.op(node) == "ConvTranspose" and weights.channel_axis(nodes.required(node, 1)) == 1
         )
         if all(parts) and (dq is None or quantization.is_per_tensor(dq)) and not transposed_groups:
-            last = _write(editor, node, dq, parts, ratio)
+            last = _write(editor, node, shape, dq, parts, ratio)
             span = marks[position], marks[position + 1]
             done.append(SplitRegion(nodes.label(node), nodes.label(last), 1, "ratio", ratio.axis, len(parts), 0, span))
     if not lengths:
@@ -65,13 +68,16 @@ def _followers(node: ir.Node) -> list[ir.Node]:
     return chain
 
 
-def _write(editor: Editor, node: ir.Node, dq: ir.Node | None, parts: list[range], ratio: Ratio) -> ir.Node:
-    """Returns the last node that was replaced."""
-    groups, x = nodes.attribute(node, "group", 1), nodes.required(dq or node)
-    weight, bias = nodes.required(node, 1), nodes.operand(node, 2)
+def _write(
+    editor: Editor, node: ir.Node, shape: tuple[int, ...], dq: ir.Node | None, parts: list[range], ratio: Ratio
+) -> ir.Node:
+    """`shape` is the weight's. Returns the last node that was replaced."""
+    groups = nodes.attribute(node, "group", 1)
+    x = nodes.required(dq or node)
+    weight = nodes.required(node, 1)
+    bias = nodes.operand(node, 2)
     sums = groups == 1 and ratio.axis == "cin"
     followers = [] if sums else _followers(node)
-    shape = values.static_shape(weight) or ()
     per_group = [shape[0] // groups, shape[1]]
     outputs, inputs = per_group if nodes.op(node) == "Conv" else per_group[::-1]
     results = []
@@ -86,9 +92,10 @@ def _write(editor: Editor, node: ir.Node, dq: ir.Node | None, parts: list[range]
         own_input = build.slice_(editor, x, {1: Span(read.start, read.stop)}) if groups > 1 or sums else x
         if dq is not None:
             own_input = editor.copy(dq, [own_input, *dq.inputs[1:]]).outputs[0]
-        own_bias = (
-            None if bias is None or (sums and index) else bias if sums else weights.sliced(editor, bias, 0, written)
-        )
+        if sums:
+            own_bias = bias if index == 0 else None
+        else:
+            own_bias = None if bias is None else weights.sliced(editor, bias, 0, written)
         result = editor.copy(node, [own_input, own_weight, own_bias], group=len(part) if groups > 1 else 1).outputs[0]
         for follower in followers:
             result = editor.copy(follower, [result, *follower.inputs[1:]]).outputs[0]

@@ -76,9 +76,9 @@ class Planner:
     def __init__(
         self, graph: ir.Graph, setting: Setting, strategy: Strategy, total: Effort | None = None, runs: int = 1
     ) -> None:
-        self.row_map = RowMap(graph, strategy.seeds)
+        self.row_map = RowMap(graph, setting.costs.groups, strategy.seeds)
         self.order = ordering.ordered(self.row_map)
-        self.run = liveness.liveness(graph, self.order, setting.costs)
+        self.run = liveness.liveness(graph, setting.costs, self.order)
         self.work = Work(self.order, setting.costs)
         self.total = total or self.work.total
         self._setting = setting
@@ -202,7 +202,7 @@ class Planner:
         hidden = {position for choice in choices for position in range(choice.start, choice.stop)}
         joined = {value for choice in choices for value in choice.region.outputs}
         spans = self.run.spans
-        outer = [v for v in spans if not v.is_graph_output() and (spans[v][0] not in hidden or v in joined)]
+        outer = [v for v in spans if not v.is_graph_output() and (spans[v].first not in hidden or v in joined)]
         return max(self.run.bytes_of(outer))
 
     def next_fixed(self, position: int) -> Unit | None:

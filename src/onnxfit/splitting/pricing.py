@@ -14,7 +14,6 @@ from onnxfit.analysis import cost
 from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.qdq import selectors
 from onnxfit.qdq.units import Unit, UnitGraph
 from onnxfit.shapes import infer
 from onnxfit.splitting.regions import Region
@@ -60,7 +59,7 @@ class Work:
 
     def _effort(self, unit: Unit, costs: CostModel) -> Effort:
         if bodies := nodes.bodies(unit.node):
-            each = [Work(UnitGraph(body, selectors.tolerant()).units, costs).total for body in bodies]
+            each = [Work(UnitGraph(body, costs.groups).units, costs).total for body in bodies]
             return max(each, key=lambda effort: effort.time) * infer.nominal_trips(unit.node)
         multiply_adds = cost.multiply_adds(unit.node)
         moved = sum(self.bytes[value] for value in (*unit.reads, *unit.writes) if not values.is_constant(value))

@@ -13,6 +13,7 @@ from onnxfit.analysis import cost
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, maps
+from onnxfit.qdq import SelectorManager
 from onnxfit.qdq.units import UnitGraph
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.editor import Editor
@@ -53,9 +54,9 @@ def _seeds(name: str, graph: UnitGraph) -> Iterator[Seed]:
             yield Seed(unit, axis)
 
 
-def split(editor: Editor, ratio: Ratio) -> list[SplitRegion]:
+def split(editor: Editor, ratio: Ratio, groups: SelectorManager) -> list[SplitRegion]:
     graph = editor.model.graph
-    row_map = RowMap(graph, partial(_seeds, ratio.axis))
+    row_map = RowMap(graph, groups, partial(_seeds, ratio.axis))
     order = ordering.ordered(row_map)
     chosen = list(_regions(editor, row_map, [row_map.layers.get(unit) for unit in order], ratio.shares))
     if not chosen:
@@ -103,9 +104,11 @@ def _is_acceptable(editor: Editor, region: Region, shares: Sequence[Fraction]) -
         return False
     if not bands.is_writable(region, bands.length_sources(region, editor.model, editor.opset), editor.opset):
         return False
-    whole = computed = 0.0
+    whole = 0.0
+    computed = 0.0
     for layer in region.layers:
-        value, work = layer.unit.writes[0], cost.multiply_adds(layer.unit.node)
+        value = layer.unit.writes[0]
+        work = cost.multiply_adds(layer.unit.node)
         whole += work
         computed += work * sum(len(part.get(value, ())) for part in parts) / region.rows[value].count
     return computed <= (1 + _MOST_OVERLAP) * whole
@@ -115,13 +118,22 @@ def _nothing_to_split(graph: ir.Graph, ratio: Ratio) -> Exception:
     convolutions = [node for node in graph if _is_convolution(node)]
     if not convolutions:
         return UnmetError("the model has no convolution to split")
-    shapes = [(known, _axis(ratio.axis, node) or 0) for node in convolutions if (known := values.dims(node.outputs[0]))]
-    lengths = [known[axis] for known, axis in shapes if all(isinstance(d, int) for d in (known[axis], *known[1:]))]
+    lengths = [length for node in convolutions if (length := _fixed_length(node, ratio.axis)) is not None]
     if not lengths:
         return UsageError(
             f"the convolutions have dynamic shapes, so {ratio.axis} cannot be cut; pin them with --input-shape"
         )
-    return too_many_parts(ratio, max(length for length in lengths if isinstance(length, int)))
+    return too_many_parts(ratio, max(lengths))
+
+
+def _fixed_length(node: ir.Node, name: str) -> int | None:
+    """Along the named axis. None unless all but the batch is fixed."""
+    known = values.dims(node.outputs[0])
+    axis = _axis(name, node)
+    if known is None or axis is None or not all(isinstance(dim, int) for dim in known[1:]):
+        return None
+    length = known[axis]
+    return length if isinstance(length, int) else None
 
 
 def too_many_parts(ratio: Ratio, longest: int) -> UsageError:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim, nominal
 from onnxfit.ops.reach import Reach
-from onnxfit.qdq import quantization, selectors
+from onnxfit.qdq import SelectorManager, quantization
 from onnxfit.qdq.units import Unit, UnitGraph
 from onnxfit.splitting import locality
 from onnxfit.splitting.locality import Local
@@ -62,8 +62,8 @@ class _Lead(NamedTuple):
 class RowMap:
     """Each seed that no earlier one has reached starts a family of tensors that are cut in step."""
 
-    def __init__(self, graph: ir.Graph, seeding: Seeding) -> None:
-        self.graph = UnitGraph(graph, selectors.tolerant())
+    def __init__(self, graph: ir.Graph, groups: SelectorManager, seeding: Seeding) -> None:
+        self.graph = UnitGraph(graph, groups)
         self.rows: dict[ir.Value, Rows] = {}
         self.layers: dict[Unit, Layer] = {}
         self._local_axes: dict[ir.Node, dict[int, Local]] = {}

@@ -48,11 +48,12 @@ class Staged:
 def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir.Node] | None = None) -> Staged:
     """Takes apart the ops that block regions, or `only` these. The edit is left open, so that it can be undone."""
     model = editor.model
-    smallest = _NEGLIGIBLE_SHARE * liveness.liveness(model.graph).peak
+    groups = setting.costs.groups
+    smallest = _NEGLIGIBLE_SHARE * liveness.liveness(model.graph, liveness.Buffers(groups)).peak
     written = {}
     origins = {}
     for graph in _plannable(model.graph):
-        row_map = RowMap(graph, variant.strategy.seeds)
+        row_map = RowMap(graph, groups, variant.strategy.seeds)
         for node in reversed(list(graph)):  # so that each one still reads the tensors that have rows
             if nodes.op(node) in STAGERS and (only is None or node in only) and _largest(node) >= smallest:
                 known = len(editor.added)
@@ -64,7 +65,7 @@ def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
     _settle(editor)
     extra = Effort()
     for graph in _plannable(model.graph):
-        row_map = RowMap(graph, variant.strategy.seeds)
+        row_map = RowMap(graph, groups, variant.strategy.seeds)
         work = Work(row_map.graph.units, setting.costs)
         extra += recomputation.recompute(editor, row_map, work, variant.recomputed, variant.most_work, smallest)
     _settle(editor)

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, tags, values
 from onnxfit.ops import families
-from onnxfit.qdq import selectors
 from onnxfit.qdq.units import Unit, UnitGraph
 from onnxfit.targets.conditions import Objection
 from onnxfit.targets.target import Target
@@ -134,9 +133,9 @@ def has_devices(graph: ir.Graph) -> bool:
     return any(tags.DEVICE in node.metadata_props for node in graph)
 
 
-def place_by_device(graph: ir.Graph) -> Placement:
+def place_by_device(graph: ir.Graph, target: Target) -> Placement:
     """For a model from `split --devices`. Untagged nodes run on the host, as early as they can."""
-    units = UnitGraph(graph, selectors.tolerant())
+    units = UnitGraph(graph, target.groups)
     device = {unit: unit.node.metadata_props.get(tags.DEVICE, HOST) for unit in units.units}
     ready: dict[str, list[Unit]] = {name: [] for name in (HOST, *device.values())}
     waiting = {unit: len(units.producers[unit]) for unit in units.units}

@@ -6,15 +6,16 @@ from onnxfit.analysis.cost_model import CostModel
 from onnxfit.analysis.cost_models.onnxruntime_cpu import OnnxRuntimeCpu
 from onnxfit.analysis.cost_models.openvino_cpu import OpenVinoCpu
 from onnxfit.analysis.cost_models.webgpu import WebGpu
+from onnxfit.qdq import SelectorManager, selectors
 
-PLAIN = CostModel()
-STOCK_SESSION = OnnxRuntimeCpu()
+# It forms its own groups, whatever the target is.
+STOCK_SESSION = OnnxRuntimeCpu(selectors.tolerant())
 
-BY_NAME: dict[str, CostModel] = {
-    "plain": PLAIN,
-    "openvino-cpu": OpenVinoCpu(),
-    "onnxruntime-cpu": STOCK_SESSION,
-    "webgpu": WebGpu(),
+BY_NAME: dict[str, type[CostModel]] = {
+    "plain": CostModel,
+    "openvino-cpu": OpenVinoCpu,
+    "onnxruntime-cpu": OnnxRuntimeCpu,
+    "webgpu": WebGpu,
 }
 
 
@@ -27,9 +28,12 @@ class Priced(Protocol):
     @property
     def loops(self) -> bool: ...
 
+    @property
+    def groups(self) -> SelectorManager: ...
+
 
 def of(target: Priced) -> CostModel:
     """A profile that names none means a stock ONNX Runtime session if it takes Loops, and an accelerator if not."""
     if target.cost_model:
-        return BY_NAME[target.cost_model]
-    return STOCK_SESSION if target.loops else PLAIN
+        return BY_NAME[target.cost_model](target.groups)
+    return OnnxRuntimeCpu(target.groups) if target.loops else CostModel(target.groups)

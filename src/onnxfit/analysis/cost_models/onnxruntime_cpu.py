@@ -27,6 +27,9 @@ _INTEGER_KERNELS = families.RESHAPING | {
 }
 # Float convolutions run on channels in blocks of 8, or of 16 with AVX-512.
 _CHANNEL_BLOCK = 16
+_FLOAT_BYTES = 4
+_INT32_BYTES = 4
+_POINTER_BYTES = 8
 # What a stock session holds for each byte of its live peak, since its arena fragments. Outside an enclosing Loop
 # it also keeps the first run's tensors beside one block for all that later runs write there.
 _PLAIN_FACTOR = 2.0
@@ -48,7 +51,7 @@ class OnnxRuntimeCpu(CostModel):
     def run_bytes(self, graph: ir.Graph) -> int:
         """What a stock session adds to its process by running the model."""
         body = tags.enclosed(graph)
-        run = liveness.liveness(graph if body is None else body, buffers=self)
+        run = liveness.liveness(graph if body is None else body, self)
         if not any(tags.LOOP in node.metadata_props for node in graph):
             return math.ceil(_PLAIN_FACTOR * _peak_with_kept_buffers(run)) + _SESSION_BASE
         stored = sum(values.nominal_bytes(v) for inner in nodes.graphs(graph)[1:] for v in inner.initializers.values())
@@ -94,19 +97,20 @@ class OnnxRuntimeCpu(CostModel):
         return value.is_graph_output() or any(nodes.op(other) not in _KEEPS_BLOCKS for other in value.consumers())
 
     def scratch(self, unit: Unit) -> int:
-        node, op = unit.node, nodes.op(unit.node)
+        node = unit.node
+        op = nodes.op(node)
         if op == "Loop":  # every step's scan outputs are kept until they have been stacked
             return sum(map(self.size, node.outputs[len(node.inputs) - 2 :]))
         if unit.group is not None and _runs_in_float(unit.group):
             real = (*(dq.outputs[0] for dq in unit.group.dqs), *nodes.results(node))
-            return sum(map(values.nominal_bytes, real)) + _unfolded(node, 4)
+            return sum(map(values.nominal_bytes, real)) + _unfolded(node, _FLOAT_BYTES)
         if op == "QLinearConv" or (op == "Conv" and unit.group is not None):
             return _integer_conv(node)
         if _is_blocked_conv(node):
             return self._reordering(node)
-        if op in families.SOFTMAX and parameters.softmax_axes(node) != [(values.rank(node.outputs[0]) or 0) - 1]:
+        if op in families.SOFTMAX and not _is_over_last_axis(node):
             return 2 * self.size(node.outputs[0])  # it transposes the axis to the end and back
-        return _unfolded(node, 4)
+        return _unfolded(node, _FLOAT_BYTES)
 
     def _reordering(self, conv: ir.Node) -> int:
         """Beside an op that does not take blocks, the input or the output is there in both layouts for a moment."""
@@ -118,6 +122,11 @@ class OnnxRuntimeCpu(CostModel):
         if not self._leaves_blocks(y):
             return max(0, before)
         return max(before, _blocked_bytes(y) - min(freed, self.size(y)))
+
+
+def _is_over_last_axis(softmax: ir.Node) -> bool:
+    rank = values.rank(softmax.outputs[0])
+    return rank is not None and parameters.softmax_axes(softmax) == [rank - 1]
 
 
 def _blocked_bytes(value: ir.Value) -> int:
@@ -175,7 +184,8 @@ def _unfolded(node: ir.Node, element_bytes: int) -> int:
 
 def _integer_conv(node: ir.Node) -> int:
     """A depthwise one keeps a pointer for each tap; the others sum into an int32 copy of the output."""
-    weight, output = values.nominal_shape(windows.weight_of(node)), values.nominal_shape(node.outputs[0])
+    weight = values.nominal_shape(windows.weight_of(node))
+    output = values.nominal_shape(node.outputs[0])
     if weight[1] == 1 and nodes.attribute(node, "group", 1) > 1:
-        return 8 * math.prod(weight[2:]) * math.prod(output[2:])
-    return 4 * math.prod(output[1:]) + _unfolded(node, 1)
+        return _POINTER_BYTES * math.prod(weight[2:]) * math.prod(output[2:])
+    return _INT32_BYTES * math.prod(output[1:]) + _unfolded(node, 1)

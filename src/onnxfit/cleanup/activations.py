@@ -105,10 +105,10 @@ def _prelu(node: ir.Node, context: Context) -> Decision:
             continue
         slope: Array = np.array(-1.0 if subtracts else 1.0)
         while (pair := patterns.with_constant(nodes.private_source(negative, "Mul"))) is not None:
-            if not patterns.keeps_shape(x, pair[1]):
+            if not patterns.keeps_shape(x, pair.constant):
                 return Declined(node, "the slope enlarges the input")
-            negative = pair[0]
-            slope = slope * np.asarray(values.array(pair[1]), np.float64)
+            negative = pair.variable
+            slope = slope * np.asarray(values.array(pair.constant), np.float64)
         if (multiple := _negative_part(negative, x)) and values.dtype(x) in _KERNEL_TYPES:
             return _as_prelu(node, context, x, slope * multiple)
     return None
@@ -125,7 +125,7 @@ def _clamped(value: ir.Value, op: str) -> ir.Value | None:
     if op == "Max" and (relu := nodes.private_source(value, "Relu")) is not None:
         return relu.inputs[0]
     pair = patterns.with_scalar(nodes.private_source(value, op))
-    return pair[0] if pair is not None and pair[1] == 0 else None
+    return pair.variable if pair is not None and pair.number == 0 else None
 
 
 def _negative_part(value: ir.Value, x: ir.Value) -> float | None:

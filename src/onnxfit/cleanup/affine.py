@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +12,7 @@ from onnxfit.cleanup import activations, precision
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters, windows
+from onnxfit.ops.parameters import Affine
 from onnxfit.qdq import quantization, weights
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
@@ -33,19 +33,11 @@ class FoldAffine(NodeOptimizer):
         return {**dict.fromkeys(_AFFINE_OPS, _after_layer), "Conv": _before_conv}
 
 
-@dataclass(frozen=True)
-class Affine:
-    """`x * scale + shift`, in float64, with one element per channel."""
-
-    scale: Array
-    shift: Array
-
-
 def _variable(node: ir.Node) -> ir.Value | None:
     if nodes.op(node) in ("Neg", "BatchNormalization"):
         return node.inputs[0]
     pair = patterns.with_constant(node)
-    return None if pair is None else pair[0]
+    return None if pair is None else pair.variable
 
 
 def _affine(node: ir.Node, x: ir.Value, axis: int, channels: int) -> Affine | str:
@@ -56,13 +48,9 @@ def _affine(node: ir.Node, x: ir.Value, axis: int, channels: int) -> Affine | st
     if op == "Neg":
         return Affine(-ones, zeros)
     if op == "BatchNormalization":
-        held = [values.array(value) for value in node.inputs[1:]]
-        if axis != 1 or any(a is None for a in held) or not parameters.is_inference_batch_norm(node):
+        if axis != 1 or (affine := parameters.batch_norm_affine(node)) is None:
             return "it does not normalize the layer's channels by constants"
-        gamma, beta, mean, variance = (np.asarray(a, np.float64) for a in held)
-        with np.errstate(all="ignore"):
-            scale = gamma / np.sqrt(variance + nodes.attribute(node, "epsilon", 1e-5))
-            return Affine(scale, beta - mean * scale)
+        return affine
     constant = next(value for value in nodes.present(node) if value is not x)
     shape = values.known_shape(constant)
     rank = len(values.known_dims(x))
@@ -77,7 +65,6 @@ def _affine(node: ir.Node, x: ir.Value, axis: int, channels: int) -> Affine | st
 
 
 def _obstacle(affine: Affine, weight: ir.Value, bias: ir.Value | None) -> str | None:
-    rescales = bool((affine.scale != 1).any())
     if quantization.dq_of(weight):
         return "the layer is quantized"
     if not values.is_constant(weight) or (bias is not None and not values.is_constant(bias)):
@@ -86,7 +73,9 @@ def _obstacle(affine: Affine, weight: ir.Value, bias: ir.Value | None) -> str | 
         return "the layer is not in floating point"
     if not np.isfinite(affine.scale).all() or not np.isfinite(affine.shift).all():
         return "its constants are not finite"
-    return "the layer's weight is shared, and would be stored twice" if rescales and weights.is_shared(weight) else None
+    if affine.rescales and weights.is_shared(weight):
+        return "the layer's weight is shared, and would be stored twice"
+    return None
 
 
 def _by_output_channel(layer: ir.Node) -> Callable[[Array], Array]:
@@ -106,8 +95,7 @@ def _scaled_bias(layer: ir.Node, bias: ir.Value | None, affine: Affine) -> Array
 
 def _loss_after_layer(layer: ir.Node, bias: ir.Value | None, affine: Affine) -> str | None:
     held = _by_output_channel(layer)(np.asarray(values.array(layer.inputs[1])))
-    rescales = bool((affine.scale != 1).any())
-    if rescales and (fault := precision.range_fault(held, affine.scale)):
+    if affine.rescales and (fault := precision.range_fault(held, affine.scale)):
         return fault
     old_bias = _scaled_bias(layer, bias, affine)
     new_bias = old_bias + affine.shift
@@ -120,14 +108,14 @@ def _loss_after_layer(layer: ir.Node, bias: ir.Value | None, affine: Affine) -> 
     weight_size = (np.abs(held).max((1, 3), initial=0).reshape(-1) * np.abs(affine.scale)).max(initial=0)
     if old_size > _DOMINANT * max(new_size, weight_size):
         return "its shift cancels a large bias, and the rounding between them would be lost"
-    if rescales and new_size > _DOMINANT * weight_size:
+    if affine.rescales and new_size > _DOMINANT * weight_size:
         return "a large bias cancels the layer's sum, and would magnify the rounding of scaled weights"
     return None
 
 
 def _loss_before_conv(grouped: Array, affine: Affine) -> str | None:
     """`grouped` is the weight as [groups, outputs of one group, inputs of one group, kernel]."""
-    if (affine.scale != 1).any() and (fault := precision.range_fault(grouped, affine.scale)):
+    if affine.rescales and (fault := precision.range_fault(grouped, affine.scale)):
         return fault
     if not affine.shift.any():
         return None
@@ -143,7 +131,7 @@ def _after_layer(node: ir.Node, context: Context) -> Decision:
         return None
     bias_add = nodes.private_source(x, "Add")
     pair = patterns.with_constant(bias_add)
-    layer = nodes.source(x, *_LAYERS) or (pair and nodes.private_source(pair[0], "MatMul"))
+    layer = nodes.source(x, *_LAYERS) or (pair and nodes.private_source(pair.variable, "MatMul"))
     if not layer or (rank := values.rank(x)) is None or (shape := values.static_shape(layer.inputs[1])) is None:
         return None
     op = nodes.op(layer)
@@ -158,8 +146,8 @@ def _after_layer(node: ir.Node, context: Context) -> Decision:
     affine = _affine(node, x, axis, channels)
     if isinstance(affine, str):
         return Declined(node, affine)
-    bias = pair[1] if pair else nodes.operand(layer, 2)
-    if pair and bias_add and (values.dims(pair[0]) != values.dims(x) or channels != shape[1]):
+    bias = pair.constant if pair else nodes.operand(layer, 2)
+    if pair and bias_add and (values.dims(pair.variable) != values.dims(x) or channels != shape[1]):
         return None
     if reason := _obstacle(affine, weight, bias) or _loss_after_layer(layer, bias, affine):
         return Declined(node, reason)
@@ -178,7 +166,7 @@ def _rescaled_layer(editor: Editor, layer: ir.Node, bias: ir.Value | None, affin
         factors = affine.scale.astype(usual) if (exponents < -np.finfo(usual).minexp).all() else affine.scale
         return np.asarray(grouped * factors.reshape(len(grouped), 1, -1, 1))
 
-    if (affine.scale != 1).any():
+    if affine.rescales:
         weight = editor.derived([weight], rescale)
     new_bias = None
     if bias is not None or affine.shift.any():
@@ -213,12 +201,13 @@ def _before_conv(conv: ir.Node, _: Context) -> Decision:
     grouped = (groups, shape[0] // groups, shape[1], math.prod(shape[2:]))
     if reason := _loss_before_conv(np.asarray(values.array(weight)).reshape(grouped), affine):
         return Declined(node, reason)
-    scale, shift = (vector.reshape(groups, 1, -1, 1) for vector in (affine.scale, affine.shift))
+    scale = affine.scale.reshape(groups, 1, -1, 1)
+    shift = affine.shift.reshape(groups, 1, -1, 1)
 
     def build(editor: Editor) -> ir.Value:
         new_weight = weight
         new_bias = bias
-        if (scale != 1).any():
+        if affine.rescales:
             new_weight = editor.derived([weight], lambda w: w.reshape(grouped) * scale)
         if shift.any():
             new_bias = editor.derived(

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters
-from onnxfit.ops.parameters import Span
+from onnxfit.ops.parameters import Span, Widths
 from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
 from onnxfit.shapes import rules as shape_rules
@@ -87,9 +87,9 @@ def _slices(node: ir.Node, _: Context) -> Decision:
     merged = first | second
     for axis in first.keys() & second.keys():
         length = values.known_dims(x)[axis]
-        if first[axis].start == 0 and first[axis].step == 1 and first[axis].is_open_ended:
+        if first[axis].takes_all:
             continue
-        if second[axis].start == 0 and second[axis].step == 1 and second[axis].is_open_ended:
+        if second[axis].takes_all:
             merged[axis] = first[axis]
             continue
         if not isinstance(length, int) or first[axis].step < 0 or second[axis].step < 0:
@@ -199,7 +199,7 @@ def _pads(node: ir.Node, _: Context) -> Decision:
     fill = parameters.pad_fill(node)
     if not first or not second or fill is None or fill != parameters.pad_fill(inner) or np.min(first + second) < 0:
         return Declined(node, "only constant, non-negative Pads with one fill value add up")
-    widths = [(a + c, b + d) for (a, b), (c, d) in zip(first, second)]
+    widths = [Widths(a.before + b.before, a.after + b.after) for a, b in zip(first, second)]
     attributes = {name: attr for name, attr in node.attributes.items() if name != "pads"}
     return Selection.replacing(
         node,
@@ -219,7 +219,7 @@ def _bounds(node: ir.Node | None) -> _Clamp | None:
     if nodes.op(node) in ("Relu", "Clip"):
         bounds = parameters.clip_bounds(node)
         return None if bounds is None else _Clamp(nodes.required(node), *bounds)
-    if (pair := patterns.with_scalar(node)) is None or math.isnan(pair[1]):
+    if (pair := patterns.with_scalar(node)) is None or math.isnan(pair.number):
         return None
     x, bound = pair
     return _Clamp(x, bound, math.inf) if nodes.op(node) == "Max" else _Clamp(x, -math.inf, bound)
@@ -245,13 +245,13 @@ def _clips(node: ir.Node, context: Context) -> Decision:
 
 
 def _scalings(node: ir.Node, _: Context) -> Decision:
-    if (outer := patterns.with_scalar(node)) is None or values.dtype(outer[0]) not in (_T.FLOAT, _T.DOUBLE):
+    if (outer := patterns.with_scalar(node)) is None or values.dtype(outer.variable) not in (_T.FLOAT, _T.DOUBLE):
         return None
-    if (inner := patterns.with_scalar(nodes.private_source(outer[0], "Mul"))) is None:
+    if (inner := patterns.with_scalar(nodes.private_source(outer.variable, "Mul"))) is None:
         return None
-    x = inner[0]
-    factor = inner[1] * outer[1]
-    if not all(1 / _TAME_FACTOR < abs(number) < _TAME_FACTOR for number in (inner[1], outer[1])):
+    x = inner.variable
+    factor = inner.number * outer.number
+    if not all(1 / _TAME_FACTOR < abs(number) < _TAME_FACTOR for number in (inner.number, outer.number)):
         return Declined(node, "a factor is so extreme that the order of the products matters")
     return Selection.replacing(node, lambda editor: editor.op("Mul", x, editor.constant_like(x, factor)))
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfit import limits
 from onnxfit.graph import nodes, tags, values
+from onnxfit.ops import loops, since
 from onnxfit.rewrite import bodies
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Optimizer, Rule, Selection
@@ -83,36 +84,32 @@ def _loop(node: ir.Node, _: Context) -> Decision:
     if tags.LOOP in node.metadata_props:
         return None
     (body,) = nodes.bodies(node)
-    carried = len(node.inputs) - 2
-    unchanged = [slot for slot in range(carried) if _origin(body.outputs[1 + slot]) is body.inputs[2 + slot]]
+    carried = loops.carried_count(node)
+    states = body.inputs[loops.FIRST_INPUT :]
+    updates = body.outputs[loops.FIRST_OUTPUT :]
+    unchanged = [slot for slot in range(carried) if nodes.before_copies(updates[slot]) is states[slot]]
     unread = [
         slot
         for slot, value in enumerate(node.outputs)
-        if not values.use_count(value) and (slot >= carried or not values.use_count(body.inputs[2 + slot]))
+        if not values.use_count(value) and (slot >= carried or not values.use_count(states[slot]))
     ]
     kept = [slot for slot in range(len(node.outputs)) if slot not in unchanged + unread]
-    # Before opset 11 a Loop has to carry something.
-    if len(kept) == len(node.outputs) or not kept or (nodes.opset(node) < 11 and kept[0] >= carried):
+    if len(kept) == len(node.outputs) or not kept:
+        return None
+    if nodes.opset(node) < since.LOOP_WITHOUT_STATE and kept[0] >= carried:
         return None
 
     def apply(editor: Editor) -> None:
-        bodies.keep_outputs(editor, body, [0, *(1 + slot for slot in kept)])
+        bodies.keep_outputs(editor, body, [*range(loops.FIRST_OUTPUT), *(loops.FIRST_OUTPUT + slot for slot in kept)])
         for slot in unchanged:
-            start = nodes.required(node, 2 + slot)
-            editor.replace(body.inputs[2 + slot], start)
+            start = nodes.required(node, loops.FIRST_INPUT + slot)
+            editor.replace(states[slot], start)
             editor.replace(node.outputs[slot], start)
-        still_carried = [2 + slot for slot in kept if slot < carried]
-        editor.set_inputs(body, [body.inputs[index] for index in (0, 1, *still_carried)])
-        inputs = [node.inputs[index] for index in (0, 1, *still_carried)]
-        bodies.rebuild(editor, node, inputs, kept)
+        positions = [*range(loops.FIRST_INPUT), *(loops.FIRST_INPUT + slot for slot in kept if slot < carried)]
+        editor.set_inputs(body, [body.inputs[index] for index in positions])
+        bodies.rebuild(editor, node, [node.inputs[index] for index in positions], kept)
 
     return Selection((node,), apply)
-
-
-def _origin(value: ir.Value) -> ir.Value:
-    while (copy := nodes.source(value, "Identity")) is not None:
-        value = nodes.required(copy)
-    return value
 
 
 class InlineFunctions(Optimizer):

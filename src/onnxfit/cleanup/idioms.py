@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, tags, tensors, values
-from onnxfit.ops import families, parameters
+from onnxfit.ops import families, parameters, since
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
@@ -23,9 +23,6 @@ _FILL_TYPES = (
     families.FLOATS | {ir.DataType.BOOL} | {kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth >= 8}
 )
 _LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)
-_FREE_BRANCH_SHAPES_SINCE = 11
-_COMPRESS_SINCE = 9
-_BROADCASTING_SINCE = 8  # for Max, Min, Sum and Mean
 _KEEPS_A_FILL = families.RESHAPING | {"Transpose", "Slice", "Expand", "Tile", "Cast", "ReduceSum"}
 
 
@@ -66,8 +63,10 @@ def _moved_fill(node: ir.Node, _: Context) -> Decision:
 
 
 def _expanded_operand(node: ir.Node, _: Context) -> Decision:
+    if nodes.opset(node) < since.BROADCASTING_VARIADICS:
+        return None
     for index, value in enumerate(node.inputs):
-        if (expand := nodes.private_source(value, "Expand")) is None or nodes.opset(node) < _BROADCASTING_SINCE:
+        if (expand := nodes.private_source(value, "Expand")) is None:
             continue
         inputs = [expand.inputs[0] if position == index else other for position, other in enumerate(node.inputs)]
         result = shape_rules.broadcast([values.dims(other) for other in inputs])
@@ -156,11 +155,10 @@ def _sequence_element(node: ir.Node, _: Context) -> Decision:
     sizes = [1] if split is None else values.integers(split)
     if axis is None or not sizes or not isinstance(length := values.known_dims(x)[axis], int):
         return Declined(node, "the pieces of the sequence are not known")
-    ends = (
-        list(itertools.accumulate(sizes))
-        if values.rank(split)
-        else [*range(sizes[0], length, max(sizes[0], 1)), length]
-    )
+    if values.rank(split):
+        ends = list(itertools.accumulate(sizes))
+    else:  # one size for every piece
+        ends = [*range(sizes[0], length, max(sizes[0], 1)), length]
     if not -len(ends) <= index < len(ends):
         return None
     span = parameters.Span([0, *ends][index % len(ends)], ends[index])
@@ -224,7 +222,7 @@ def _open_reversal(node: ir.Node) -> Decision:
 
 def _branches_of_two_shapes(node: ir.Node, _: Context) -> Decision:
     """Before opset 11 an If does not load if inference sees its branches differ, and folding lets it see more."""
-    if nodes.opset(node) >= _FREE_BRANCH_SHAPES_SINCE:
+    if nodes.opset(node) >= since.BRANCHES_OF_ANY_SHAPE:
         return None
     first, second = nodes.bodies(node)
     for index, (one, other) in enumerate(zip(first.outputs, second.outputs)):
@@ -250,7 +248,7 @@ def _hide_shape(body: ir.Graph, index: int, editor: Editor) -> None:
     known = values.known_dims(result)
     fixed = {axis: length for axis, length in enumerate(known) if isinstance(length, int)}
     editor.at_end(body).tagging({tags.VEIL: "shape"})
-    if fixed and editor.opset >= _COMPRESS_SINCE:
+    if fixed and editor.opset >= since.COMPRESS:
         axis = min(fixed, key=fixed.__getitem__)
         veil = editor.node("Compress", [result, editor.constant(np.ones(fixed[axis], bool))], {"axis": axis})
     else:  # second best, since a runtime that folds constants does see through it

@@ -61,13 +61,17 @@ def _normalization(node: ir.Node, context: Context) -> Decision:
 def _absorbed(node: ir.Node, _: Context) -> Decision:
     """A scale or a shift over the normalized axes joins the op's own."""
     pair = patterns.with_constant(node)
-    norm = pair and nodes.private_source(pair[0], "LayerNormalization")
-    if not pair or not norm or len(nodes.results(norm)) > 1 or values.dtype(pair[0]) is not ir.DataType.FLOAT:
+    norm = pair and nodes.private_source(pair.variable, "LayerNormalization")
+    if not pair or not norm or len(nodes.results(norm)) > 1 or values.dtype(pair.variable) is not ir.DataType.FLOAT:
         return None
     scale = values.array(norm.inputs[1])
     bias = nodes.operand(norm, 2)
-    factor = np.asarray(values.array(pair[1]))
-    if scale is None or (bias is not None and not values.is_constant(bias)) or not patterns.keeps_shape(*pair):
+    factor = np.asarray(values.array(pair.constant))
+    if (
+        scale is None
+        or (bias is not None and not values.is_constant(bias))
+        or not patterns.keeps_shape(pair.variable, pair.constant)
+    ):
         return None
     if factor.size != 1 and (factor.size != scale.size or factor.shape[-scale.ndim :] != scale.shape):
         return None
@@ -80,7 +84,7 @@ def _absorbed(node: ir.Node, _: Context) -> Decision:
         shift = np.zeros_like(scale) + factor + (0 if shift is None else shift)
 
     def build(editor: Editor) -> ir.Value:
-        operands = (None if held is None else editor.constant_like(pair[0], held) for held in (scale, shift))
+        operands = (None if held is None else editor.constant_like(pair.variable, held) for held in (scale, shift))
         return editor.copy(norm, [norm.inputs[0], *operands]).outputs[0]
 
     return Selection.replacing(node, build)

@@ -9,13 +9,11 @@ import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, parameters, windows
+from onnxfit.ops import families, parameters, since, windows
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
-
-_DILATED_AVERAGE_OPSET = 19  # from here on the runtime has another kernel for AveragePool
 
 
 class FoldPads(NodeOptimizer):
@@ -35,7 +33,7 @@ def _padded(node: ir.Node, _: Context) -> Decision:
     op = nodes.op(node)
     if widths is None or resolved is None:
         return Declined(pad, "the padding is not known")
-    if widths[:2] != [(0, 0)] * 2 or min(map(min, widths)) < 0:
+    if widths[:2] != [parameters.UNPADDED] * 2 or min(map(min, widths)) < 0:
         return Declined(pad, "it crops, or pads the batch or the channels")
     fill = parameters.pad_fill(pad)
     x = nodes.required(pad)
@@ -43,7 +41,8 @@ def _padded(node: ir.Node, _: Context) -> Decision:
     if not (never_wins if op == "MaxPool" else fill == 0):
         return Declined(pad, f"its fill is not what {op} pads with")
     own = windows.pads_attribute(resolved)
-    pads = [a + b for a, b in zip(own, [w[0] for w in widths[2:]] + [w[1] for w in widths[2:]])]
+    added = [axis.before for axis in widths[2:]] + [axis.after for axis in widths[2:]]
+    pads = [a + b for a, b in zip(own, added)]
     changed: dict[str, object] = {"pads": pads, "auto_pad": None}
     if op != "Conv":
         if nodes.attribute(node, "ceil_mode") or len(nodes.results(node)) > 1:
@@ -56,7 +55,7 @@ def _padded(node: ir.Node, _: Context) -> Decision:
     if op == "AveragePool":
         if any(own) and not nodes.attribute(node, "count_include_pad"):
             return Declined(pad, "the pool leaves its own padding out of the average")
-        if nodes.opset(node) >= _DILATED_AVERAGE_OPSET and len(set(pads)) > 1:
+        if nodes.opset(node) >= since.DILATED_AVERAGE_POOL and len(set(pads)) > 1:
             return Declined(pad, "its widths differ, and ONNX Runtime 1.22 then counts the wrong ones")
         changed["count_include_pad"] = 1
     return Selection.replacing(node, lambda editor: editor.copy(node, [x, *node.inputs[1:]], **changed).outputs)
@@ -89,7 +88,7 @@ def _biased_matmul(node: ir.Node, context: Context) -> Decision:
             continue
         if any(values.rank(value) != 2 for value in matmul.inputs[:2]):
             continue
-        if values.dtype(product) not in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE):
+        if values.dtype(product) not in families.FLOATS:
             continue
         if not values.sole_reader(product) or not patterns.keeps_shape(product, bias):
             return Declined(node, "the product has other readers, or the bias enlarges it")
@@ -120,13 +119,13 @@ class FlattenLinear(NodeOptimizer):
 
 def _between_reshapes(node: ir.Node, context: Context) -> Decision:
     pair = patterns.with_constant(nodes.private_source(node.inputs[0], "Add"))
-    matmul = pair and nodes.private_source(pair[0], "MatMul")
+    matmul = pair and nodes.private_source(pair.variable, "MatMul")
     if not pair or not matmul or nodes.source(x := nodes.required(matmul), *families.RESHAPING) is None:
         return None
     weight = values.static_shape(matmul.inputs[1])
     before = values.dims(x)
     end = values.dims(node.outputs[0])
-    if not weight or len(weight) != 2 or not before or end is None or values.static_shape(pair[1]) != weight[1:]:
+    if not weight or len(weight) != 2 or not before or end is None or values.static_shape(pair.constant) != weight[1:]:
         return None
     if values.dtype(x) is not ir.DataType.FLOAT or not context.can_write("Gemm", "Reshape"):
         return Declined(matmul, "it is not float32, or the target does not take Gemm")
@@ -136,6 +135,6 @@ def _between_reshapes(node: ir.Node, context: Context) -> Decision:
 
     def write(editor: Editor) -> ir.Value:
         flat = build.reshape(editor, x, (rows, weight[0]))
-        return build.reshape(editor, editor.op("Gemm", flat, matmul.inputs[1], pair[1]), end)
+        return build.reshape(editor, editor.op("Gemm", flat, matmul.inputs[1], pair.constant), end)
 
     return Selection.replacing(node, write)

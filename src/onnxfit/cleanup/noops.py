@@ -53,10 +53,10 @@ def _same_type(node: ir.Node) -> bool:
 
 
 def _whole_slice(node: ir.Node) -> bool:
-    spans = parameters.slice_spans(node)
-    forwards = (
-        all(span.step > 0 for span in spans.values()) if spans else parameters.listed(node, "steps", 4) in ([], [1])
-    )
+    if spans := parameters.slice_spans(node):
+        forwards = all(span.step > 0 for span in spans.values())
+    else:
+        forwards = parameters.listed(node, "steps", 4) in ([], [1])
     return forwards and _same_dims(node)
 
 
@@ -68,7 +68,7 @@ def _unscaled(node: ir.Node) -> bool:
 
 def _pads_nothing(node: ir.Node) -> bool:
     widths = parameters.pad_widths(node)
-    return widths is not None and set(widths) == {(0, 0)}
+    return widths is not None and set(widths) == {parameters.UNPADDED}
 
 
 def _keeps_order(node: ir.Node) -> bool:
@@ -78,9 +78,13 @@ def _keeps_order(node: ir.Node) -> bool:
 
 def _neutral(number: float, node: ir.Node) -> ir.Value | None:
     pair = patterns.with_constant(node)
-    if pair is None or not patterns.keeps_shape(*pair) or not patterns.is_filled_with(pair[1], number):
+    if (
+        pair is None
+        or not patterns.keeps_shape(pair.variable, pair.constant)
+        or not patterns.is_filled_with(pair.constant, number)
+    ):
         return None
-    return None if _ENDS_NORMALIZATION.match(node) else pair[0]
+    return None if _ENDS_NORMALIZATION.match(node) else pair.variable
 
 
 def _decided_where(node: ir.Node) -> ir.Value | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, windows
+from onnxfit.ops import families, since, windows
 from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
@@ -51,21 +51,21 @@ def _oversized(node: ir.Node, context: Context) -> Decision:
 def _dropped_window(node: ir.Node) -> Decision:
     resolved = windows.windows(node)
     known = values.dims(node.inputs[0])
-    if not nodes.attribute(node, "ceil_mode") or nodes.opset(node) >= 22 or resolved is None or known is None:
+    if not nodes.attribute(node, "ceil_mode") or nodes.opset(node) >= since.POOL_DROPS_OUTSIDE_WINDOW:
+        return None
+    if resolved is None or known is None:
         return None
     unread: dict[int, Span] = {}
     trimmed = list(resolved)
     for index, (window, length) in enumerate(zip(resolved, known[2:])):
         count = window.output_length(length, ceil=True)
-        if (
-            isinstance(length, int)
-            and isinstance(count, int)
-            and count > 1
-            and window.starts_outside(count - 1, length)
-        ):
+        if not isinstance(length, int) or not isinstance(count, int):
+            continue
+        if count > 1 and window.starts_outside(count - 1, length):
             end = window.rows_read(range(count - 1)).stop
             trimmed[index] = replace(window, pad_after=max(0, end - length))
-            unread.update({2 + index: Span(0, end)} if end < length else {})
+            if end < length:
+                unread[2 + index] = Span(0, end)
     if trimmed == resolved and not unread:
         return None
     if unread and len(nodes.results(node)) > 1:

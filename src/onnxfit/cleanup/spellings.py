@@ -25,7 +25,7 @@ class PlainConstants(NodeOptimizer):
 
 def _padded_bias(node: ir.Node, _: Context) -> Decision:
     pair = patterns.with_constant(node)
-    if pair is None or nodes.source(pair[0], "MatMul") is None:
+    if pair is None or nodes.source(pair.variable, "MatMul") is None:
         return None
     product, bias = pair
     if values.rank(bias) == 1 or not biases.is_bias(bias, product):

@@ -22,7 +22,8 @@ def op(node: ir.Node) -> str:
 
 
 def opset(node: ir.Node) -> int:
-    return node.version or 0
+    """0 for an op that is not standard, since no opset's changes apply to it."""
+    return 0 if node.version is None else node.version
 
 
 def label(node: ir.Node) -> str:
@@ -66,6 +67,13 @@ def private_source(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """As `source`, where nothing else reads the value, so the producer goes when its reader does."""
     producer = source(value, *ops)
     return producer if producer is not None and value is not None and values.sole_reader(value) else None
+
+
+def before_copies(value: ir.Value) -> ir.Value:
+    """What a run of Identity nodes starts from."""
+    while (copy := source(value, "Identity")) is not None:
+        value = required(copy)
+    return value
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:

@@ -15,7 +15,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.layout.forms import Change, ExtraForm
 from onnxfit.layout.region import Cut, CutRegion
 from onnxfit.layout.transforms import Reshapes, Transform, Transposes
-from onnxfit.layout.units import Place, Units
+from onnxfit.layout.units import Demand, Place, Units
 from onnxfit.qdq import integers, propagation, quantization
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
@@ -71,15 +71,15 @@ def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> 
     manager = context.target.groups
     rounds = context.cut_rounds[transform.op]
     visits: Counter[Place] = Counter()
-    searched: set[tuple[Place, Change]] = set()
+    searched: set[Demand[Change]] = set()
     for node in list(nodes.walk(graph)):
         if node.graph is None or (change := transform.change_made_by(node)) is None:
             continue
         x = nodes.required(node)
-        if (Place(x, node.graph), change) in searched or quantization.is_weight(x):
+        if Demand(Place(x, node.graph), change) in searched or quantization.is_weight(x):
             continue
         region = CutRegion(units, manager, node, visits)
-        searched.update((place, standing.change) for place, standing in region.members.items())
+        searched.update(Demand(place, standing.change) for place, standing in region.members.items())
         if (cut := region.cut()) is None:
             continue
         if rounds >= _MAX_ROUNDS:

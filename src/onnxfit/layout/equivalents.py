@@ -23,6 +23,7 @@ from onnxfit.shapes import infer
 
 CONV_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
+_SEQUENCE_RANK = 3
 _IMAGE_RANK = 4
 _HIGHEST_CONV_RANK = 5
 # A channels-last accelerator runs these forms as they are, so it need not ask for them.
@@ -124,11 +125,8 @@ def _is_convertible(entry: Entry, op: str) -> bool:
 
 def pointwise_conv(editor: Editor, x: ir.Value, matrix: ir.Value, order: Perm, bias: ir.Value | None) -> ir.Value:
     """`order` brings the matrix to [outputs, inputs]."""
-    shape = values.static_shape(matrix)
-    rank = values.rank(x)
-    assert shape is not None
-    assert rank is not None
-    kernel = [1] * (rank - 2)
+    shape = values.known_shape(matrix)
+    kernel = [1] * (len(values.known_dims(x)) - 2)
     axis = None if weights.channel_axis(matrix) is None else 0
     weight = weights.rearranged(editor, matrix, shape, order, [*permuted(shape, order), *kernel], axis)
     return editor.op("Conv", x, weight, bias, kernel_shape=kernel)
@@ -200,12 +198,12 @@ def _layer_norm(entry: Entry) -> Form[Perm] | None:
         return None
     if not entry.context.can_write("Conv", "ReduceMean", "Sqrt", "Div"):
         return None
-    if rank == 3 and _may_be_empty_image(entry):  # its means become Convs
+    if rank == _SEQUENCE_RANK and _may_be_empty_image(entry):  # its means become Convs
         return None
     moved = sorted(map(entry.perm.index, range(axis, rank)))
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
-        return build.layer_norm(editor, x, moved, nodes.attribute(node, "epsilon", 1e-5), mean_as_conv=True)
+        return build.layer_norm(editor, x, moved, parameters.epsilon(node), mean_as_conv=True)
 
     cost = _costs(entry).layer_norm * values.nominal_bytes(node.outputs[0])
     return forms.same_rank(entry, write, range(len(nodes.present(node))), cost)
@@ -213,19 +211,15 @@ def _layer_norm(entry: Entry) -> Form[Perm] | None:
 
 def _batch_norm(entry: Entry) -> Form[Perm] | None:
     node = entry.node
-    if not _is_asked_for(entry, ExtraForm.BATCH_NORM) or not parameters.is_inference_batch_norm(node):
+    if not _is_asked_for(entry, ExtraForm.BATCH_NORM) or values.dtype(node.inputs[0]) is not ir.DataType.FLOAT:
         return None
-    held = [values.array(value) for value in node.inputs[1:]]
-    if any(array is None for array in held) or values.dtype(node.inputs[0]) is not ir.DataType.FLOAT:
+    if (affine := parameters.batch_norm_affine(node)) is None:
         return None
-    gamma, beta, mean, variance = (np.asarray(array, np.float64) for array in held)
-    with np.errstate(all="ignore"):
-        scale = gamma / np.sqrt(variance + nodes.attribute(node, "epsilon", 1e-5))
     shape = [-1 if axis == 1 else 1 for axis in entry.perm]
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
-        scaled = editor.op("Mul", x[0], editor.constant(scale.reshape(shape), np.float32))
-        return editor.op("Add", scaled, editor.constant((beta - mean * scale).reshape(shape), np.float32))
+        scaled = editor.op("Mul", x[0], editor.constant(affine.scale.reshape(shape), np.float32))
+        return editor.op("Add", scaled, editor.constant(affine.shift.reshape(shape), np.float32))
 
     return forms.same_rank(entry, write, cost=_costs(entry).batch_norm * values.nominal_bytes(node.outputs[0]))
 
@@ -252,11 +246,9 @@ def _resize(entry: Entry) -> Form[Perm] | None:
     is_nearest = nodes.attribute(node, "mode", "nearest") == "nearest"
     if not channels_first and not (is_nearest and entry.context.target.resizes_any_axis):
         return None
-    _, sizes_at = parameters.resize_operands(node)
-    by_size = sizes_at is not None and values.static_shape(nodes.operand(node, sizes_at)) not in (None, (0,))
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
-        if not by_size:
+        if not parameters.resizes_by_size(node):
             return build.resize(editor, node, first(x), moved)
         if (axes := nodes.attribute(node, "axes")) is not None:
             return editor.copy(node, x, axes=[perm.index(axis % len(perm)) for axis in axes]).outputs[0]

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim, Dims
-from onnxfit.ops import families, maps, parameters, permutations, reshapes
+from onnxfit.ops import families, maps, parameters, permutations, reshapes, since
 from onnxfit.ops.index_map import IndexMap, Labels
 from onnxfit.ops.permutations import Perm, permuted
 from onnxfit.qdq import quantization
@@ -230,7 +230,7 @@ def _slice(entry: Entry, *_: IndexMap) -> Write | None:
     if (axes := parameters.slice_axes(node)) is None:
         return None
     moved = list(map(entry.perm.index, axes))
-    if nodes.opset(node) < 10:
+    if nodes.opset(node) < since.SLICE_INPUTS:
         return lambda editor, x: editor.copy(node, x, axes=moved).outputs
     starts = nodes.required(node, 1)
     return lambda editor, x: editor.copy(node, [*x[:3], editor.constant_like(starts, moved), *x[4:]]).outputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxfit.graph import nodes, values
 from onnxfit.layout.transforms import Transposes
-from onnxfit.layout.units import Captured, Place, Read, Returned, Site, Units, Written
+from onnxfit.layout.units import Captured, Demand, Place, Read, Returned, Site, Units, Written
 from onnxfit.ops import permutations
 from onnxfit.ops.permutations import Perm
 from onnxfit.report import RemainingTranspose
@@ -31,17 +31,17 @@ def remaining_transposes(context: Context) -> list[RemainingTranspose]:
 
 def _pin(units: Units[Perm], start: Place, perm: Perm, upstream: bool) -> str:
     """The nearest op that has no other form or would pay for it; else the last one that the search met."""
-    queue = [(start, perm)]
+    queue = [Demand(start, perm)]
     seen = {start}
     last: Site = Written(start)
     for place, change in queue:
         for last in [Written(place)] if upstream else _readers(place):
             unit = units.at(last, change)
-            onward = [p for site, p in unit.ports.items() if isinstance(site, Written) != upstream] if unit else []
             if unit is None or unit.cost > 0 or len(seen) > _LONGEST_SEARCH:
                 return _describe(last)
-            queue += [port for port in onward if port[0] not in seen]
-            seen.update(port[0] for port in onward)
+            onward = [demand for site, demand in unit.ports.items() if isinstance(site, Written) != upstream]
+            queue += [demand for demand in onward if demand.place not in seen]
+            seen.update(demand.place for demand in onward)
     return _describe(last)
 
 

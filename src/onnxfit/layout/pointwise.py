@@ -48,7 +48,7 @@ def _pooled_matmul(node: ir.Node, context: Context) -> Decision:
     batch = pixel[0]
     adder = values.sole_reader(node.outputs[0])
     pair = patterns.with_constant(adder) if adder is not None and nodes.op(adder) == "Add" else None
-    bias = pair[1] if pair is not None and biases.is_bias(pair[1], node.outputs[0]) else None
+    bias = pair.constant if pair is not None and biases.is_bias(pair.constant, node.outputs[0]) else None
 
     def write(editor: Editor) -> ir.Value:
         image = build.reshape(editor, x, (batch, matrix[0], 1, 1))

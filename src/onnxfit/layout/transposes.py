@@ -12,7 +12,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dims
 from onnxfit.layout import shuffles
 from onnxfit.layout.shuffles import Shuffle
-from onnxfit.ops import families, permutations
+from onnxfit.ops import families, permutations, since
 from onnxfit.ops.permutations import Perm, permuted
 from onnxfit.qdq import quantization, weights
 from onnxfit.rewrite import build
@@ -173,7 +173,7 @@ def _is_plain_product(node: ir.Node, context: Context) -> bool:
     """Before opset 11 Gemm needs a bias. A quantized product has to keep its operands in their roles."""
     if any(values.rank(value) != 2 or quantization.dq_of(value) for value in node.inputs[:2]):
         return False
-    writable = nodes.op(node) == "Gemm" or (context.opset >= 11 and context.can_write("Gemm"))
+    writable = nodes.op(node) == "Gemm" or (context.opset >= since.GEMM_WITHOUT_BIAS and context.can_write("Gemm"))
     return writable and values.dtype(node.outputs[0]) in families.FLOATS and context.target.allows("Gemm", "transA", 1)
 
 

@@ -9,10 +9,9 @@ from typing import Generic, NamedTuple, cast
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.layout import axes
 from onnxfit.layout.forms import Change, Form
 from onnxfit.layout.transforms import Transform
-from onnxfit.ops import permutations
+from onnxfit.ops import loops, permutations
 from onnxfit.ops.permutations import Perm
 from onnxfit.qdq import quantization, weights
 from onnxfit.rewrite.editor import Editor
@@ -54,13 +53,20 @@ class Written:
 Site = Read | Returned | Captured | Written
 
 
+class Demand(NamedTuple, Generic[Change]):
+    """How a value has to change for a unit to flip."""
+
+    place: Place
+    change: Change
+
+
 @dataclass(frozen=True)
 class Flippable(Generic[Change]):
     """`flip` keeps the model correct by itself: it puts transforms around the other form, and returns them."""
 
     key: Hashable
     graph: ir.Graph
-    ports: Mapping[Site, tuple[Place, Change]]
+    ports: Mapping[Site, Demand[Change]]
     flip: Callable[[Editor], list[ir.Value]]
     cost: float = 0
 
@@ -96,16 +102,16 @@ class Units(Generic[Change]):
         form = self.transform.form(node, index, change, self.context)
         if form is None or graph is None:
             return None
-        ports: dict[Site, tuple[Place, Change]] = {}
+        ports: dict[Site, Demand[Change]] = {}
         for position, wanted in form.reads.items():
             value = nodes.required(node, position)
             if not weights.is_rearrangeable(value):
-                ports[Read(node, position)] = Place(value, graph), wanted
+                ports[Read(node, position)] = Demand(Place(value, graph), wanted)
             elif weights.is_shared(value) and values.nominal_bytes(weights.stored(value)) > _MAX_COPIED_WEIGHT_BYTES:
                 return None
         for position, wanted in form.writes.items():
             place = Place(node.outputs[position], graph)
-            ports[Written(place)] = place, wanted
+            ports[Written(place)] = Demand(place, wanted)
         return Flippable(node, graph, ports, lambda editor: self._flip(editor, node, form), form.cost)
 
     def _flip(self, editor: Editor, node: ir.Node, form: Form[Change]) -> list[ir.Value]:
@@ -126,6 +132,11 @@ class Units(Generic[Change]):
         return made + results
 
 
+def _first_result(owner: ir.Node) -> int:
+    """The position, among the outputs of a body, of the first one that its node writes."""
+    return loops.FIRST_OUTPUT if nodes.op(owner) == "Loop" else 0
+
+
 class _Crossings:
     """Captured values, carried values, scan outputs and branch results change layout with their bodies."""
 
@@ -137,12 +148,14 @@ class _Crossings:
         if isinstance(site, Captured):
             return self._capture(site.inner, perm)
         if isinstance(site, Read):
-            return self._result(site.node, site.index - 2, perm) if nodes.op(site.node) == "Loop" else None
+            return (
+                self._result(site.node, site.index - loops.FIRST_INPUT, perm) if nodes.op(site.node) == "Loop" else None
+            )
         if isinstance(site, Returned):
             owner = self._owner.get(site.graph)
             if owner is None:
                 return None
-            return self._result(owner, site.index - (nodes.op(owner) == "Loop"), perm, from_inside=True)
+            return self._result(owner, site.index - _first_result(owner), perm, from_inside=True)
         value, graph = site.place
         if value.graph is not graph:
             return self._capture(site.place, perm)
@@ -151,7 +164,7 @@ class _Crossings:
         owner = self._owner.get(graph)
         if owner is None or nodes.op(owner) != "Loop" or not value.is_graph_input():
             return None
-        return self._result(owner, graph.inputs.index(value) - 2, perm)
+        return self._result(owner, graph.inputs.index(value) - loops.FIRST_INPUT, perm)
 
     def _capture(self, inner: Place, perm: Perm) -> Flippable[Perm] | None:
         value = inner.value
@@ -167,31 +180,35 @@ class _Crossings:
                 editor.set_input(reader, index, inside)
             return [outside, inside]
 
-        return Flippable(
-            inner, home, {Captured(inner): (Place(value, home), perm), Written(inner): (inner, perm)}, flip
-        )
+        ports: dict[Site, Demand[Perm]] = {
+            Captured(inner): Demand(Place(value, home), perm),
+            Written(inner): Demand(inner, perm),
+        }
+        return Flippable(inner, home, ports, flip)
 
     def _result(self, node: ir.Node, slot: int, perm: Perm, from_inside: bool = False) -> Flippable[Perm] | None:
         graph = node.graph
         is_loop = nodes.op(node) == "Loop"
         if slot < 0 or graph is None or nodes.op(node) not in ("Loop", "If") or not infer.is_sound(node):
             return None
-        carried = is_loop and slot < len(node.inputs) - 2
-        inner = outer = perm
+        carried = is_loop and slot < loops.carried_count(node)
+        inner = perm
+        outer = perm
         if is_loop and not carried:  # a scan output gains a first axis, which has to stay first
-            outer = axes.with_axes(perm, [0]) if from_inside else perm
+            outer = permutations.with_axes(perm, [0]) if from_inside else perm
             inner = permutations.without(outer, [0])
             if outer[0] != 0:
                 return None
         result = node.outputs[slot]
-        position = slot + is_loop
-        ports: dict[Site, tuple[Place, Perm]] = {Written(Place(result, graph)): (Place(result, graph), outer)}
+        position = _first_result(node) + slot
+        start = loops.FIRST_INPUT + slot
+        ports: dict[Site, Demand[Perm]] = {Written(Place(result, graph)): Demand(Place(result, graph), outer)}
         for body in nodes.bodies(node):
-            ports[Returned(body, position)] = Place(body.outputs[position], body), inner
+            ports[Returned(body, position)] = Demand(Place(body.outputs[position], body), inner)
             if carried:
-                state = Place(body.inputs[2 + slot], body)
-                ports[Written(state)] = state, inner
-                ports[Read(node, 2 + slot)] = Place(nodes.required(node, 2 + slot), graph), outer
+                state = Place(body.inputs[start], body)
+                ports[Written(state)] = Demand(state, inner)
+                ports[Read(node, start)] = Demand(Place(nodes.required(node, start), graph), outer)
         if not result.name or any(values.rank(place.value) != len(change) for place, change in ports.values()):
             return None
 
@@ -201,9 +218,9 @@ class _Crossings:
                 made.append(self._make(editor.at_end(body), body.outputs[position], inner))
                 editor.set_output(body, position, made[-1])
                 if carried:
-                    made.append(self._make(editor.before(node), nodes.required(node, 2 + slot), outer))
-                    editor.set_input(node, 2 + slot, made[-1])
-                    made.append(self._arrives_transposed(editor, body.inputs[2 + slot], body, inner))
+                    made.append(self._make(editor.before(node), nodes.required(node, start), outer))
+                    editor.set_input(node, start, made[-1])
+                    made.append(self._arrives_transposed(editor, body.inputs[start], body, inner))
             editor.stale.add(node)
             return [*made, self._arrives_transposed(editor, result, graph, outer)]
 

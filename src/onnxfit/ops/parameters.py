@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,8 +16,13 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
-from onnxfit.ops import families
+from onnxfit.graph.tensors import Array
+from onnxfit.ops import families, since
 from onnxfit.ops.misfit import MisfitError
+
+# Exporters write "to the end" as the largest int32 or int64.
+NO_END = 2**31 - 1
+_DEFAULT_EPSILON = 1e-5
 
 
 def listed(node: ir.Node, name: str, index: int) -> list[int] | None:
@@ -43,10 +49,10 @@ def axis_of(node: ir.Node, default: int = 0) -> int | None:
 
 def softmax_axes(node: ir.Node) -> list[int] | None:
     """Before opset 13 the Softmax family works on all the axes from `axis` on."""
-    modern = nodes.opset(node) >= 13
-    if (axis := axis_of(node, -1 if modern else 1)) is None:
+    has_one_axis = nodes.opset(node) >= since.SOFTMAX_ON_ONE_AXIS
+    if (axis := axis_of(node, -1 if has_one_axis else 1)) is None:
         return None
-    return [axis] if modern else list(range(axis, values.rank(node.inputs[0]) or 0))
+    return [axis] if has_one_axis else list(range(axis, len(values.known_dims(node.inputs[0]))))
 
 
 def reduced_axes(node: ir.Node) -> list[int] | None:
@@ -80,8 +86,12 @@ class Span:
 
     @property
     def is_open_ended(self) -> bool:
-        """Exporters write "to the end" as the largest int32 or int64."""
-        return self.end >= 2**31 - 1
+        return self.end >= NO_END
+
+    @property
+    def takes_all(self) -> bool:
+        """Whatever the length."""
+        return self.start == 0 and self.step == 1 and self.is_open_ended
 
 
 def slice_axes(node: ir.Node) -> list[int] | None:
@@ -112,49 +122,80 @@ def slice_spans(node: ir.Node) -> dict[int, Span] | None:
     return dict(zip(positive(axes or range(len(starts)), rank), spans))
 
 
-def pad_widths(node: ir.Node) -> list[tuple[int, int]] | None:
-    """(before, after) for every axis."""
+class Widths(NamedTuple):
+    """What a Pad adds to one axis. A negative width crops."""
+
+    before: int
+    after: int
+
+
+UNPADDED = Widths(0, 0)
+
+
+def pad_widths(node: ir.Node) -> list[Widths] | None:
+    """For every axis."""
     pads = listed(node, "pads", 1)
     axes = listed(node, "axes", 3)
     if pads is None or axes is None:
         return None
-    pairs = list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :]))
+    pairs = list(map(Widths, pads[: len(pads) // 2], pads[len(pads) // 2 :]))
     if not axes:
         return pairs
     if (rank := values.rank(nodes.operand(node, 0))) is None:
         return None
     by_axis = dict(zip(positive(axes, rank), pairs))
-    return [by_axis.get(axis, (0, 0)) for axis in range(rank)]
+    return [by_axis.get(axis, UNPADDED) for axis in range(rank)]
 
 
 def pad_fill(node: ir.Node) -> float | None:
     """The value that a constant-mode Pad writes."""
     if nodes.attribute(node, "mode", "constant") != "constant":
         return None
-    fill = nodes.operand(node, 2)
-    return float(nodes.attribute(node, "value", 0.0)) if fill is None else values.scalar(fill)
+    return _number(node, "value", 2, 0.0)
 
 
-def clip_bounds(node: ir.Node) -> tuple[float, float] | None:
+class ClipBounds(NamedTuple):
+    low: float
+    high: float
+
+
+def clip_bounds(node: ir.Node) -> ClipBounds | None:
     """For Clip and Relu. An absent bound is infinite."""
     if nodes.op(node) == "Relu":
-        return 0.0, math.inf
-    low, high = (
-        nodes.attribute(node, name, default) if (bound := nodes.operand(node, index)) is None else values.scalar(bound)
-        for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
-    )
-    return None if low is None or high is None or math.isnan(low) or math.isnan(high) else (low, high)
+        return ClipBounds(0.0, math.inf)
+    low = _number(node, "min", 1, -math.inf)
+    high = _number(node, "max", 2, math.inf)
+    return None if low is None or high is None or math.isnan(low) or math.isnan(high) else ClipBounds(low, high)
 
 
-def resize_operands(node: ir.Node) -> tuple[int, int | None]:
-    """The positions of `scales` and of `sizes` among the inputs."""
-    return (2, 3) if nodes.op(node) == "Resize" and nodes.opset(node) >= 11 else (1, None)
+def _number(node: ir.Node, name: str, index: int, default: float) -> float | None:
+    """Given as attribute `name` or as input `index`."""
+    value = nodes.operand(node, index)
+    return float(nodes.attribute(node, name, default)) if value is None else values.scalar(value)
+
+
+class ResizeOperands(NamedTuple):
+    """Positions among the inputs."""
+
+    scales: int
+    sizes: int | None
+
+
+def resize_operands(node: ir.Node) -> ResizeOperands:
+    if nodes.op(node) == "Resize" and nodes.opset(node) >= since.RESIZE_MODES:
+        return ResizeOperands(scales=2, sizes=3)
+    return ResizeOperands(scales=1, sizes=None)
+
+
+def resize_sizes(node: ir.Node) -> ir.Value | None:
+    """The operand `sizes`. None if the node goes by its scales."""
+    position = resize_operands(node).sizes
+    sizes = None if position is None else nodes.operand(node, position)
+    return None if values.static_shape(sizes) == (0,) else sizes
 
 
 def resizes_by_size(node: ir.Node) -> bool:
-    _, sizes_at = resize_operands(node)
-    sizes = None if sizes_at is None else nodes.operand(node, sizes_at)
-    return sizes is not None and values.static_shape(sizes) != (0,)
+    return resize_sizes(node) is not None
 
 
 def has_simple_scales(node: ir.Node) -> bool:
@@ -165,7 +206,6 @@ def has_simple_scales(node: ir.Node) -> bool:
 
 def resize_scales(node: ir.Node) -> list[float] | None:
     """The factor on every axis, also where it is given as a size."""
-    scales_at, _ = resize_operands(node)
     before = values.dims(node.inputs[0])
     after = values.dims(node.outputs[0])
     if before is None:
@@ -175,7 +215,7 @@ def resize_scales(node: ir.Node) -> list[float] | None:
             return None
         ratios = list(map(_ratio, after, before))
         return None if None in ratios else [ratio for ratio in ratios if ratio is not None]
-    scales = nodes.attribute(node, "scales") or values.array(nodes.operand(node, scales_at))
+    scales = nodes.attribute(node, "scales") or values.array(nodes.operand(node, resize_operands(node).scales))
     if scales is None or not len(scales):
         return None
     axes = positive(nodes.attribute(node, "axes", range(len(before))), len(before))
@@ -193,3 +233,30 @@ def _ratio(after: Dim, before: Dim) -> float | None:
 def is_inference_batch_norm(node: ir.Node) -> bool:
     training = nodes.attribute(node, "training_mode", 0) or len(nodes.results(node)) > 1
     return not training and nodes.attribute(node, "spatial", 1) == 1
+
+
+def epsilon(norm: ir.Node) -> float:
+    return float(nodes.attribute(norm, "epsilon", _DEFAULT_EPSILON))
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`x * scale + shift`, in float64, with one element per channel."""
+
+    scale: Array
+    shift: Array
+
+    @property
+    def rescales(self) -> bool:
+        return bool((self.scale != 1).any())
+
+
+def batch_norm_affine(node: ir.Node) -> Affine | None:
+    """None also for one in training mode."""
+    held = [values.array(value) for value in node.inputs[1:]]
+    if any(array is None for array in held) or not is_inference_batch_norm(node):
+        return None
+    gamma, beta, mean, variance = (np.asarray(array, np.float64) for array in held)
+    with np.errstate(all="ignore"):
+        scale = gamma / np.sqrt(variance + epsilon(node))
+        return Affine(scale, beta - mean * scale)

@@ -52,3 +52,12 @@ def without(perm: Perm, dropped: Sequence[int]) -> Perm:
     """The permutation that is left when these input axes are removed."""
     kept = [axis for axis in perm if axis not in dropped]
     return tuple(map(sorted(kept).index, kept))
+
+
+def with_axes(perm: Perm, added: Sequence[int]) -> Perm:
+    """The permutation of a tensor with more axes, which keep their places."""
+    others = [axis for axis in range(len(perm) + len(added)) if axis not in added]
+    result = [others[axis] for axis in perm]
+    for axis in sorted(added):
+        result.insert(axis, axis)
+    return tuple(result)

@@ -18,6 +18,5 @@ def is_bias(constant: ir.Value, product: ir.Value) -> bool:
 
 
 def as_vector(editor: Editor, bias: ir.Value) -> ir.Value:
-    shape = values.static_shape(bias)
-    assert shape is not None
+    shape = values.known_shape(bias)
     return bias if len(shape) == 1 else editor.derived([bias], lambda held: held.reshape(-1), shape[-1:])

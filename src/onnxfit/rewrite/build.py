@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import values
 from onnxfit.graph.dims import Dim, Dims
-from onnxfit.ops import permutations
+from onnxfit.ops import permutations, since
 from onnxfit.ops.parameters import Span
 from onnxfit.rewrite.editor import Editor
 
@@ -87,30 +87,34 @@ def transpose(editor: Editor, x: ir.Value, perm: Sequence[int]) -> ir.Value:
 
 
 def unsqueeze(editor: Editor, x: ir.Value, axes: Sequence[int]) -> ir.Value:
-    return _with_list(editor, "Unsqueeze", x, "axes", axes, since=13) if axes else x
+    return _with_axes(editor, "Unsqueeze", x, axes, since.AXES_INPUT) if axes else x
 
 
 def squeeze(editor: Editor, x: ir.Value, axes: Sequence[int]) -> ir.Value:
-    return _with_list(editor, "Squeeze", x, "axes", axes, since=13) if axes else x
+    return _with_axes(editor, "Squeeze", x, axes, since.AXES_INPUT) if axes else x
 
 
 def reduce(editor: Editor, op: str, x: ir.Value, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
-    return _with_list(editor, op, x, "axes", axes, since=13 if op == "ReduceSum" else 18, keepdims=keepdims)
+    first_opset = since.AXES_INPUT if op == "ReduceSum" else since.REDUCE_AXES_INPUT
+    return _with_axes(editor, op, x, axes, first_opset, keepdims=keepdims)
 
 
-def _with_list(
-    editor: Editor, op: str, x: ir.Value, name: str, items: Sequence[int], since: int, **attributes: Any
+def _with_axes(
+    editor: Editor, op: str, x: ir.Value, axes: Sequence[int], first_opset: int, **attributes: Any
 ) -> ir.Value:
-    if editor.opset >= since:
-        return editor.op(op, x, editor.integers(items), **attributes)
-    return editor.op(op, x, **{name: list(items)}, **attributes)
+    """The axes are an input from `first_opset` on."""
+    if editor.opset >= first_opset:
+        return editor.op(op, x, editor.integers(axes), **attributes)
+    return editor.op(op, x, axes=list(axes), **attributes)
 
 
 def slice_(editor: Editor, x: ir.Value, spans: Mapping[int, Span]) -> ir.Value:
     if not spans:
         return x
-    starts, ends, steps = ([getattr(span, field) for span in spans.values()] for field in ("start", "end", "step"))
-    if editor.opset < 10:
+    starts = [span.start for span in spans.values()]
+    ends = [span.end for span in spans.values()]
+    steps = [span.step for span in spans.values()]
+    if editor.opset < since.SLICE_INPUTS:
         assert set(steps) == {1}
         return editor.op("Slice", x, starts=starts, ends=ends, axes=list(spans))
     stride = None if set(steps) == {1} else editor.integers(steps)
@@ -125,7 +129,7 @@ def pad(
     **attributes: Any,
 ) -> ir.Value:
     pads = [before for before, _ in widths] + [after for _, after in widths]
-    if editor.opset >= 11:
+    if editor.opset >= since.PAD_INPUTS:
         return editor.op("Pad", x, editor.integers(pads), fill, **attributes)
     if fill is not None:
         number = values.scalar(fill)
@@ -135,7 +139,7 @@ def pad(
 
 
 def clip(editor: Editor, x: ir.Value, low: float, high: float) -> ir.Value:
-    if editor.opset < 11:
+    if editor.opset < since.CLIP_INPUTS:
         return editor.op("Clip", x, min=float(low), max=float(high))
     return editor.op("Clip", x, *(None if math.isinf(b) else editor.constant_like(x, b) for b in (low, high)))
 
@@ -149,9 +153,9 @@ def resize(editor: Editor, like: ir.Node, x: ir.Value, scales: Sequence[float]) 
     if "scales" in like.attributes:
         return editor.copy(like, [x], scales=[float(scale) for scale in scales]).outputs[0]
     factors = editor.constant(scales, np.float32)
-    if like.op_type == "Upsample" or editor.opset < 11:
+    if like.op_type == "Upsample" or editor.opset < since.RESIZE_MODES:
         return editor.copy(like, [x, factors]).outputs[0]
-    region = editor.constant([], np.float32) if editor.opset < 13 else None
+    region = editor.constant([], np.float32) if editor.opset < since.RESIZE_WITHOUT_REGION else None
     return editor.copy(like, [x, region, factors], axes=None).outputs[0]
 
 
@@ -194,6 +198,6 @@ def _channels_of_sequence(x: ir.Value) -> int | None:
 
 
 def split(editor: Editor, x: ir.Value, axis: int, sizes: Sequence[int]) -> Sequence[ir.Value]:
-    if editor.opset < 13:
+    if editor.opset < since.SPLIT_INPUT:
         return editor.node("Split", [x], {"axis": axis, "split": list(sizes)}, len(sizes)).outputs
     return editor.node("Split", [x, editor.integers(sizes)], {"axis": axis}, len(sizes)).outputs

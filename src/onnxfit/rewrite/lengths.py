@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import values
 from onnxfit.graph.dims import Atom, Dim, Kind, Symbol
+from onnxfit.ops import since
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 
-_INTEGER_MOD_OPSET = 10
-_INTEGER_MIN_OPSET = 12
+
+class _Source(NamedTuple):
+    tensor: ir.Value
+    axis: int
 
 
 class Sources:
@@ -22,17 +26,18 @@ class Sources:
 
     def __init__(self, tensors: Iterable[ir.Value], opset: int) -> None:
         self._opset = opset
-        self.axes: dict[Dim, tuple[ir.Value, int]] = {}
+        self.axes: dict[Dim, _Source] = {}
         # An atom, and a length that is a multiple of it plus a constant.
         self.multiples: dict[Atom, Symbol] = {}
         for tensor in tensors:
             self.add(tensor)
 
     def add(self, tensor: ir.Value) -> None:
-        known = values.dims(tensor)
-        for axis, length in enumerate(() if known is None else known):
+        if (known := values.dims(tensor)) is None:
+            return
+        for axis, length in enumerate(known):
             if isinstance(length, Symbol):
-                self.axes.setdefault(length, (tensor, axis))
+                self.axes.setdefault(length, _Source(tensor, axis))
                 variable = [term for term in length.terms if term.atoms]
                 if len(variable) == 1 and len(variable[0].atoms) == 1:
                     self.multiples.setdefault(variable[0].atoms[0], length)
@@ -46,7 +51,7 @@ class Sources:
     def _gives_atom(self, atom: Atom) -> bool:
         if atom in self.multiples:
             return True
-        if atom.kind is Kind.FLOOR and atom.may_be_negative and self._opset < _INTEGER_MOD_OPSET:
+        if atom.kind is Kind.FLOOR and atom.may_be_negative and self._opset < since.MOD:
             return False
         return bool(atom.arguments) and all(map(self.give, atom.arguments))
 
@@ -131,12 +136,12 @@ class Lengths:
 
 def minimum(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
     """Of int64 tensors, at any opset."""
-    return editor.op("Min", a, b) if editor.opset >= _INTEGER_MIN_OPSET else _by_distance(editor, "Sub", a, b)
+    return editor.op("Min", a, b) if editor.opset >= since.INTEGER_MIN_MAX else _by_distance(editor, "Sub", a, b)
 
 
 def maximum(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
     """Of int64 tensors, at any opset."""
-    return editor.op("Max", a, b) if editor.opset >= _INTEGER_MIN_OPSET else _by_distance(editor, "Add", a, b)
+    return editor.op("Max", a, b) if editor.opset >= since.INTEGER_MIN_MAX else _by_distance(editor, "Add", a, b)
 
 
 def _by_distance(editor: Editor, op: str, a: ir.Value, b: ir.Value) -> ir.Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -28,22 +28,32 @@ def attribute_or_default(node: ir.Node, name: str) -> Any:
     return default.decode() if isinstance(default, bytes) else default
 
 
-def with_constant(node: ir.Node | None) -> tuple[ir.Value, ir.Value] | None:
-    """(variable, constant) of a binary node. The constant may be on the left only if order is free."""
+class WithConstant(NamedTuple):
+    variable: ir.Value
+    constant: ir.Value
+
+
+class WithScalar(NamedTuple):
+    variable: ir.Value
+    number: float
+
+
+def with_constant(node: ir.Node | None) -> WithConstant | None:
+    """The operands of a binary node. The constant may be on the left only if order is free."""
     if node is None or len(node.inputs) != 2:
         return None
     left = nodes.required(node, 0)
     right = nodes.required(node, 1)
     if values.is_constant(right):
-        return left, right
-    return (right, left) if commutes(node) and values.is_constant(left) else None
+        return WithConstant(left, right)
+    return WithConstant(right, left) if commutes(node) and values.is_constant(left) else None
 
 
-def with_scalar(node: ir.Node | None) -> tuple[ir.Value, float] | None:
-    """(variable, number), where the number does not broadcast the variable to a higher rank."""
-    if node is None or (pair := with_constant(node)) is None or (number := values.scalar(pair[1])) is None:
+def with_scalar(node: ir.Node | None) -> WithScalar | None:
+    """As `with_constant`, for one number that does not broadcast the variable to a higher rank."""
+    if (pair := with_constant(node)) is None or (number := values.scalar(pair.constant)) is None:
         return None
-    return (pair[0], number) if keeps_shape(pair[0], pair[1]) else None
+    return WithScalar(pair.variable, number) if keeps_shape(pair.variable, pair.constant) else None
 
 
 def keeps_shape(x: ir.Value, other: ir.Value) -> bool:

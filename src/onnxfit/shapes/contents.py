@@ -17,14 +17,14 @@ from onnxfit.graph.dims import Dim
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, kernels
 
-_MAX_ELEMENTS = 64
+MAX_ELEMENTS = 64
 _LIMIT = {ir.DataType.INT64: 2**63, ir.DataType.INT32: 2**31, ir.DataType.BOOL: 2}
 
 
 def is_tracked(value: ir.Value) -> bool:
     if values.dtype(value) not in _LIMIT or (shape := values.static_shape(value)) is None:
         return False
-    return math.prod(shape) <= _MAX_ELEMENTS
+    return math.prod(shape) <= MAX_ELEMENTS
 
 
 def of_constant(value: ir.Value) -> Array | None:
@@ -63,10 +63,12 @@ def of_result(node: ir.Node) -> Array | None:
         else:
             return None
     held = np.asarray(elements).astype(object)
-    limit = _LIMIT[values.dtype(result) or ir.DataType.INT64]
+    kind = values.dtype(result)
+    assert kind is not None
+    limit = _LIMIT[kind]
     if any(item is None or (isinstance(item, int) and not -limit <= item < limit) for item in held.flat):
         return None
-    return held.reshape(values.static_shape(result) or ())
+    return held.reshape(values.known_shape(result))
 
 
 def _divide(a: Dim, b: Dim) -> Dim | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -13,16 +13,21 @@ from onnxfit.graph import nodes, normalize, tensors, values
 from onnxfit.graph.dims import Dim, Dims, Symbol
 from onnxfit.shapes.rules import Partial
 
-Fact: TypeAlias = tuple[ir.TypeProtocol | None, Partial]
-
 # onnx's lengths for these differ from the runtime's for some attributes, so only the rank is taken.
 _RANK_ONLY = frozenset({"DFT", "STFT", "MaxUnpool"})
 
 
+class Fact(NamedTuple):
+    """What is known of one output."""
+
+    kind: ir.TypeProtocol | None
+    shape: Partial
+
+
 def declared(value: ir.Value) -> Fact:
     if value.shape is None or not isinstance(value.type, ir.TensorType):
-        return value.type, None
-    return value.type, [dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape]
+        return Fact(value.type, None)
+    return Fact(value.type, [dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape])
 
 
 def of_unknown_op(node: ir.Node) -> list[Fact]:
@@ -40,12 +45,12 @@ def of_unknown_op(node: ir.Node) -> list[Fact]:
             shape = _confirmed(shape, values.dims(operands[0]))
             if is_stale and not value.is_graph_output():  # the evidence will be gone once the operands are declared
                 value.shape = ir.Shape([length if isinstance(length, int) else None for length in shape])
-        facts.append((kind, shape))
+        facts.append(Fact(kind, shape))
     return facts
 
 
 def _is_declared_wrongly(value: ir.Value) -> bool:
-    stated = declared(value)[1]
+    stated = declared(value).shape
     known = values.static_shape(value)
     if stated is None or known is None:
         return False
@@ -72,7 +77,7 @@ def by_onnx(node: ir.Node) -> Sequence[Fact]:
     facts = _by_standard(node)
     if node.op_type not in _RANK_ONLY:
         return facts
-    return [(kind, None if shape is None else [None] * len(shape)) for kind, shape in facts]
+    return [Fact(kind, None if shape is None else [None] * len(shape)) for kind, shape in facts]
 
 
 def standard_bytes(node: ir.Node) -> float:
@@ -92,7 +97,7 @@ def standard_bytes(node: ir.Node) -> float:
 
 
 def _by_standard(node: ir.Node) -> Sequence[Fact]:
-    unknown: list[Fact] = [(value.type, None) for value in node.outputs]
+    unknown = [Fact(value.type, None) for value in node.outputs]
     schema = normalize.schema(node.op_type, nodes.opset(node))
     if schema is None or any(value.type is None for value in nodes.present(node)):
         return unknown
@@ -118,14 +123,14 @@ def _by_standard(node: ir.Node) -> Sequence[Fact]:
         found = inferred.get(values.name(value), onnx.TypeProto())
         kind = found.WhichOneof("value")
         if kind != "tensor_type" or not found.tensor_type.elem_type:
-            facts.append((value.type or _container_type(found), None))
+            facts.append(Fact(value.type or _container_type(found), None))
             continue
         shape = [
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else by_name.get(d.dim_param)
             for d in found.tensor_type.shape.dim
         ]
         element = ir.TensorType(ir.DataType(found.tensor_type.elem_type))
-        facts.append((element, shape if found.tensor_type.HasField("shape") else None))
+        facts.append(Fact(element, shape if found.tensor_type.HasField("shape") else None))
     return facts
 
 

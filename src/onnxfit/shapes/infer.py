@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, tags, values
-from onnxfit.graph.dims import Axis, Dim, Dims
-from onnxfit.ops import maps
+from onnxfit.graph.dims import Axis, Dim
+from onnxfit.ops import loops, maps
 from onnxfit.ops.index_map import IndexMap
 from onnxfit.ops.misfit import MisfitError
 from onnxfit.shapes import contents, element_types, fallback, nonempty, rules, sequences, wellformed
@@ -43,7 +43,7 @@ def infer_model(model: ir.Model) -> None:
 def _infer_from_inputs(model: ir.Model, least: Mapping[Axis, int]) -> None:
     assumed = _stand_ins(model.graph)
     for value in model.graph.inputs:
-        _, shape = fallback.declared(value)
+        shape = fallback.declared(value).shape
         name = values.name(value)
         if shape is None:
             values.record(value, None)
@@ -110,13 +110,13 @@ def _likeness(node: ir.Node, result: ir.Value) -> Partial:
         return values.dims(nodes.bodies(node)[0].outputs[index])
     if op == "Loop":
         (body,) = nodes.bodies(node)
-        if 2 + index < len(node.inputs):
-            return values.dims(body.inputs[2 + index])
-        step = values.dims(body.outputs[1 + index])
+        if index < loops.carried_count(node):
+            return values.dims(body.inputs[loops.FIRST_INPUT + index])
+        step = values.dims(body.outputs[loops.FIRST_OUTPUT + index])
         return None if step is None else [None, *step]
     if op in _KEEP_THEIR_AXES:
         return values.dims(node.inputs[0])
-    return None if node.version else fallback.declared(result)[1]
+    return None if node.version else fallback.declared(result).shape
 
 
 def _record(value: ir.Value, kind: ir.TypeProtocol | None, shape: Partial, like: Partial = None) -> None:
@@ -143,16 +143,16 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
         element = element_types.element_type(node)
         kind = None if element is None else ir.TensorType(element)
         if op == "Split":
-            return [(kind, shape) for shape in rules.split(node)]
-        return [(nodes.required(node).type if op == "Identity" else kind, rules.RULES[op](node))]
+            return [Fact(kind, shape) for shape in rules.split(node)]
+        return [Fact(nodes.required(node).type if op == "Identity" else kind, rules.RULES[op](node))]
     if (described := maps.index_map(node)) is not None and len(described.outputs) == len(node.outputs):
         return _from_index_map(node, described)
     if tags.VEIL in node.metadata_props:
-        return [(nodes.required(node).type, values.dims(node.inputs[0]))]
+        return [Fact(nodes.required(node).type, values.dims(node.inputs[0]))]
     if op == "ConcatFromSequence" and (band := sequences.last_appended(nodes.required(node))) is not None:
         loop = nodes.required(node).producer()
         assert loop is not None
-        return [(band.type, sequences.joined_dims(node, nominal_trips(loop)))]
+        return [Fact(band.type, sequences.joined_dims(node, nominal_trips(loop)))]
     if op == "If":
         return _branches(node, loop_depth)
     if op == "Loop":
@@ -162,7 +162,7 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
             for value in body.inputs:
                 _record(value, value.type, None)
             infer_graph(body, loop_depth)
-        return [(value.type, None) for value in node.outputs]
+        return [Fact(value.type, None) for value in node.outputs]
     return fallback.by_onnx(node) if node.version else fallback.of_unknown_op(node)
 
 
@@ -171,7 +171,7 @@ def _from_index_map(node: ir.Node, described: IndexMap) -> list[Fact]:
     for index, labels in enumerate(described.outputs):
         element = described.types.get(index, values.dtype(node.inputs[0]))
         shape = [described.length(node, label) for label in labels]
-        facts.append((None if element is None else ir.TensorType(element), shape))
+        facts.append(Fact(None if element is None else ir.TensorType(element), shape))
     return facts
 
 
@@ -183,32 +183,41 @@ def _branches(node: ir.Node, loop_depth: int) -> list[Fact]:
     first, second = nodes.bodies(node)
     infer_graph(first, loop_depth)
     infer_graph(second, loop_depth)
-    return [(a.type, _common(values.dims(a), values.dims(b))) for a, b in zip(first.outputs, second.outputs)]
+    return [Fact(a.type, _common(values.dims(a), values.dims(b))) for a, b in zip(first.outputs, second.outputs)]
 
 
 def _loop(node: ir.Node, loop_depth: int) -> list[Fact]:
     """Assumes that carried values keep their shapes, and drops each assumption that the body breaks."""
     (body,) = nodes.bodies(node)
-    initial = node.inputs[2:]
+    initial = node.inputs[loops.FIRST_INPUT :]
+    states = body.inputs[loops.FIRST_INPUT :]
+    results = body.outputs[loops.FIRST_OUTPUT :]
     shapes: list[Partial] = [values.dims(v) if loop_depth < _MAX_SETTLING_DEPTH else None for v in initial]
     for value, element in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL)):
-        _record(value, ir.TensorType(element), fallback.declared(value)[1])
+        _record(value, ir.TensorType(element), fallback.declared(value).shape)
     _count_steps(body.inputs[0])
     while True:
-        for value, start, shape in zip(body.inputs[2:], initial, shapes, strict=True):
+        for value, start, shape in zip(states, initial, shapes, strict=True):
             _record(value, start.type if start else None, shape, values.dims(start))
         infer_graph(body, loop_depth + 1)
-        settled = [_common(shape, values.dims(end)) for shape, end in zip(shapes, body.outputs[1:])]
+        settled = [_common(shape, values.dims(end)) for shape, end in zip(shapes, results)]
         if settled == [None if shape is None else list(shape) for shape in shapes]:
             break
         shapes = settled
-    facts: list[Fact] = [(value.type, shape) for value, shape in zip(body.inputs[2:], shapes)]
-    outer = {dim for value in nodes.reads(node) for dim in values.dims(value) or ()}
-    trips = trip_count(node)
-    for value in body.outputs[1 + len(initial) :]:
-        step: Dims | None = values.dims(value)
-        lasting = [d if isinstance(d, int) or d in outer else None for d in step or ()]
-        facts.append((value.type, None if step is None or trips == 0 else [trips, *lasting]))
+    carried = [Fact(value.type, shape) for value, shape in zip(states, shapes)]
+    return carried + _scan_outputs(node, results[len(initial) :])
+
+
+def _scan_outputs(loop: ir.Node, steps: Sequence[ir.Value]) -> list[Fact]:
+    """`steps` are what the body returns for them. Of its dynamic lengths, only those from outside last."""
+    outer = {dim for known in map(values.dims, nodes.reads(loop)) if known is not None for dim in known}
+    trips = trip_count(loop)
+    facts = []
+    for value in steps:
+        if (known := values.dims(value)) is None or trips == 0:
+            facts.append(Fact(value.type, None))
+        else:
+            facts.append(Fact(value.type, [trips, *(d if isinstance(d, int) or d in outer else None for d in known)]))
     return facts
 
 
@@ -224,9 +233,7 @@ def trip_count(loop: ir.Node) -> Dim | None:
     (body,) = nodes.bodies(loop)
     limit = values.contents(loop.inputs[0])
     start = loop.inputs[1]
-    condition = body.outputs[0]
-    while (copy := nodes.source(condition, "Identity")) is not None:
-        condition = nodes.required(copy)
+    condition = nodes.before_copies(body.outputs[0])
     holds = (start is None or values.scalar(start)) and (condition is body.inputs[1] or values.scalar(condition))
     return limit.item() if holds and limit is not None and symbolic.never_negative(limit.item()) else None
 

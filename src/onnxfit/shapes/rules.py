@@ -19,11 +19,9 @@ from onnxfit.graph.dims import Dim, Dims
 from onnxfit.ops import families, parameters, permutations
 from onnxfit.ops.index_map import common_length
 from onnxfit.ops.misfit import MisfitError
+from onnxfit.shapes import contents
 
 Partial: TypeAlias = Sequence[Dim | None] | None
-
-# Exporters write "to the end" as the largest int32 or int64.
-_NO_END = 2**31 - 1
 
 
 def broadcast(shapes: Sequence[Sequence[Dim | None] | None]) -> Partial:
@@ -39,19 +37,25 @@ def shape_operand(value: ir.Value | None) -> list[Dim | None] | None:
     if (elements := values.contents(value)) is not None:
         return list(elements.reshape(-1))
     shape = values.static_shape(value)
-    return [None] * shape[0] if shape is not None and len(shape) == 1 and shape[0] <= 64 else None
+    return [None] * shape[0] if shape is not None and len(shape) == 1 and shape[0] <= contents.MAX_ELEMENTS else None
 
 
 def _input(node: ir.Node, index: int = 0) -> Dims | None:
     return values.dims(nodes.required(node, index))
 
 
+def _or_unknown(numbers: Partial, count: int) -> Sequence[Dim | None]:
+    return numbers if numbers else [None] * count
+
+
 def _transpose(node: ir.Node) -> Partial:
     if (perm := permutations.perm_of(node)) is None:
         return None
-    if (x := _input(node)) is not None and len(x) != len(perm):
+    if (x := _input(node)) is None:
+        return [None] * len(perm)
+    if len(x) != len(perm):
         raise MisfitError("perm does not fit the rank")
-    return permutations.permuted(x or [None] * len(perm), perm)
+    return permutations.permuted(x, perm)
 
 
 def _reshape(node: ir.Node) -> Partial:
@@ -146,7 +150,8 @@ def split(node: ir.Node) -> list[Partial]:
     axis = parameters.axis_of(node)
     if x is None or axis is None:
         return [None] * len(node.outputs)
-    return [[*x[:axis], size, *x[axis + 1 :]] for size in split_sizes(node) or [None] * len(node.outputs)]
+    sizes = _or_unknown(split_sizes(node), len(node.outputs))
+    return [[*x[:axis], size, *x[axis + 1 :]] for size in sizes]
 
 
 def _slice(node: ir.Node) -> Partial:
@@ -170,7 +175,7 @@ def _slice(node: ir.Node) -> Partial:
 def _constant_slice(length: Dim, span: parameters.Span) -> Dim | None:
     if isinstance(length, int):
         return len(span.indices(length))
-    if span.step == -1 and span.start == -1 and span.end <= -_NO_END:
+    if span.step == -1 and span.start == -1 and span.end <= -parameters.NO_END:
         return length
     return _sliced(length, span.start, span.end, span.step)
 
@@ -187,7 +192,7 @@ def _position(bound: Dim | None, length: Dim) -> Dim | None:
     """Counted from the front, and clamped to the axis."""
     if bound is None:
         return None
-    if isinstance(bound, int) and abs(bound) >= _NO_END:
+    if isinstance(bound, int) and abs(bound) >= parameters.NO_END:
         return length if bound > 0 else 0
     if symbolic.never_negative(bound):
         return symbolic.minimum(bound, length)
@@ -228,12 +233,10 @@ def _reduce(node: ir.Node) -> Partial:
 def _resize(node: ir.Node) -> Partial:
     if (x := _input(node)) is None:
         return None
-    _, sizes_at = parameters.resize_operands(node)
-    sizes = None if sizes_at is None else nodes.operand(node, sizes_at)
-    if sizes is not None and values.static_shape(sizes) != (0,):
+    if (sizes := parameters.resize_sizes(node)) is not None:
         axes = parameters.positive(nodes.attribute(node, "axes", range(len(x))), len(x))
         stretches = nodes.attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
-        by_axis = dict(zip(axes, (stretches and shape_operand(sizes)) or [None] * len(axes)))
+        by_axis = dict(zip(axes, _or_unknown(shape_operand(sizes) if stretches else None, len(axes))))
         return [by_axis.get(axis, d) for axis, d in enumerate(x)]
     scales = parameters.resize_scales(node)
     if scales is None or nodes.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
@@ -255,7 +258,8 @@ def _scaled(length: Dim, scale: float) -> Dim | None:
 def _tile(node: ir.Node) -> Partial:
     if (x := _input(node)) is None:
         return None
-    return [None if n is None else d * n for d, n in zip(x, shape_operand(node.inputs[1]) or [None] * len(x))]
+    repeats = _or_unknown(shape_operand(node.inputs[1]), len(x))
+    return [None if n is None else d * n for d, n in zip(x, repeats)]
 
 
 def _range(node: ir.Node) -> Partial:

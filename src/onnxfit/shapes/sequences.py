@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim, Dims
+from onnxfit.ops import loops
 
 _PROMISED = "onnxfit.promised_dims"
 
@@ -22,13 +23,14 @@ def promise(joined: ir.Value, known: Dims) -> None:
 def last_appended(sequence: ir.Value) -> ir.Value | None:
     """The band, if the sequence is one that starts empty and gains one tensor in each step of a Loop."""
     loop = nodes.source(sequence, "Loop")
-    if loop is None or (slot := loop.outputs.index(sequence)) >= len(loop.inputs) - 2:
+    if loop is None or (slot := loop.outputs.index(sequence)) >= loops.carried_count(loop):
         return None
     (body,) = nodes.bodies(loop)
-    append = nodes.source(body.outputs[1 + slot], "SequenceInsert")
-    if append is None or append.inputs[0] is not body.inputs[2 + slot]:
+    append = nodes.source(body.outputs[loops.FIRST_OUTPUT + slot], "SequenceInsert")
+    if append is None or append.inputs[0] is not body.inputs[loops.FIRST_INPUT + slot]:
         return None
-    return append.inputs[1] if nodes.source(loop.inputs[2 + slot], "SequenceEmpty") is not None else None
+    starts_empty = nodes.source(loop.inputs[loops.FIRST_INPUT + slot], "SequenceEmpty") is not None
+    return append.inputs[1] if starts_empty else None
 
 
 def joined_dims(node: ir.Node, steps: int) -> list[Dim | None] | None:

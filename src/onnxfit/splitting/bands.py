@@ -165,7 +165,7 @@ class BandWriter:
         read = layer.reach.rows_read(rows.wanted)
         widths = parameters.pad_widths(node)
         assert inputs[0] is not None and widths is not None
-        widths[self._axis(layer)] = rows.given.start - read.start, read.stop - rows.given.stop
+        widths[self._axis(layer)] = parameters.Widths(rows.given.start - read.start, read.stop - rows.given.stop)
         attributes = {name: attr for name, attr in node.attributes.items() if name != "pads"}
         return build.pad(self.editor, inputs[0], widths, inputs[2] if len(inputs) > 2 else None, **attributes)
 

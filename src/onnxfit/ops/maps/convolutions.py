@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
-from onnxfit.ops import families, windows
+from onnxfit.ops import families, since, windows
 from onnxfit.ops.index_map import Combiner, IndexMap, Label, Labels, entire, numbered
 from onnxfit.ops.maps.reading import ANY_RANK, Describe, count_attribute, input_dims, input_type
 from onnxfit.ops.reach import Border, Direction, Reach
@@ -60,8 +60,8 @@ def _length(node: ir.Node, index: int, window: Window | None, given: Dim | None)
     if given + window.pad_before + window.pad_after < window.size:
         return 1 if rounds_up and count == 1 else None
     if rounds_up and window.starts_outside(count - 1, given):
-        # The runtime drops a window that starts in the padding; the standard agrees from opset 22.
-        return count - 1 if nodes.opset(node) >= 22 else None
+        # The runtime drops a window that starts in the padding, as the standard does only in later opsets.
+        return count - 1 if nodes.opset(node) >= since.POOL_DROPS_OUTSIDE_WINDOW else None
     return count
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
-from onnxfit.ops import families, parameters, permutations, reshapes
+from onnxfit.ops import families, parameters, permutations, reshapes, since
 from onnxfit.ops.index_map import IndexMap, Label, Labels, axis_attribute, entire, numbered
 from onnxfit.ops.maps.reading import Describe, input_dims, input_type
 from onnxfit.ops.misfit import MisfitError
@@ -139,7 +139,7 @@ def _pad(node: ir.Node) -> IndexMap | None:
         return None
     if (widths := parameters.pad_widths(node)) is None:
         return _with_reaches(len(x), dict.fromkeys(range(len(x))))
-    return _with_reaches(len(x), {axis: _pad_reach(node, *pair) for axis, pair in enumerate(widths)})
+    return _with_reaches(len(x), {axis: _pad_reach(node, pair.before, pair.after) for axis, pair in enumerate(widths)})
 
 
 def _pad_reach(node: ir.Node, before: int, after: int) -> Reach | None:
@@ -184,8 +184,11 @@ def _resize_reach(node: ir.Node, factor: float, length: Dim) -> Reach | None:
         fits = symbolic.quotient(length, step) is not None and mode != "cubic" and coordinates != "pytorch_half_pixel"
         return Reach(Window(step, step, 0, 0)) if fits else None
     rounding = nodes.attribute(node, "nearest_mode", "round_prefer_floor")
-    repeats = nodes.opset(node) < 11 or (rounding == "floor" if coordinates == "asymmetric" else "round" in rounding)
-    halo = 0 if mode == "nearest" and repeats else 2 if mode == "cubic" else 1
+    takes_own_row = rounding == "floor" if coordinates == "asymmetric" else "round" in rounding
+    if mode == "nearest" and (takes_own_row or nodes.opset(node) < since.RESIZE_MODES):
+        halo = 0
+    else:
+        halo = 2 if mode == "cubic" else 1
     step = int(factor)
     window = Window((2 * halo + 1) * step, step, halo * step, halo * step)
     return Reach(window, Direction.UP, Border.EDGE if halo else Border.UNREAD)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, parameters
+from onnxfit.ops import families, parameters, since
 from onnxfit.ops.index_map import Combiner, IndexMap, axis_attribute, entire, numbered
 from onnxfit.ops.maps.reading import Describe, input_dims
 
@@ -60,7 +60,8 @@ def _softmax(node: ir.Node) -> IndexMap | None:
     def respell(moved: IndexMap) -> Mapping[str, object] | None:
         now = [moved.inputs[0].index(axis) for axis in axes]
         # Before opset 13 no axis may cross the point where the input is flattened. Hardmax's ties go by order.
-        if nodes.opset(node) < 13 and (now if node.op_type == "Hardmax" else sorted(now)) != axes:
+        flattens = nodes.opset(node) < since.SOFTMAX_ON_ONE_AXIS
+        if flattens and (now if node.op_type == "Hardmax" else sorted(now)) != axes:
             return None
         return {"axis": min(now)}
 
@@ -73,7 +74,8 @@ def _quantized_softmax(node: ir.Node) -> IndexMap | None:
     if x is None or axis is None:
         return None
     labels = numbered(len(x))
-    along = labels[axis : axis + 1] if nodes.attribute(node, "opset", 0) >= 13 else labels[axis:]
+    has_one_axis = nodes.attribute(node, "opset", 0) >= since.SOFTMAX_ON_ONE_AXIS
+    along = labels[axis : axis + 1] if has_one_axis else labels[axis:]
     return IndexMap({0: labels}, [labels], entire(*along), pinned=labels)
 
 

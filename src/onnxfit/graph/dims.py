@@ -20,6 +20,8 @@ STAND_IN_LENGTH = 64
 # Past these sizes a length is kept only by its digest, so that arithmetic on it stays cheap.
 _MAX_TERMS = 12
 _MAX_DEPTH = 24
+_LARGEST_STAND_IN = 2**62
+_DIGEST_BYTES = 12
 # How many atoms a proof may replace by their bounds.
 _PROOF_STEPS = 3
 
@@ -43,7 +45,11 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True, slots=True, order=True)
 class Atom:
-    """Atoms with one key are equal. `axis` is set for INPUT and DATA, and `arguments` for the functions."""
+    """Atoms with one key are equal. `axis` is set for INPUT and DATA, and `arguments` for the functions.
+
+    `stand_in` and `least` belong to one run, and equality ignores them, so no cache may be keyed by a length
+    for longer than that. `least` is a bound from below, or None if there is none.
+    """
 
     key: str
     kind: Kind = field(compare=False, repr=False)
@@ -68,9 +74,11 @@ class Symbol:
     terms: tuple[Term, ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _sum([*self.terms, *terms_of(other)])
+        return self if isinstance(other, int) and other == 0 else _sum([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):  # the terms stay apart and in order
+            return Symbol(tuple(Term(atoms, factor * other) for atoms, factor in self.terms)) if other else 0
         return _sum(Term(tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in terms_of(other))
 
     def __neg__(self) -> Dim:
@@ -96,6 +104,9 @@ Dim: TypeAlias = int | Symbol
 Dims: TypeAlias = tuple[Dim, ...]
 
 
+# Making lengths and taking them apart
+
+
 def input_dim(name: str, axis: int, about: int | None = None, *, least: int = 0) -> Symbol:
     """Each input axis is its own unknown: exporters give one name to axes that differ in length.
 
@@ -107,6 +118,32 @@ def input_dim(name: str, axis: int, about: int | None = None, *, least: int = 0)
 def unknown_dim(name: str, axis: int, about: int | None = None) -> Symbol:
     """A length that may depend on the data, and so may be 0."""
     return symbol_of(_axis_atom(Kind.DATA, Axis(name, axis), about))
+
+
+def symbol_of(atom: Atom) -> Symbol:
+    return Symbol((Term((atom,), 1),))
+
+
+def atom_of(dim: Dim) -> Atom | None:
+    """The atom, if the length is just that."""
+    if isinstance(dim, int) or len(dim.terms) != 1:
+        return None
+    atoms, factor = dim.terms[0]
+    return atoms[0] if factor == 1 and len(atoms) == 1 else None
+
+
+def terms_of(dim: Dim) -> tuple[Term, ...]:
+    return dim.terms if isinstance(dim, Symbol) else (Term((), dim),)
+
+
+def _axis_atom(kind: Kind, axis: Axis, about: int | None) -> Atom:
+    if about is None:
+        about = STAND_IN_LENGTH if axis.position else 1
+    from_data = kind is Kind.DATA
+    return Atom(f"{'?' if from_data else '@'}{axis.tensor}:{axis.position}", kind, about, axis, from_data=from_data)
+
+
+# Arithmetic
 
 
 def floor_quotient(dividend: Dim, divisor: Dim) -> Dim:
@@ -182,6 +219,10 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
         return 1
     if isinstance(dividend, int):
         return dividend // divisor if isinstance(divisor, int) and dividend % divisor == 0 else None
+    if isinstance(divisor, int):
+        if any(term.factor % divisor for term in dividend.terms):
+            return None
+        return Symbol(tuple(Term(atoms, factor // divisor) for atoms, factor in dividend.terms))
     # Long division. It ends, since each step removes the leading term and adds only lower ones.
     leading = max(terms_of(divisor), key=_degree_order)
     result: Dim = 0
@@ -194,6 +235,40 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
         result = result + step
         rest = rest - step * divisor
     return result
+
+
+_FUNCTIONS: dict[Kind, Callable[..., Dim]] = {
+    Kind.FLOOR: lambda dividend, divisor: 0 if divisor == 0 else floor_quotient(dividend, divisor),
+    Kind.MINIMUM: minimum,
+    Kind.MAXIMUM: maximum,
+    Kind.BROADCAST: lambda *lengths: broadcast(lengths),
+}
+
+
+def _function(kind: Kind, *arguments: Dim) -> Symbol:
+    about = _FUNCTIONS[kind](*map(stand_in, arguments))
+    assert isinstance(about, int)
+    signs = [never_negative(argument) for argument in arguments]
+    is_natural = kind is Kind.BROADCAST or (any(signs) if kind is Kind.MAXIMUM else all(signs))
+    atom = Atom(
+        _digest(kind.name, arguments),
+        kind,
+        about,
+        arguments=arguments,
+        from_data=any(map(depends_on_data, arguments)),
+        may_be_negative=not is_natural,
+        depth=1 + max(map(_depth, arguments)),
+        least=_least_of_function(kind, arguments, is_natural),
+    )
+    return symbol_of(atom if atom.depth <= _MAX_DEPTH else replace(atom, kind=Kind.OPAQUE, arguments=(), depth=0))
+
+
+def _is_one_whenever(length: Dim, other: Dim) -> bool:
+    atom = atom_of(other)
+    return atom is not None and atom.axis is not None and substitute(length, {atom.axis: 1}) == 1
+
+
+# Evaluating
 
 
 def nominal(dim: Dim) -> int:
@@ -216,20 +291,6 @@ def depends_on_data(dim: Dim) -> bool:
     return any(atom.from_data for term in terms_of(dim) for atom in term.atoms)
 
 
-def never_negative(dim: Dim, steps: int = _PROOF_STEPS) -> bool:
-    """True only if that is proven."""
-    if all(factor >= 0 and not any(atom.may_be_negative for atom in atoms) for atoms, factor in terms_of(dim)):
-        return True
-    return steps > 0 and any(never_negative(bound, steps - 1) for bound in _lower_bounds(dim))
-
-
-def never_zero(dim: Dim) -> bool:
-    """True only if that is proven."""
-    if isinstance(dim, int):
-        return dim != 0
-    return _least(dim) > 0 or never_negative(dim - 1)
-
-
 def substitute(dim: Dim, lengths: Mapping[Axis, Dim]) -> Dim:
     """The length where these axes have these lengths. It is an int if they are all that it depends on."""
     done: dict[Atom, Dim] = {}
@@ -248,61 +309,40 @@ def substitute(dim: Dim, lengths: Mapping[Axis, Dim]) -> Dim:
     return of_dim(dim)
 
 
-def terms_of(dim: Dim) -> tuple[Term, ...]:
-    return dim.terms if isinstance(dim, Symbol) else (Term((), dim),)
+# Proofs of bounds. They do arithmetic, and arithmetic asks them before it makes a new atom
 
 
-def atom_of(dim: Dim) -> Atom | None:
-    """The atom, if the length is just that."""
-    if isinstance(dim, int) or len(dim.terms) != 1:
-        return None
-    atoms, factor = dim.terms[0]
-    return atoms[0] if factor == 1 and len(atoms) == 1 else None
+def never_negative(dim: Dim, steps: int = _PROOF_STEPS) -> bool:
+    """True only if that is proven."""
+    if isinstance(dim, int):
+        return dim >= 0
+    if all(factor >= 0 and not any(atom.may_be_negative for atom in atoms) for atoms, factor in dim.terms):
+        return True
+    return steps > 0 and any(never_negative(bound, steps - 1) for bound in _lower_bounds(dim))
 
 
-def symbol_of(atom: Atom) -> Symbol:
-    return Symbol((Term((atom,), 1),))
+def never_zero(dim: Dim) -> bool:
+    """True only if that is proven."""
+    if isinstance(dim, int):
+        return dim != 0
+    return _least(dim) > 0 or never_negative(dim - 1)
 
 
-_FUNCTIONS: dict[Kind, Callable[..., Dim]] = {
-    Kind.FLOOR: lambda dividend, divisor: 0 if divisor == 0 else floor_quotient(dividend, divisor),
-    Kind.MINIMUM: minimum,
-    Kind.MAXIMUM: maximum,
-    Kind.BROADCAST: lambda *lengths: broadcast(lengths),
-}
+def _is_never_one(length: Dim) -> bool:
+    return isinstance(length, int) or _shared_factor(length.terms).factor > 1 or never_negative(length - 2)
 
 
-def _axis_atom(kind: Kind, axis: Axis, about: int | None) -> Atom:
-    if about is None:
-        about = STAND_IN_LENGTH if axis.position else 1
-    from_data = kind is Kind.DATA
-    return Atom(f"{'?' if from_data else '@'}{axis.tensor}:{axis.position}", kind, about, axis, (), from_data)
-
-
-def _function(kind: Kind, *arguments: Dim) -> Symbol:
-    about = _FUNCTIONS[kind](*map(stand_in, arguments))
-    assert isinstance(about, int)
-    signs = [never_negative(argument) for argument in arguments]
-    is_natural = kind is Kind.BROADCAST or (any(signs) if kind is Kind.MAXIMUM else all(signs))
-    from_data = any(map(depends_on_data, arguments))
-    key = _digest(kind.name, arguments)
-    depth = 1 + max(map(_depth, arguments))
-    least = _least_of_function(kind, arguments, is_natural)
-    if depth > _MAX_DEPTH:
-        return symbol_of(Atom(key, Kind.OPAQUE, about, None, (), from_data, not is_natural, least=least))
-    return symbol_of(Atom(key, kind, about, None, arguments, from_data, not is_natural, depth=depth, least=least))
-
-
-def _lower_bounds(dim: Dim) -> Iterable[Dim]:
+def _lower_bounds(dim: Symbol) -> Iterable[Dim]:
     """Lengths with one atom fewer that are negative wherever this one is."""
-    for atoms, factor in terms_of(dim):
-        if len(atoms) != 1 or not atoms[0].arguments:
+    for index, (atoms, factor) in enumerate(dim.terms):
+        if len(atoms) != 1:
             continue
         atom = atoms[0]
-        rest = dim - symbol_of(atom) * factor
         if atom.kind is (Kind.MAXIMUM if factor > 0 else Kind.MINIMUM):
+            rest = _without_term(dim, index)
             yield from (rest + argument * factor for argument in atom.arguments)
         elif atom.kind is Kind.FLOOR and isinstance(divisor := atom.arguments[1], int):
+            rest = _without_term(dim, index)
             remainder = divisor - 1 if factor > 0 else 0
             # Both sides are whole numbers, so one that is above -1 is not negative.
             yield rest * divisor + (atom.arguments[0] - remainder) * factor + (divisor - 1)
@@ -338,13 +378,21 @@ def _least_of_function(kind: Kind, arguments: Dims, is_natural: bool) -> int | N
     return int(bound) if math.isfinite(bound) else None
 
 
-def _is_never_one(length: Dim) -> bool:
-    return isinstance(length, int) or _shared_factor(length.terms).factor > 1 or never_negative(length - 2)
+# The one spelling of a polynomial
 
 
-def _is_one_whenever(length: Dim, other: Dim) -> bool:
-    atom = atom_of(other)
-    return atom is not None and atom.axis is not None and substitute(length, {atom.axis: 1}) == 1
+def _sum(terms: Iterable[Term]) -> Dim:
+    totals: dict[tuple[Atom, ...], int] = {}
+    for atoms, factor in terms:
+        totals[atoms] = totals.get(atoms, 0) + factor
+    kept = tuple(sorted(Term(atoms, factor) for atoms, factor in totals.items() if factor))
+    if not any(term.atoms for term in kept):
+        return totals.get((), 0)
+    whole = Symbol(kept)
+    if len(kept) <= _MAX_TERMS and all(len(term.atoms) <= _MAX_TERMS for term in kept):
+        return whole
+    about = min(stand_in(whole), _LARGEST_STAND_IN)
+    return symbol_of(Atom(_digest(kept), Kind.OPAQUE, about, from_data=depends_on_data(whole), may_be_negative=True))
 
 
 def _depth(dim: Dim) -> int:
@@ -357,6 +405,11 @@ def _simplest_first(dim: Dim) -> tuple[bool, bool, int, tuple[Term, ...]]:
 
 def _degree_order(term: Term) -> tuple[int, tuple[Atom, ...]]:
     return len(term.atoms), term.atoms[::-1]
+
+
+def _without_term(dim: Symbol, index: int) -> Dim:
+    others = dim.terms[:index] + dim.terms[index + 1 :]
+    return Symbol(others) if any(term.atoms for term in others) else sum(term.factor for term in others)
 
 
 def _constant_term(dim: Dim) -> int:
@@ -378,18 +431,4 @@ def _divided(dim: Dim, by: Term) -> Dim:
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
-
-
-def _sum(terms: Iterable[Term]) -> Dim:
-    totals: dict[tuple[Atom, ...], int] = {}
-    for atoms, factor in terms:
-        totals[atoms] = totals.get(atoms, 0) + factor
-    kept = tuple(sorted(Term(atoms, factor) for atoms, factor in totals.items() if factor))
-    if not any(term.atoms for term in kept):
-        return totals.get((), 0)
-    whole = Symbol(kept)
-    if len(kept) <= _MAX_TERMS and all(len(term.atoms) <= _MAX_TERMS for term in kept):
-        return whole
-    about = min(stand_in(whole), 2**62)
-    return symbol_of(Atom(_digest(kept), Kind.OPAQUE, about, None, (), depends_on_data(whole), may_be_negative=True))
+    return hashlib.blake2b(repr(parts).encode(), digest_size=_DIGEST_BYTES).hexdigest()

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfit import limits
 from onnxfit.graph import nodes, tags, values
 from onnxfit.ops import loops, since
-from onnxfit.rewrite import bodies
+from onnxfit.rewrite import bodies, inlining
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Optimizer, Rule, Selection
 from onnxfit.shapes import infer
@@ -125,7 +125,7 @@ class InlineFunctions(Optimizer):
         if reason := _why_not_inlined(model, calls):
             yield Declined(calls[0], reason)
         else:
-            yield Selection(tuple(calls), Editor.inline_functions)
+            yield Selection(tuple(calls), inlining.inline_functions)
 
 
 def _why_not_inlined(model: ir.Model, calls: list[ir.Node]) -> str | None:

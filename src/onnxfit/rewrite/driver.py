@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -13,7 +15,6 @@ from onnxfit.graph import nodes
 from onnxfit.rewrite import admission
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import (
-    ANY_OP,
     Context,
     Decision,
     Declined,
@@ -22,6 +23,7 @@ from onnxfit.rewrite.optimizer import (
     Rule,
     Selection,
     Stage,
+    rule_for,
 )
 from onnxfit.shapes import infer
 
@@ -41,6 +43,11 @@ class PassError(Exception):
 
 class EditLimitError(Exception):
     """A replay has made as many edits as it was asked to."""
+
+
+class _NamedRule(NamedTuple):
+    name: str  # of its optimizer
+    rule: Rule
 
 
 class Driver:
@@ -143,12 +150,10 @@ class Driver:
 
     def _sweep_step(self, optimizers: Sequence[NodeOptimizer]) -> Callable[[], None]:
         tables = [(optimizer.name, optimizer.rules()) for optimizer in optimizers]
-        by_op: dict[str, list[tuple[str, Rule]]] = {}
 
-        def rules_for(op: str) -> list[tuple[str, Rule]]:
-            if op not in by_op:
-                by_op[op] = [(name, rule) for name, t in tables if (rule := t.get(op) or t.get(ANY_OP))]
-            return by_op[op]
+        @functools.cache
+        def rules_for(op: str) -> list[_NamedRule]:
+            return [_NamedRule(name, rule) for name, table in tables if (rule := rule_for(op, table))]
 
         def step() -> None:
             for optimizer in optimizers:
@@ -157,7 +162,7 @@ class Driver:
 
         return step
 
-    def _sweep(self, graph: ir.Graph, rules_for: Callable[[str], list[tuple[str, Rule]]]) -> None:
+    def _sweep(self, graph: ir.Graph, rules_for: Callable[[str], list[_NamedRule]]) -> None:
         """One walk in order. New nodes are visited next, so a chain of any length folds in one walk."""
         pending = deque(graph)
         while pending:

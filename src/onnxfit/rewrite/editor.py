@@ -36,6 +36,7 @@ class Editor:
         self.journal = Journal()
         # Counts the points that `undo` cannot go back past.
         self.commits = 0
+        # The size of the model once its functions are inlined, which the driver's limit on edits goes by.
         self.inlined_nodes = 0
         self._before: ir.Node | None = None
         self._tags: Mapping[str, str] = {}
@@ -96,9 +97,7 @@ class Editor:
         self, op_type: str, inputs: Iterable[ir.Value | None], attributes: Mapping[str, Any], outputs: int = 1
     ) -> ir.Node:
         domain, _, op_type = op_type.rpartition(":")
-        operands = list(inputs)
-        while operands and operands[-1] is None:
-            operands.pop()
+        operands = _up_to_last_present(inputs)
         written = [ir.Value(name=self.names.fresh(op_type)) for _ in range(outputs)]
         attrs = [_attribute(name, value) for name, value in attributes.items() if value is not None]
         node = ir.Node(domain, op_type, operands, attrs, outputs=written, name=written[0].name)
@@ -139,8 +138,9 @@ class Editor:
         return self.constant(list(data), np.int64)
 
     def constant_like(self, value: ir.Value, data: ArrayLike) -> ir.Value:
-        """A constant of the value's element type."""
-        return self.constant(data, (values.dtype(value) or ir.DataType.FLOAT).numpy())
+        """A constant of the value's element type. Where that may be unknown, check first: it is then float32."""
+        kind = values.dtype(value)
+        return self.constant(data, np.float32 if kind in (None, ir.DataType.UNDEFINED) else kind.numpy())
 
     def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
         value = ir.Value(name=self.names.fresh("const"), const_value=tensor, type=ir.TensorType(tensor.dtype))
@@ -285,10 +285,7 @@ class Editor:
 
     def restate(self, node: ir.Node) -> None:
         """The node is now spelled for `self.opset`, where it may have fewer optional inputs."""
-        inputs = list(node.inputs)
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        self.journal.set_inputs(node, inputs)
+        self.journal.set_inputs(node, _up_to_last_present(node.inputs))
         self.journal.assign(node, "version", self.opset)
 
     def import_opset(self) -> None:
@@ -323,21 +320,6 @@ class Editor:
         attributes = dict(node.attributes)
         self.journal.set_entries(node.attributes, {})
         return attributes
-
-    def inline_functions(self) -> None:
-        """Replaces every call of a local function by its body. This cannot be undone."""
-        from onnx_ir.passes.common import InlinePass
-
-        model = self.model
-        own_domains = {function.domain for function in model.functions.values()}
-        InlinePass()(model)
-        model.functions.clear()
-        members = list(nodes.walk(model.graph))
-        for domain in own_domains - {node.domain for node in members} - {""}:
-            model.opset_imports.pop(domain, None)
-        self.inlined_nodes = len(members)
-        normalize.normalize(model)
-        self.restart()
 
     # The end of an edit
 
@@ -413,9 +395,7 @@ class Editor:
 
     def _hand_over_name(self, old: ir.Value, new: ir.Value) -> None:
         """The tensor keeps the name that users know it by, and its node keeps its name and metadata."""
-        name = old.name
-        self.journal.assign(old, "name", self.names.fresh("replaced"))
-        self.journal.assign(new, "name", name)
+        self.take_name(new, old)
         self.journal.assign(new, "doc_string", old.doc_string)
         self.tag(new, old.metadata_props)
         self._new_values.discard(new)
@@ -430,6 +410,13 @@ class Editor:
             self.journal.assign(before, "name", after.name)
             self.journal.assign(after, "name", node_name)
             self.tag(after, {**before.metadata_props, **after.metadata_props})
+
+
+def _up_to_last_present(inputs: Iterable[ir.Value | None]) -> list[ir.Value | None]:
+    kept = list(inputs)
+    while kept and kept[-1] is None:
+        kept.pop()
+    return kept
 
 
 def _can_be_returned(graph: ir.Graph, value: ir.Value) -> bool:

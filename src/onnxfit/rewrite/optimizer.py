@@ -146,6 +146,10 @@ class Context:
 Rule: TypeAlias = Callable[[ir.Node, Context], Decision]
 
 
+def rule_for(op: str, rules: Mapping[str, Rule]) -> Rule | None:
+    return rules.get(op) or rules.get(ANY_OP)
+
+
 @dataclass(frozen=True)
 class Optimizer:
     """Subclass this, as a frozen dataclass whose fields are the options.
@@ -186,7 +190,7 @@ class NodeOptimizer(Optimizer):
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
         rules = self.rules()
         for node in list(nodes.walk(graph)):
-            rule = rules.get(nodes.op(node)) or rules.get(ANY_OP)
+            rule = rule_for(nodes.op(node), rules)
             if rule and node.graph is not None and infer.is_sound(node) and (decision := rule(node, context)):
                 yield decision
 
@@ -194,6 +198,5 @@ class NodeOptimizer(Optimizer):
         return super().repairs(node, context) and self.rewrites(node, context)
 
     def rewrites(self, node: ir.Node, context: Context) -> bool:
-        rules = self.rules()
-        rule = rules.get(nodes.op(node)) or rules.get(ANY_OP)
+        rule = rule_for(nodes.op(node), self.rules())
         return rule is not None and isinstance(rule(node, context), Selection)

@@ -26,4 +26,4 @@ def test_a_tensor_with_many_readers_pays_once():
     for reader in readers:
         network.edge(reader, SINK, None)
     network.together([SOURCE, *readers], 7)
-    assert network.cut()[0] == 7
+    assert network.cut().cost == 7

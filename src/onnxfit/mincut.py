@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 SOURCE = 0
 SINK = 1
+
+
+class MinimumCut(NamedTuple):
+    cost: int
+    on_sink_side: list[bool]  # by vertex
 
 
 class Network:
@@ -44,10 +50,9 @@ class Network:
                 self.edge(member, entry, None)
                 self.edge(leave, member, None)
 
-    def cut(self) -> tuple[int, list[bool]]:
-        """The least cost, and for each vertex whether it is on the sink's side.
+    def cut(self) -> MinimumCut:
+        """Of the cuts with the least cost, the one with the smallest sink side, which is unique.
 
-        Of the cuts with that cost this is the one with the smallest sink side, which is unique.
         FIFO push-relabel with global relabelling; the preflow alone settles the cut.
         """
         arcs = self._arcs
@@ -61,7 +66,7 @@ class Network:
             residual[arc ^ 1] += residual[arc]
             residual[arc] = 0
         height = self._distances_to_sink(residual)
-        active = deque(vertex for vertex in range(2, count) if excess[vertex])
+        active = deque(vertex for vertex in range(SINK + 1, count) if excess[vertex])
         relabels = 0
         while active:
             vertex = active.popleft()
@@ -89,7 +94,7 @@ class Network:
             if relabels > count // 2:
                 height = self._distances_to_sink(residual)
                 relabels = 0
-        return excess[SINK], [distance < count for distance in self._distances_to_sink(residual)]
+        return MinimumCut(excess[SINK], [distance < count for distance in self._distances_to_sink(residual)])
 
     def _distances_to_sink(self, residual: list[int]) -> list[int]:
         unreached = len(self._arcs)

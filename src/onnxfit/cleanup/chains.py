@@ -178,11 +178,8 @@ def _concats(node: ir.Node, _: Context) -> Decision:
     parts: list[ir.Value] = []
     for value in nodes.present(node):
         inner = nodes.private_source(value, "Concat")
-        if (
-            inner is not None
-            and parameters.axis_of(inner) == axis
-            and len(inner.inputs) + len(node.inputs) <= _MOST_CONCAT_INPUTS
-        ):
+        is_short = inner is not None and len(inner.inputs) + len(node.inputs) <= _MOST_CONCAT_INPUTS
+        if inner is not None and is_short and parameters.axis_of(inner) == axis:
             parts += nodes.present(inner)
         elif (known := values.dims(value)) is None or known[axis] != 0:
             parts.append(value)

@@ -50,7 +50,7 @@ def most_bytes(node: ir.Node) -> float:
 
 
 def _range_length(node: ir.Node) -> float:
-    start, limit, step = (values.scalar(value) for value in node.inputs)
+    start, limit, step = map(values.scalar, node.inputs)
     if start is None or limit is None or not step or not math.isfinite(count := (limit - start) / step):
         return math.inf
     return max(0, math.ceil(count))

@@ -22,6 +22,8 @@ from onnxfit.shapes import nonempty
 
 # A fold may always add this much, about what the nodes that it saves would take.
 _FREE_BYTES = 512
+# An input this small is not counted as freed. It may have thousands of readers to look at.
+_NEGLIGIBLE_BYTES = 64
 # Beyond that, one fold and all folds together may add these shares of the model's weights.
 _SHARE_PER_FOLD = 0.005
 _SHARE_IN_ALL = 0.03
@@ -99,7 +101,7 @@ def _by_runtime(node: ir.Node, context: Context) -> Decision:
 def _indices_in_range(node: ir.Node) -> bool:
     if nodes.op(node) != "Gather":
         return True
-    length = values.nominal_shape(nodes.required(node))[nodes.attribute(node, "axis", 0)]
+    length = values.known_shape(nodes.required(node))[nodes.attribute(node, "axis", 0)]
     indices = np.asarray(values.array(node.inputs[1]))
     return bool(((-length <= indices) & (indices < length)).all())
 
@@ -114,7 +116,7 @@ def _growth(node: ir.Node, size: int) -> int:
     freed = 0
     for value in dict.fromkeys(nodes.present(node)):
         held = values.nominal_bytes(value)
-        if held <= _FREE_BYTES // 8 or value.is_graph_output() or isinstance(value.const_value, tensors.SparseWeight):
+        if held <= _NEGLIGIBLE_BYTES or value.is_graph_output() or isinstance(value.const_value, tensors.SparseWeight):
             continue
         others = [reader for reader in value.consumers() if reader is not node]
         if all(map(_has_constant_inputs, others)) and not any(map(quantization.is_dq, others)):
@@ -188,10 +190,12 @@ def _shape(node: ir.Node, context: Context) -> Decision:
 
 
 def _first_with_same_dims(x: ir.Value) -> ir.Value:
+    if (known := values.dims(x)) is None:
+        return x
     origin = x
-    for _ in range(_LONGEST_SEARCH if values.dims(x) is not None else 0):
+    for _ in range(_LONGEST_SEARCH):
         earlier = () if (producer := origin.producer()) is None else nodes.present(producer)
-        if (same := next((value for value in earlier if values.dims(value) == values.dims(x)), None)) is None:
+        if (same := next((value for value in earlier if values.dims(value) == known), None)) is None:
             return origin
         origin = same
     return x

@@ -17,6 +17,7 @@ from onnxfit.graph import disguises, nodes, normalize, tensors
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+_LONGEST_DETAIL = 300
 
 
 class _Format(NamedTuple):
@@ -85,7 +86,7 @@ def _parse_text(path: Path) -> onnx.ModelProto:
         return onnx.parser.parse_model(text)
     except (UnicodeDecodeError, onnx.parser.ParseError) as error:
         detail = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
-        raise ModelError(f"{path} is not valid ONNX text: {' '.join(str(detail).split())[:300]}") from error
+        raise ModelError(f"{path} is not valid ONNX text: {' '.join(str(detail).split())[:_LONGEST_DETAIL]}") from error
 
 
 def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
@@ -104,7 +105,7 @@ def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise ModelError(f"the model is malformed: {str(cause)[:300]}") from error
+        raise ModelError(f"the model is malformed: {str(cause)[:_LONGEST_DETAIL]}") from error
     _locate_all(model, path)
     disguises.fill_placeholders(model, sparse)
     return model

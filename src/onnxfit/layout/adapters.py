@@ -52,10 +52,11 @@ class Adapter:
         if self.bgr:
             old = np.flip(old, self.channel_axis)
         if self.uint8 or self.mean or self.std:
-            mean, std = (
-                self.along_channels(n, old.ndim).astype(self.real_type) for n in (self.mean or [0], self.std or [1])
-            )
-            old = (old.astype(self.real_type) - mean) / std
+            old = old.astype(self.real_type)
+        if self.mean:
+            old = old - self.along_channels(self.mean, old.ndim).astype(self.real_type)
+        if self.std:
+            old = old / self.along_channels(self.std, old.ndim).astype(self.real_type)
         return np.ascontiguousarray(old)
 
 

@@ -17,7 +17,10 @@ NCHW = "nchw"
 NHWC = "nhwc"
 UNKNOWN = "unknown"
 CONFLICTING = "conflicting"
-IMAGE_RANKS = (3, 4, 5)
+SEQUENCE_RANK = 3
+PICTURE_RANK = 4
+VOLUME_RANK = 5
+IMAGE_RANKS = (SEQUENCE_RANK, PICTURE_RANK, VOLUME_RANK)
 # Stands for an axis that is none of the tensor's whose layout is sought.
 _NEW = -1
 _MOST_STATES = 100_000
@@ -29,18 +32,25 @@ class Detection:
     evidence: list[str]
 
 
+class _Reached(NamedTuple):
+    """`origin` gives, for each axis of `value`, the one that it is in the tensor whose layout is sought."""
+
+    value: ir.Value
+    origin: tuple[int, ...]
+
+
 def detect(value: ir.Value, *, is_input: bool) -> Detection:
     """Follows every path to an op that is channels-first by definition, and sees which axis is its channel axis."""
     rank = values.rank(value)
     if rank is None or rank not in IMAGE_RANKS:
         return Detection(UNKNOWN, [])
     evidence: dict[str, str] = {}
-    queue = [(value, tuple(range(rank)))]
+    queue = [_Reached(value, tuple(range(rank)))]
     seen = set(queue)
-    for current, origin in queue:  # origin[i]: the axis of `value` that axis i of `current` is
+    for current, origin in queue:
         for step in _steps_forward(current) if is_input else _steps_back(current):
             if not step.meets_image:
-                state = (step.value, tuple(_NEW if axis == _NEW else origin[axis] for axis in step.sources))
+                state = _Reached(step.value, tuple(_NEW if axis == _NEW else origin[axis] for axis in step.sources))
                 if state not in seen and len(seen) < _MOST_STATES:
                     seen.add(state)
                     queue.append(state)
@@ -59,15 +69,17 @@ def _is_only_turned(value: ir.Value, rank: int) -> bool:
     """As converters from TensorFlow start a model, which may have no convolution."""
     readers = [node for node in value.consumers() if nodes.op(node) != "Shape"]
     perms = {permutations.perm_of(node) if nodes.op(node) == "Transpose" else None for node in readers}
-    return rank > min(IMAGE_RANKS) and perms == {permutations.to_channels_first(rank)}
+    return rank > SEQUENCE_RANK and perms == {permutations.to_channels_first(rank)}
 
 
 def _channel_axis(origin: tuple[int, ...], rank: int) -> int | None:
     """Some models take the channels apart and stack them again. The axis that went missing is then the one."""
     if len(origin) != rank:
         return None
+    if origin[1] != _NEW:
+        return origin[1]
     missing = set(range(rank)).difference(origin)
-    return origin[1] if origin[1] != _NEW else missing.pop() if len(missing) == 1 else None
+    return missing.pop() if len(missing) == 1 else None
 
 
 class _Step(NamedTuple):
@@ -89,7 +101,8 @@ def _steps_forward(value: ir.Value) -> Iterator[_Step]:
         if described is None or index not in described.inputs:
             continue
         if described.channels is not None:
-            yield from [_Step(node, value, (), meets_image=True)] if index == 0 else []
+            if index == 0:
+                yield _Step(node, value, (), meets_image=True)
             continue
         near = _in_output_terms(described, index, value)
         for result, far in zip(node.outputs, described.outputs):

@@ -24,7 +24,7 @@ NV21 = "nv21"
 PLANAR = (NV12, NV21)
 COLOURS = 3
 
-_WHITE = 255
+WHITE = 255
 _YUV_ZERO = np.array([16, 128, 128])
 _YUV_TO_RGB = np.array([[1.164383, 0, 1.596027], [1.164383, -0.391762, -0.812968], [1.164383, 2.017232, 0]])
 
@@ -70,7 +70,7 @@ def decode(frame: str, frames: Array, channel_axis: int) -> Array:
     height = rows * 2 // 3
     chroma = frames[:, height:].reshape(batch, height // 2, width // 2, 2).repeat(2, 1).repeat(2, 2)
     pixels = np.concatenate([frames[:, :height, :, None], chroma], -1) - _YUV_ZERO
-    image: Array = np.clip(pixels @ _matrix(frame).T, 0, _WHITE)
+    image: Array = np.clip(pixels @ _matrix(frame).T, 0, WHITE)
     return np.moveaxis(image, -1, channel_axis)
 
 
@@ -89,5 +89,5 @@ def write(editor: Editor, frame: str, x: ir.Value, channel_axis: int) -> ir.Valu
     bias = editor.constant_like(x, np.tile(-matrix @ _YUV_ZERO, 4))
     colour = editor.op("DepthToSpace", editor.op("Conv", planes, weights, bias), blocksize=2)
     grey = editor.op("Mul", build.unsqueeze(editor, luma, [1]), editor.constant_like(x, matrix[0, 0]))
-    image = build.clip(editor, editor.op("Add", grey, colour), 0, _WHITE)
+    image = build.clip(editor, editor.op("Add", grey, colour), 0, WHITE)
     return image if channel_axis == 1 else build.transpose(editor, image, permutations.to_channels_last(4))

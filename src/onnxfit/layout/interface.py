@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import nodes, values
-from onnxfit.graph.dims import Dims
 from onnxfit.layout import detection, frames
 from onnxfit.layout.adapters import Adapter, metadata, recorded
 from onnxfit.layout.detection import NCHW, NHWC
@@ -21,7 +21,6 @@ from onnxfit.rewrite.editor import Editor
 
 ALL = ""
 
-_WHITE = 255
 _SMALLEST_STD = 1e-30
 _SPELLINGS = {
     **dict.fromkeys(("nchw", "chw", "ncw", "ncl", "ncdhw", "channels_first"), NCHW),
@@ -58,7 +57,7 @@ class Interface:
         if not self.uint8 or not all(0 <= number <= 1 for number in numbers) or set(numbers) <= {0, 1}:
             return []
         meant = " ".join(
-            f"{flag} {','.join(f'{_WHITE * number:.6g}' for number in given)}"
+            f"{flag} {','.join(f'{frames.WHITE * number:.6g}' for number in given)}"
             for flag, given in (("--mean", self.mean), ("--std", self.std or (1,)))
             if given
         )
@@ -90,30 +89,35 @@ def plan(model: ir.Model, request: Interface) -> list[Adapter]:
     return [adapter for adapter in adapters if adapter != Adapter(adapter.name, adapter.is_output)]
 
 
+class _Image(NamedTuple):
+    value: ir.Value
+    layout: str  # the present one
+
+
 def _images(
     candidates: Sequence[ir.Value], wanted: Mapping[str, str], request: Interface, is_input: bool
-) -> list[tuple[ir.Value, str]]:
-    """The tensors that the request applies to, each with its present layout."""
+) -> list[_Image]:
+    """The tensors that the request applies to."""
     kind = "input" if is_input else "output"
     found = []
     undecided = []
-    has_picture = is_input and any(values.rank(value) in (4, 5) for value in candidates)
+    has_picture = is_input and any(
+        values.rank(value) in (detection.PICTURE_RANK, detection.VOLUME_RANK) for value in candidates
+    )
     for value in candidates:
         name = values.name(value)
         if name not in wanted and ALL not in wanted:
             continue
-        if values.rank(value) not in detection.IMAGE_RANKS:
+        if (rank := values.rank(value)) not in detection.IMAGE_RANKS:
             if name in wanted:
-                raise UsageError(
-                    f"{kind} '{name}' has no layout: it needs rank 3, 4 or 5, and has {values.rank(value)}"
-                )
+                raise UsageError(f"{kind} '{name}' has no layout: it needs rank 3, 4 or 5, and has {rank}")
             continue
-        if has_picture and values.rank(value) == 3 and name not in wanted:
+        if has_picture and rank == detection.SEQUENCE_RANK and name not in wanted:
             continue  # a side input, such as a sound or a list of boxes
         detected = detection.detect(value, is_input=is_input)
         layout = request.current_layout.get(name) or request.current_layout.get(ALL) or detected.layout
         if layout in (NCHW, NHWC):
-            found.append((value, layout))
+            found.append(_Image(value, layout))
             continue
         undecided.append(
             UsageError(
@@ -121,22 +125,16 @@ def _images(
                 f"state it with --current-layout {name}=nchw or --current-layout {name}=nhwc"
             )
         )
-        if name in wanted or layout == detection.CONFLICTING or (is_input and values.rank(value) == 4):
+        if name in wanted or layout == detection.CONFLICTING or (is_input and rank == detection.PICTURE_RANK):
             raise undecided[-1]
     if wanted and not found:
         raise (undecided[0] if undecided else UsageError(f"the model has no image {kind}, one of rank 3, 4 or 5"))
     return found
 
 
-def _image_dims(image: ir.Value) -> Dims:
-    known = values.dims(image)
-    assert known is not None
-    return known
-
-
 def _turned(value: ir.Value, layout: str, wanted: Mapping[str, str], is_output: bool) -> Adapter:
     name = values.name(value)
-    rank = len(_image_dims(value))
+    rank = len(values.known_dims(value))
     target = wanted.get(name) or wanted.get(ALL) or layout
     if target == layout:
         return Adapter(name, is_output)
@@ -145,7 +143,7 @@ def _turned(value: ir.Value, layout: str, wanted: Mapping[str, str], is_output: 
 
 
 def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Interface, earlier: list[Adapter]) -> Adapter:
-    known = _image_dims(value)
+    known = values.known_dims(value)
     axis = 1 if layout == NCHW else len(known) - 1
     channels = known[axis]
     for flag, numbers in (("--mean", request.mean), ("--std", request.std)):
@@ -155,7 +153,7 @@ def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Interf
             raise UsageError(f"{flag} has a value that is not finite")
     if any(abs(number) < _SMALLEST_STD for number in request.std):
         raise UsageError("--std has a zero, and pixels are divided by it")
-    if request.bgr and channels != 3:
+    if request.bgr and channels != frames.COLOURS:
         raise UsageError(f"--bgr needs 3 channels, but input '{value.name}' does not have 3")
     if request.frame != frames.RGB:
         frames.check(request.frame, value, axis)
@@ -163,14 +161,20 @@ def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Interf
         raise UsageError(f"--input-format {request.frame} has a layout of its own, and needs a float input")
     kind = values.dtype(value)
     pixels = Adapter(
-        adapter.name, False, None, axis, request.uint8, request.mean, request.std, request.bgr, frame=request.frame
+        adapter.name,
+        is_output=False,
+        channel_axis=axis,
+        uint8=request.uint8,
+        mean=request.mean,
+        std=request.std,
+        bgr=request.bgr,
+        frame=request.frame,
     )
     if any(replace(done, perm=None, channel_axis=axis, real_type="float32") == pixels for done in earlier):
         return adapter
     if kind is ir.DataType.UINT8 and not request.mean and not request.std:
-        return (
-            replace(pixels, perm=adapter.perm, uint8=False) if request.bgr or request.frame != frames.RGB else adapter
-        )
+        is_rearranged = request.bgr or request.frame != frames.RGB
+        return replace(pixels, perm=adapter.perm, uint8=False) if is_rearranged else adapter
     if kind is None or kind not in families.FLOATS:
         raise UsageError(
             f"input '{value.name}' is {kind.name.lower() if kind else 'untyped'}; only a float input can be converted"
@@ -200,7 +204,7 @@ def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
     """The reordering of channels goes last, where the first Conv can take it whatever the padding."""
     uses = value.uses()
     real = values.dtype(value)
-    rank = len(_image_dims(value))
+    rank = len(values.known_dims(value))
     kind = ir.TensorType(ir.DataType.UINT8) if adapter.uint8 else value.type
     shape = value.shape
     if adapter.frame != frames.RGB and shape is not None:
@@ -218,11 +222,8 @@ def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
         x = frames.write(editor, adapter.frame, x, adapter.channel_axis)
     for op, numbers in (("Sub", adapter.mean), ("Div", adapter.std)):
         if numbers:
-            x = editor.op(
-                op,
-                x,
-                editor.constant_like(x, adapter.along_channels(numbers[:: -1 if adapter.bgr else 1], rank)),
-            )
+            as_they_arrive = numbers[::-1] if adapter.bgr else numbers
+            x = editor.op(op, x, editor.constant_like(x, adapter.along_channels(as_they_arrive, rank)))
     if adapter.bgr:
         x = editor.op("Gather", x, editor.integers([2, 1, 0]), axis=adapter.channel_axis)
     for reader, index in uses:

@@ -31,13 +31,13 @@ class Shuffle:
         return permuted(self.view, self.perm)
 
 
-def combine(start: Dims, steps: Sequence[tuple[Dims, Perm]]) -> Shuffle | None:
-    """The lowest-rank shuffle that equals these transposes, each of a tensor reshaped to the given dims."""
+def combine(start: Dims, steps: Sequence[Shuffle]) -> Shuffle | None:
+    """The lowest-rank shuffle that equals these, one after the other."""
     pieces = [_Piece((0,), symbolic.product(start))]
-    for view, perm in steps:
-        if (by_axis := _regrouped(_merged(pieces), view)) is None:
+    for step in steps:
+        if (by_axis := _regrouped(_merged(pieces), step.view)) is None:
             return None
-        pieces = [piece for axis in perm for piece in by_axis[axis]]
+        pieces = [piece for axis in step.perm for piece in by_axis[axis]]
     pieces = _merged(pieces)
     at_start = sorted(pieces, key=lambda piece: piece.key)
     return Shuffle(tuple(piece.length for piece in at_start), tuple(map(at_start.index, pieces)))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Generic, NamedTuple, Protocol
 
 import onnx_ir as ir
 
@@ -47,6 +47,24 @@ class Transform(Protocol[Change]):
         """Cancels and shares these transforms, and returns the ones that are left."""
 
 
+class _Derived(NamedTuple, Generic[Change]):
+    """A tensor that one change makes from `root`, for readers in `graph`."""
+
+    root: ir.Value
+    graph: ir.Graph
+    change: Change
+
+
+class _Transposed(NamedTuple):
+    value: ir.Value
+    perm: Perm  # that made it from its root
+
+
+def _writers(written: Mapping[_Derived[Change], ir.Value]) -> list[ir.Node]:
+    """Where the changes cancel, the root serves and nothing is written."""
+    return [node for wanted, value in written.items() if value is not wanted.root and (node := value.producer())]
+
+
 class Transposes:
     op = "Transpose"
     crosses_subgraphs = True
@@ -74,38 +92,36 @@ class Transposes:
     def make(self, editor: Editor, value: ir.Value, change: Perm) -> ir.Value:
         if weights.is_rearrangeable(value):
             return weights.transposed(editor, value, change)
-        missing = len(change) - (len(change) if (rank := values.rank(value)) is None else rank)
+        rank = values.rank(value)
+        missing = 0 if rank is None else len(change) - rank
         return editor.op("Transpose", build.unsqueeze(editor, value, range(missing)), perm=change)
 
     def settle(self, editor: Editor, made: Sequence[ir.Node]) -> list[ir.Node]:
         """Each tensor is transposed once for each order of its longer axes, right after it is written."""
-        plans = [(node, *self._origin(node)) for node in made if node.graph is not None]
-        shared: dict[tuple[ir.Value, ir.Graph, Perm], tuple[ir.Value, Perm]] = {}
-        results: list[tuple[ir.Node, ir.Value]] = []
-        exact: dict[tuple[ir.Value, ir.Graph, Perm], ir.Value] = {}
-        for node, root, perm in plans:
-            graph = node.graph
+        origins = {node: self._origin(node) for node in made if node.graph is not None}
+        by_order: dict[_Derived[Perm], _Transposed] = {}
+        written: dict[_Derived[Perm], ir.Value] = {}
+        for wanted in dict.fromkeys(origins.values()):
+            root, graph, perm = wanted
             known = values.dims(root)
-            assert graph is not None
-            if (root, graph, perm) not in exact:
-                order = tuple(axis for axis in perm if known is None or known[axis] != 1)
-                base, done = shared.get((root, graph, order), (root, tuple(range(len(perm)))))
-                value = build.transpose(editor.after(base, graph), base, permuted(permutations.inverse(done), perm))
-                exact[root, graph, perm] = value
-                shared.setdefault((root, graph, order), (value, perm))
-            results.append((node, exact[root, graph, perm]))
-        for node, value in results:
-            editor.replace(node.outputs[0], value)
-        return [p for (root, _, _), value in exact.items() if value is not root and (p := value.producer())]
+            order = wanted._replace(change=tuple(axis for axis in perm if known is None or known[axis] != 1))
+            base = by_order.get(order, _Transposed(root, tuple(range(len(perm)))))
+            rest = permuted(permutations.inverse(base.perm), perm)
+            written[wanted] = build.transpose(editor.after(base.value, graph), base.value, rest)
+            by_order.setdefault(order, _Transposed(written[wanted], perm))
+        for node, wanted in origins.items():
+            editor.replace(node.outputs[0], written[wanted])
+        return _writers(written)
 
-    def _origin(self, node: ir.Node) -> tuple[ir.Value, Perm]:
+    def _origin(self, node: ir.Node) -> _Derived[Perm]:
         root = nodes.required(node)
         perm = self.change_made_by(node)
         assert perm is not None
+        assert node.graph is not None
         while (inner := root.producer()) and inner.graph is node.graph and (earlier := self.change_made_by(inner)):
             root = nodes.required(inner)
             perm = permuted(earlier, perm)
-        return root, perm
+        return _Derived(root, node.graph, perm)
 
 
 class Reshapes:
@@ -162,23 +178,24 @@ class Reshapes:
         return build.reshape(editor, value, change)
 
     def settle(self, editor: Editor, made: Sequence[ir.Node]) -> list[ir.Node]:
-        shared: dict[tuple[ir.Value, ir.Graph, Dims], ir.Value] = {}
-        results = []
-        for node in made:
-            root = nodes.required(node)
-            after = values.known_dims(node.outputs[0])
-            graph = node.graph
-            assert graph is not None
-            while (inner := root.producer()) and inner.graph is graph and self.change_made_by(inner) is not None:
-                if not _interchangeable(values.known_dims(inner.inputs[0]), after):
-                    break
-                root = nodes.required(inner)
-            if (root, graph, after) not in shared:
-                shared[root, graph, after] = build.reshape(editor.after(root, graph), root, after)
-            results.append(shared[root, graph, after])
-        for node, value in zip(made, results):
-            editor.replace(node.outputs[0], value)
-        return [p for (root, _, _), value in shared.items() if value is not root and (p := value.producer())]
+        origins = {node: self._origin(node) for node in made}
+        written = {
+            wanted: build.reshape(editor.after(wanted.root, wanted.graph), wanted.root, wanted.change)
+            for wanted in dict.fromkeys(origins.values())
+        }
+        for node, wanted in origins.items():
+            editor.replace(node.outputs[0], written[wanted])
+        return _writers(written)
+
+    def _origin(self, node: ir.Node) -> _Derived[Dims]:
+        root = nodes.required(node)
+        after = values.known_dims(node.outputs[0])
+        assert node.graph is not None
+        while (inner := root.producer()) and inner.graph is node.graph and self.change_made_by(inner) is not None:
+            if not _interchangeable(values.known_dims(inner.inputs[0]), after):
+                break
+            root = nodes.required(inner)
+        return _Derived(root, node.graph, after)
 
 
 def _interchangeable(a: Dims, b: Dims) -> bool:

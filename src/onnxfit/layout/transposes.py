@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -66,11 +67,8 @@ def _run(node: ir.Node, context: Context, *, any_rank: bool) -> Decision:
         run.append(inner)
     if (end := values.dims(node.outputs[0])) is None or not context.can_write("Reshape"):
         return None
-    if (
-        len(run) == 1
-        and (perm := permutations.perm_of(node))
-        and permutations.moves_data(perm, values.dims(node.inputs[0]))
-    ):
+    perm = permutations.perm_of(node) if len(run) == 1 else None
+    if perm and permutations.moves_data(perm, values.dims(node.inputs[0])):
         return None
     while any(nodes.op(member) == "Transpose" for member in run):
         if (decision := _shortened(run, end, context, any_rank=any_rank)) is not None:
@@ -79,13 +77,23 @@ def _run(node: ir.Node, context: Context, *, any_rank: bool) -> Decision:
     return None
 
 
+class _Cost(NamedTuple):
+    """Compared in this order."""
+
+    transposes: int
+    nodes: int
+    rank: int
+
+
 def _shortened(run: list[ir.Node], end: Dims, context: Context, *, any_rank: bool) -> Selection | None:
     """`run` lists the nodes from the last to the first."""
     x = nodes.required(run[-1])
     start = values.dims(x)
     transposes = [node for node in reversed(run) if nodes.op(node) == "Transpose"]
     steps = [
-        (dims, perm) for n in transposes if (dims := values.dims(n.inputs[0])) and (perm := permutations.perm_of(n))
+        Shuffle(dims, perm)
+        for n in transposes
+        if (dims := values.dims(n.inputs[0])) and (perm := permutations.perm_of(n))
     ]
     if start is None or len(steps) < len(transposes) or (whole := shuffles.combine(start, steps)) is None:
         return None
@@ -93,19 +101,20 @@ def _shortened(run: list[ir.Node], end: Dims, context: Context, *, any_rank: boo
         if not build.can_reshape(start, end):
             return None
         return Selection.replacing(run[0], lambda editor: build.reshape(editor, x, end))
-    highest = max(len(perm) for _, perm in steps)
+    highest = max(len(step.perm) for step in steps)
 
     def is_allowed(shuffle: Shuffle) -> bool:
         rank = len(shuffle.perm)
         return (any_rank or rank <= max(highest, _PORTABLE_RANK)) and not context.target.refuses_rank(rank)
 
-    def cost(shuffle: Shuffle) -> tuple[int, int, int]:
-        return 1, 1 + (shuffle.view != start) + (shuffle.result != end), len(shuffle.perm)
+    def cost(shuffle: Shuffle) -> _Cost:
+        reshapes = (shuffle.view != start) + (shuffle.result != end)
+        return _Cost(transposes=1, nodes=1 + reshapes, rank=len(shuffle.perm))
 
     spellings = shuffles.spellings(whole, start, end)
     options = [option for option in spellings if _is_writable(option, start, end) and is_allowed(option)]
     rank_to_beat = highest if any_rank or context.target.refuses_rank(highest) else 0
-    if not options or cost(best := min(options, key=cost)) >= (len(steps), len(run), rank_to_beat):
+    if not options or cost(best := min(options, key=cost)) >= _Cost(len(steps), len(run), rank_to_beat):
         return None
     return Selection.replacing(run[0], lambda editor: _write(editor, x, [best], end))
 
@@ -136,7 +145,7 @@ def _too_high(node: ir.Node, context: Context) -> Decision:
     perm = permutations.perm_of(node)
     if perm is None or not context.target.refuses_rank(len(perm)):
         return None
-    if (start := values.static_shape(x)) is None or (whole := shuffles.combine(start, [(start, perm)])) is None:
+    if (start := values.static_shape(x)) is None or (whole := shuffles.combine(start, [Shuffle(start, perm)])) is None:
         return Declined(node, "its shape is not static")
     steps = _axis_by_axis(whole) if context.target.refuses_rank(len(whole.perm)) else [whole]
     if any(context.target.refuses_rank(len(step.perm)) for step in steps):
@@ -152,7 +161,7 @@ def _axis_by_axis(whole: Shuffle) -> list[Shuffle]:
         if (now := order.index(axis)) != position:
             view = permuted(whole.view, tuple(order))
             move: Perm = (*range(position), now, *(a for a in range(position, len(order)) if a != now))
-            step = shuffles.combine(view, [(view, move)])
+            step = shuffles.combine(view, [Shuffle(view, move)])
             assert step is not None
             steps.append(step)
             order.insert(position, order.pop(now))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -12,6 +13,11 @@ from onnxfit.graph.dims import Axis, Dim
 
 # Two lengths of one name are compared where the inputs' named lengths are different multiples of this.
 _PROBE = 32
+
+
+class _Claim(NamedTuple):
+    length: Dim
+    name: str
 
 
 class Labels:
@@ -30,9 +36,9 @@ class Labels:
         self._names = {length: name for name, length in self._first.items()}
         claims = dict.fromkeys(claim for value in inner for claim in _named(value))
         self._accepted = {claim for claim in claims if self._is_plausible(*claim)}
-        for length, name in claims:
-            if (length, name) in self._accepted:
-                self._names.setdefault(self._canonical(length), name)
+        for claim in claims:
+            if claim in self._accepted:
+                self._names.setdefault(self._canonical(claim.length), claim.name)
 
     def shape(self, value: ir.Value) -> ir.Shape | None:
         if (known := values.dims(value)) is None:
@@ -51,10 +57,13 @@ class Labels:
         return not isinstance(gap, int) or gap == 0
 
 
-def _named(value: ir.Value) -> list[tuple[Dim, str]]:
+def _named(value: ir.Value) -> list[_Claim]:
     """The value's dynamic lengths that the model names."""
     known = values.dims(value)
     if known is None or value.shape is None or len(known) != len(value.shape):
         return []
-    pairs = zip(known, value.shape)
-    return [(d, s.value) for d, s in pairs if not isinstance(d, int) and isinstance(s, ir.SymbolicDim) and s.value]
+    return [
+        _Claim(length, stated.value)
+        for length, stated in zip(known, value.shape)
+        if not isinstance(length, int) and isinstance(stated, ir.SymbolicDim) and stated.value
+    ]

@@ -57,9 +57,8 @@ def zero_is_copied(length: Dim, before: symbolic.Dims, axis: int) -> bool:
     """Whether a Reshape that is asked for this length gets 0 when it is 0. It then copies the input's length."""
     if axis >= len(before):
         return False
-    return symbolic.quotient(before[axis], length) is not None or isinstance(
-        symbolic.quotient(length, before[axis]), int
-    )
+    is_factor = symbolic.quotient(before[axis], length) is not None
+    return is_factor or isinstance(symbolic.quotient(length, before[axis]), int)
 
 
 def _input_axes(length: Dim) -> list[Axis]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -24,6 +25,43 @@ _SCORES = (BATCH, HEADS, QUERIES, KEYS)
 _CACHES = [(BATCH, _KEY_HEADS, KEYS, _KEY_WIDTH), (BATCH, _KEY_HEADS, KEYS, _VALUE_WIDTH)]
 
 
+# The inputs that every attention op starts with.
+_QUERY = 0
+_KEY = 1
+_VALUE = 2
+_PRESENT_VALUE = 2  # among the outputs
+_RANK_WITH_HEADS = 4
+
+
+class _Standard(enum.IntEnum):
+    """The further inputs of Attention."""
+
+    MASK = 3
+    PAST_KEY = 4
+    PAST_VALUE = 5
+    KEY_LENGTHS = 6
+
+
+class _MultiHead(enum.IntEnum):
+    """The further inputs of MultiHeadAttention."""
+
+    PADDING_MASK = 4
+    SCORE_BIAS = 5
+    PAST_KEY = 6
+    PAST_VALUE = 7
+    PAST_LENGTH = 8
+
+
+class _Grouped(enum.IntEnum):
+    """The further inputs of GroupQueryAttention that start with the batch."""
+
+    PAST_KEY = 3
+    PAST_VALUE = 4
+    KEY_LENGTHS = 5
+    POSITIONS = 9
+    SCORE_BIAS = 10
+
+
 @dataclass(frozen=True)
 class _Sizes:
     """`keys` counts the cached ones too."""
@@ -37,9 +75,8 @@ class _Sizes:
 
 def _attention(node: ir.Node, sizes: _Sizes, operands: Mapping[int, Labels], *, causal: bool) -> IndexMap:
     """`operands` are the inputs besides the query that run along the batch or the queries."""
-    query = values.dims(node.inputs[0])
-    assert query is not None
-    has_head_axis = len(query) == 4
+    query = values.known_dims(node.inputs[_QUERY])
+    has_head_axis = len(query) == _RANK_WITH_HEADS
     labels: Labels = (BATCH, HEADS, QUERIES, _KEY_WIDTH) if has_head_axis else (BATCH, QUERIES, "query width")
     result: Labels = (BATCH, HEADS, QUERIES, _VALUE_WIDTH) if has_head_axis else (BATCH, QUERIES, _RESULT)
     inputs = {0: labels, **operands}
@@ -62,7 +99,7 @@ def _attention(node: ir.Node, sizes: _Sizes, operands: Mapping[int, Labels], *, 
             _RESULT: sizes.heads * sizes.value_width,
         },
         products=[(*_SCORES, _KEY_WIDTH), (*_SCORES, _VALUE_WIDTH)],
-        types={2: input_type(node, 2) or input_type(node, 0)},
+        types={_PRESENT_VALUE: input_type(node, _VALUE) or input_type(node, _QUERY)},
     )
 
 
@@ -85,53 +122,54 @@ def _with_cache(node: ir.Node, index: int, new: Dim) -> Dim | None:
 
 
 def _head_width(known: Dims, heads: Dim) -> Dim:
-    return known[-1] if len(known) == 4 else known[-1] // heads
+    return known[-1] if len(known) == _RANK_WITH_HEADS else known[-1] // heads
 
 
 def _standard(node: ir.Node) -> IndexMap | None:
-    query = input_dims(node, 0, [3, 4])
-    key = input_dims(node, 1, [3, 4])
-    value = input_dims(node, 2, [3, 4])
-    operands = _batched(node, 1, 2, 4, 5, 6)
+    query = input_dims(node, _QUERY, [3, 4])
+    key = input_dims(node, _KEY, [3, 4])
+    value = input_dims(node, _VALUE, [3, 4])
+    operands = _batched(node, _KEY, _VALUE, _Standard.PAST_KEY, _Standard.PAST_VALUE, _Standard.KEY_LENGTHS)
     if query is None or key is None or value is None or operands is None:
         return None
-    heads = query[1] if len(query) == 4 else count_attribute(node, "q_num_heads")
-    key_heads = key[1] if len(key) == 4 else count_attribute(node, "kv_num_heads")
-    keys = _with_cache(node, 4, key[-2])
+    heads = query[1] if len(query) == _RANK_WITH_HEADS else count_attribute(node, "q_num_heads")
+    key_heads = key[1] if len(key) == _RANK_WITH_HEADS else count_attribute(node, "kv_num_heads")
+    keys = _with_cache(node, _Standard.PAST_KEY, key[-2])
     sizes = _Sizes(heads, key_heads, keys, _head_width(query, heads), _head_width(value, key_heads))
     windowed = any(nodes.attribute(node, f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
-    return _attention(
-        node, sizes, {**operands, 3: _SCORES}, causal=bool(nodes.attribute(node, "is_causal")) or windowed
-    )
+    causal = bool(nodes.attribute(node, "is_causal")) or windowed
+    return _attention(node, sizes, {**operands, _Standard.MASK: _SCORES}, causal=causal)
 
 
 def _multi_head(node: ir.Node) -> IndexMap | None:
     """Without packed inputs, a shared cache buffer, or a mask in one of its special encodings."""
-    if nodes.operand(node, 2) is None or nodes.operand(node, 8) is not None:
+    if nodes.operand(node, _VALUE) is None or nodes.operand(node, _MultiHead.PAST_LENGTH) is not None:
         return None
-    query = input_dims(node, 0, [3])
-    key = input_dims(node, 1, [3, 4])
-    value = input_dims(node, 2, [3, 4])
-    operands = _batched(node, 1, 2, 4, 6, 7)
+    query = input_dims(node, _QUERY, [3])
+    key = input_dims(node, _KEY, [3, 4])
+    value = input_dims(node, _VALUE, [3, 4])
+    operands = _batched(node, _KEY, _VALUE, _MultiHead.PADDING_MASK, _MultiHead.PAST_KEY, _MultiHead.PAST_VALUE)
     if query is None or key is None or value is None or operands is None:
         return None
-    if 4 in operands and len(operands[4]) != 2:
+    if _MultiHead.PADDING_MASK in operands and len(operands[_MultiHead.PADDING_MASK]) != 2:
         return None
     heads = count_attribute(node, "num_heads")
-    sizes = _Sizes(heads, heads, _with_cache(node, 6, key[-2]), _head_width(query, heads), _head_width(value, heads))
-    return _attention(node, sizes, {**operands, 5: _SCORES}, causal=bool(nodes.attribute(node, "unidirectional")))
+    keys = _with_cache(node, _MultiHead.PAST_KEY, key[-2])
+    sizes = _Sizes(heads, heads, keys, _head_width(query, heads), _head_width(value, heads))
+    causal = bool(nodes.attribute(node, "unidirectional"))
+    return _attention(node, sizes, {**operands, _MultiHead.SCORE_BIAS: _SCORES}, causal=causal)
 
 
 def _grouped_query(node: ir.Node) -> IndexMap | None:
-    query = input_dims(node, 0, [3])
-    operands = _batched(node, 1, 2, 3, 4, 5, 9, 10)
+    query = input_dims(node, _QUERY, [3])
+    operands = _batched(node, _KEY, _VALUE, *_Grouped)
     if query is None or operands is None or nodes.attribute(node, "kv_cache_bit_width"):
         return None
     heads = count_attribute(node, "num_heads")
     key_heads = count_attribute(node, "kv_num_heads")
-    is_packed = nodes.operand(node, 1) is None
+    is_packed = nodes.operand(node, _KEY) is None
     width = query[-1] // (heads + 2 * key_heads if is_packed else heads)
-    keys = _with_cache(node, 3, query[1])
+    keys = _with_cache(node, _Grouped.PAST_KEY, query[1])
     described = _attention(node, _Sizes(heads, key_heads, keys, width, width), operands, causal=True)
     # A cache may be a buffer that is longer than what it holds, so its length comes from the data.
     stored: Label = "stored keys"
@@ -150,7 +188,7 @@ def _rotary(node: ir.Node, positions: int, tables: tuple[int, int]) -> IndexMap 
     """The angles are looked up by `positions` in two tables, or else the tables have a row for each token."""
     if (x := input_dims(node, 0, [3, 4])) is None:
         return None
-    labels: Labels = (BATCH, HEADS, QUERIES, "width") if len(x) == 4 else (BATCH, QUERIES, "width")
+    labels: Labels = (BATCH, HEADS, QUERIES, "width") if len(x) == _RANK_WITH_HEADS else (BATCH, QUERIES, "width")
     inputs = {0: labels}
     whole = entire("width", "angles")
     if nodes.operand(node, positions) is None:

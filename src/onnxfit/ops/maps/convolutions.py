@@ -20,6 +20,8 @@ BATCH = "batch"
 READ = "channels in"
 WRITTEN = "channels out"
 _WITHIN_GROUP = "channels of a group"
+_FUSED_SUMMAND = 3
+_NO_BIAS = 4  # past the last input of ConvInteger
 
 
 def _windowed(node: ir.Node, written: Label) -> IndexMap | None:
@@ -143,7 +145,7 @@ def _fused_convolution(node: ir.Node) -> IndexMap | None:
     """With an activation, and perhaps a summand, which is not read through the window."""
     if (plain := _convolution(node)) is None:
         return None
-    if nodes.operand(node, 3) is None:
+    if nodes.operand(node, _FUSED_SUMMAND) is None:
         return replace(plain, whole={**plain.whole, **entire(READ)})
     every = (READ, *plain.outputs[0])
     return replace(plain, whole={**plain.whole, **entire(*every)}, pinned=every)
@@ -183,8 +185,6 @@ def _sampling(node: ir.Node) -> IndexMap | None:
     x = input_dims(node, 0, ANY_RANK[3:])
     return None if x is None else IndexMap({0: numbered(len(x))}, [], channels=1)
 
-
-_NO_BIAS = 4
 
 MAPS: dict[str, Describe] = {
     **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),

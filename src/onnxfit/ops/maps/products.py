@@ -19,6 +19,7 @@ ROWS = "m"
 DEPTH = "k"
 COLUMNS = "n"
 _ELLIPSIS = "..."
+_QGEMM_RESULT_ZERO_POINT = 8
 
 
 def _matmul(node: ir.Node, right: int = 1) -> IndexMap | None:
@@ -102,7 +103,8 @@ def _fused_gemm(node: ir.Node) -> IndexMap:
 
 
 def _quantized_gemm(node: ir.Node) -> IndexMap:
-    kind = ir.DataType.FLOAT if nodes.operand(node, 8) is None else input_type(node, 8)
+    zero_point = nodes.operand(node, _QGEMM_RESULT_ZERO_POINT)
+    kind = ir.DataType.FLOAT if zero_point is None else values.dtype(zero_point)
     return replace(_gemm(node, right=3, bias=6), whole=entire(DEPTH, COLUMNS), types={0: kind})
 
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+_LEAST_LIKENESS = 0.5
+_CHOICES_LISTED = 12
+
 
 class OnnxfitError(Exception):
     """Base of every error below."""
@@ -25,7 +28,7 @@ class UnmetError(OnnxfitError):
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """An error that suggests the nearest right spelling, or else lists a few."""
     choices = {choice.lower(): choice for choice in known}
-    if nearest := difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5):
+    if nearest := difflib.get_close_matches(name.lower(), choices, n=1, cutoff=_LEAST_LIKENESS):
         return UsageError(f"unknown {kind} '{name}'; did you mean '{choices[nearest[0]]}'?")
-    listed = ", ".join(list(choices.values())[:12]) + (", ..." if len(choices) > 12 else "")
+    listed = ", ".join(list(choices.values())[:_CHOICES_LISTED]) + (", ..." if len(choices) > _CHOICES_LISTED else "")
     return UsageError(f"unknown {kind} '{name}'; " + (f"choose from {listed}" if listed else "there are none"))

@@ -7,6 +7,8 @@ import re
 
 from onnxfit.errors import UsageError
 
+# Any number of this many digits fits an int64.
+MOST_DIGITS = 18
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes?)?")
 
 
@@ -36,7 +38,7 @@ def format_count(count: int) -> str:
 def parse_shape(text: str) -> tuple[int, ...]:
     """Takes `1,3,224,224`, `1x3x224x224`, `[1, 3, 224, 224]` and the like."""
     parts = shape_parts(text)
-    if not parts or not all(part.isdecimal() and len(part) < 19 for part in parts):
+    if not parts or not all(part.isdecimal() and len(part) <= MOST_DIGITS for part in parts):
         raise UsageError(f"'{text}' is not a shape; write whole numbers like 1,3,224,224")
     return tuple(map(int, parts))
 

@@ -117,6 +117,7 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     elementwise.FastElementwise,
 )
 
+_TRUTHS = {"true": True, "false": False}
 _ALIASES = {"constantfoldingdq": "fold-dq"}  # ONNX Runtime's name for it
 
 
@@ -186,8 +187,6 @@ def _like(default: Any, value: Any, key: str) -> Any:
     if not isinstance(value, str) or not isinstance(default, int | float):
         return value
     try:
-        return (
-            {"true": True, "false": False}[value.strip().lower()] if isinstance(default, bool) else type(default)(value)
-        )
+        return _TRUTHS[value.strip().lower()] if isinstance(default, bool) else type(default)(value)
     except (KeyError, ValueError):
         raise UsageError(f"option {key} has to be of type {type(default).__name__}, not '{value}'") from None

@@ -25,7 +25,6 @@ _TYPES = {
 }
 _FLOATS = frozenset({ir.DataType.FLOAT16, ir.DataType.FLOAT})
 _OPEN = (None, -1, "-1", "?", "None", "none")
-_MOST_DIGITS = 18
 
 
 def open_shapes(given: OpenShapes) -> dict[str, OpenShape]:
@@ -49,7 +48,7 @@ def _length_or_name(given: object) -> int | str:
     if isinstance(given, str) and given.strip().isidentifier():
         return given.strip()
     length = int(given) if isinstance(given, str) else operator.index(given)  # type: ignore[arg-type]
-    if not 0 <= length < 10**_MOST_DIGITS:
+    if not 0 <= length < 10**quantities.MOST_DIGITS:
         raise ValueError
     return length
 
@@ -69,7 +68,7 @@ def batch(given: int | str | None) -> int | str | None:
 def dims(given: Mapping[str, int | str] | None) -> dict[str, int]:
     found = {}
     for name, length in ({} if given is None else given).items():
-        if not name or not re.fullmatch(rf"\d{{1,{_MOST_DIGITS}}}", str(length).strip()):
+        if not name or not re.fullmatch(rf"\d{{1,{quantities.MOST_DIGITS}}}", str(length).strip()):
             raise UsageError(f"'{name}={length}' does not pin a length; write it like --dim sequence=128")
         found[name] = int(length)
     return found
@@ -99,8 +98,8 @@ def max_error(given: float | str | None, kind: ir.DataType | None) -> float:
     if kind is not ir.DataType.FLOAT16:
         raise UsageError("--max-error is the bound for --precision float16; --rtol and --atol are for other changes")
     percent = re.fullmatch(r"\s*(\d*\.?\d+)\s*%\s*", given) if isinstance(given, str) else None
-    share = float(percent[1]) / 100 if percent else 0 if isinstance(given, str) else given
-    if not share > 0:
+    share = float(percent[1]) / 100 if percent else given
+    if isinstance(share, str) or not share > 0:
         raise UsageError(f"{given!r} is not a bound on the error; write a percentage such as 5%")
     return share
 

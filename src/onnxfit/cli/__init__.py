@@ -14,8 +14,6 @@ from onnxfit.cli import inspect, listings, optimize, output, partition, peers, s
 from onnxfit.errors import OnnxfitError, UnmetError
 from onnxfit.version import VERSION
 
-_INTERRUPTED = 130
-
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -45,18 +43,18 @@ def run(argv: Sequence[str] | None = None) -> int:
     """Runs one command in this process and returns its exit status."""
     words = _with_signs_attached(sys.argv[1:] if argv is None else argv)
     if (advice := peers.advice(words)) is not None:
-        return output.fail(argparse.Namespace(json="--json" in words), advice, 2)
+        return output.fail(argparse.Namespace(json="--json" in words), advice, output.UNUSABLE)
     arguments = build_parser().parse_args(words)
     try:
         return int(arguments.run(arguments))
     except OnnxfitError as error:
-        return output.fail(arguments, str(error), 1 if isinstance(error, UnmetError) else 2)
+        return output.fail(arguments, str(error), output.UNMET if isinstance(error, UnmetError) else output.UNUSABLE)
     except MemoryError:
-        return output.fail(arguments, "out of memory; nothing was written", 1)
+        return output.fail(arguments, "out of memory; nothing was written", output.UNMET)
     except KeyboardInterrupt:
-        return output.fail(arguments, "interrupted", _INTERRUPTED)
+        return output.fail(arguments, "interrupted", output.INTERRUPTED)
     except OSError as error:
-        return output.fail(arguments, f"{error.filename or 'a file'}: {error.strerror or error}", 2)
+        return output.fail(arguments, f"{error.filename or 'a file'}: {error.strerror or error}", output.UNUSABLE)
 
 
 def main() -> int:

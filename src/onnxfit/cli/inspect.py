@@ -38,4 +38,4 @@ def _run(arguments: argparse.Namespace) -> int:
         ).report
     output.write_page(arguments.report, report, arguments.model.name)
     output.show(arguments, report)
-    return 0
+    return output.DONE

@@ -16,11 +16,11 @@ def _passes(arguments: argparse.Namespace) -> int:
     from onnxfit.pipeline import catalogue
 
     output.show(arguments, catalogue.passes())
-    return 0
+    return output.DONE
 
 
 def _targets(arguments: argparse.Namespace) -> int:
     from onnxfit.pipeline import catalogue
 
     output.show(arguments, catalogue.targets())
-    return 0
+    return output.DONE

@@ -20,6 +20,12 @@ if TYPE_CHECKING:
     from onnxfit.api import Result
     from onnxfit.report import InspectReport, OptimizeReport, Report
 
+# Exit statuses
+DONE = 0
+UNMET = 1
+UNUSABLE = 2
+INTERRUPTED = 130
+
 _QUIET_SECONDS = 3
 
 
@@ -106,4 +112,4 @@ def deliver(arguments: argparse.Namespace, result: Result) -> int:
         warnings += [result.report.verification.message] if result.report.verification.status == "unverified" else []
         for warning in warnings:
             print(f"onnxfit: warning: {printable(warning)}", file=sys.stderr)
-    return 0
+    return DONE

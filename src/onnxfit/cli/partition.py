@@ -32,4 +32,4 @@ def _run(arguments: argparse.Namespace) -> int:
             compiler_python=arguments.compiler_python,
         ).report
     output.show(arguments, report)
-    return 1 if report.check is not None and report.check.error else 0
+    return output.UNMET if report.check is not None and report.check.error else output.DONE

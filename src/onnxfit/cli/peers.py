@@ -84,11 +84,13 @@ def advice(argv: Sequence[str]) -> str | None:
         flag = _FLAGS.get(word) or _LISTS.get(word)
         if not word.startswith("-"):
             # onnxsim takes the number of checks after the files.
-            (files if _is_model(word) else [] if word.isdecimal() else options).append(word)
+            if not word.isdecimal():
+                (files if _is_model(word) else options).append(word)
             continue
         given = _take_values(words) if flag is None or flag.takes_values else []
         options += [word, *given] if flag is None else flag.write(given)
-        remarks += [f"{word} {flag.remark}."] if flag is not None and flag.remark else []
+        if flag is not None and flag.remark:
+            remarks.append(f"{word} {flag.remark}.")
     if "--inspect" in options:
         command = ["inspect", *files[:1]]
     else:
@@ -100,7 +102,9 @@ def _spelled(word: str) -> list[str]:
     """The peers also take underscores in a flag."""
     flag, equals, value = word.partition("=")
     flag = flag.replace("_", "-")
-    return [word] if flag not in _FLAGS else [flag, value] if equals else [flag]
+    if flag not in _FLAGS:
+        return [word]
+    return [flag, value] if equals else [flag]
 
 
 def _is_model(word: str) -> bool:

@@ -32,4 +32,4 @@ def _run(arguments: argparse.Namespace) -> int:
             atol=arguments.atol,
         ).report
     output.show(arguments, report)
-    return 0 if report.status == "verified" else 1
+    return output.DONE if report.status == "verified" else output.UNMET

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnxfit.quantities import format_bytes
 from onnxfit.render import text
@@ -19,14 +20,35 @@ _STRIP_THICKNESS = 36
 _STRIP_PITCH = 46
 _MOST_TICKS = 8
 _LONGEST_EDGE = 12
+_HIGHEST_BUDGET = 4  # times the peak
+_HEADROOM = 1.05
+# A map of more units than this has its cells closer together.
+_FEW_UNITS = 400
+_MANY_UNITS = 2000
+_WIDE_PITCH = 22
+_MIDDLE_PITCH = 14
+_NARROW_PITCH = 9
+_CELL_SHARE_OF_PITCH = 0.68
+_STRIP_SHARE_OF_WIDTH = 0.97  # leaves room for the last label
+
+
+class Tick(NamedTuple):
+    position: float
+    label: str
+
+
+class RegionBar(NamedTuple):
+    x: float
+    width: float
+    region: SplitRegion
 
 
 @dataclass(frozen=True)
 class MemoryChart:
     outlines: dict[str, str]
-    ticks: list[tuple[float, str]]
-    budget: tuple[float, str] | None
-    regions: list[tuple[float, float, SplitRegion]]
+    ticks: list[Tick]
+    budget: Tick | None
+    regions: list[RegionBar]
     width: int = WIDTH
     height: int = HEIGHT
 
@@ -34,8 +56,8 @@ class MemoryChart:
 def memory_chart(curves: Mapping[str, Memory], budget: int | None, regions: Sequence[SplitRegion]) -> MemoryChart:
     """A budget far above every curve is left out, since it would flatten them."""
     peak = max(1, *(memory.live_peak for memory in curves.values()))
-    budget = budget if budget is not None and budget <= 4 * peak else None
-    top = 1.05 * max(peak, budget or 0)
+    budget = budget if budget is not None and budget <= _HIGHEST_BUDGET * peak else None
+    top = _HEADROOM * (peak if budget is None else max(peak, budget))
 
     def y(size: float) -> float:
         return round(HEIGHT * (1 - size / top), 1)
@@ -47,19 +69,41 @@ def memory_chart(curves: Mapping[str, Memory], budget: int | None, regions: Sequ
     spacing = 1 << max(0, int(top).bit_length() - 3)
     return MemoryChart(
         {name: outline(memory.curve) for name, memory in curves.items()},
-        [(y(size), format_bytes(size)) for size in range(0, int(top) + 1, spacing)],
-        None if budget is None else (y(budget), format_bytes(budget)),
-        [(round(WIDTH * r.span[0], 1), round(WIDTH * (r.span[1] - r.span[0]), 1), r) for r in regions],
+        [Tick(y(size), format_bytes(size)) for size in range(0, int(top) + 1, spacing)],
+        None if budget is None else Tick(y(budget), format_bytes(budget)),
+        list(map(_bar, regions)),
     )
+
+
+def _bar(region: SplitRegion) -> RegionBar:
+    start, end = region.span
+    return RegionBar(round(WIDTH * start, 1), round(WIDTH * (end - start), 1), region)
+
+
+class Cell(NamedTuple):
+    x: float
+    y: float
+    unit: PlacedUnit
+
+
+class _Slot(NamedTuple):
+    depth: int
+    lane: int
 
 
 @dataclass(frozen=True)
 class PartitionMap:
-    cells: list[tuple[float, float, PlacedUnit]]
+    cells: list[Cell]
     edges: str
     size: float
     width: int
     height: float
+
+
+def _pitch(units: int) -> int:
+    if units <= _FEW_UNITS:
+        return _WIDE_PITCH
+    return _MIDDLE_PITCH if units <= _MANY_UNITS else _NARROW_PITCH
 
 
 def partition_map(units: Sequence[PlacedUnit]) -> PartitionMap:
@@ -67,16 +111,16 @@ def partition_map(units: Sequence[PlacedUnit]) -> PartitionMap:
 
     Edges are drawn only between near neighbours on one line.
     """
-    pitch = 22 if len(units) <= 400 else 14 if len(units) <= 2000 else 9
+    pitch = _pitch(len(units))
     columns = WIDTH // pitch
-    slots: list[tuple[int, int]] = []
+    slots: list[_Slot] = []
     filled: Counter[int] = Counter()
     first_free = 0
     for unit in units:
-        depth = max((slots[index][0] + 1 for index in unit.after), default=first_free)
+        depth = max((slots[index].depth + 1 for index in unit.after), default=first_free)
         while filled[depth] >= _LANES:
             depth += 1
-        slots.append((depth, filled[depth]))
+        slots.append(_Slot(depth, filled[depth]))
         filled[depth] += 1
         first_free = first_free if unit.after else depth
     tops = []
@@ -84,15 +128,17 @@ def partition_map(units: Sequence[PlacedUnit]) -> PartitionMap:
     for line in range(max(filled, default=0) // columns + 1):
         tops.append(height)
         height += pitch * (max(filled[depth] for depth in range(line * columns, (line + 1) * columns)) + 1)
-    size = round(pitch * 0.68, 1)
-    corners = [(float(depth % columns * pitch), float(tops[depth // columns] + lane * pitch)) for depth, lane in slots]
+    size = round(pitch * _CELL_SHARE_OF_PITCH, 1)
+    cells = [
+        Cell(float(depth % columns * pitch), float(tops[depth // columns] + lane * pitch), unit)
+        for (depth, lane), unit in zip(slots, units)
+    ]
     edges = [
-        f"M{corners[a][0] + size:g} {corners[a][1] + size / 2:g}L{corners[b][0]:g} {corners[b][1] + size / 2:g}"
+        f"M{cells[a].x + size:g} {cells[a].y + size / 2:g}L{cells[b].x:g} {cells[b].y + size / 2:g}"
         for b, unit in enumerate(units)
         for a in unit.after
-        if slots[a][0] // columns == slots[b][0] // columns and slots[b][0] - slots[a][0] <= _LONGEST_EDGE
+        if slots[a].depth // columns == slots[b].depth // columns and slots[b].depth - slots[a].depth <= _LONGEST_EDGE
     ]
-    cells = [(x, y, unit) for (x, y), unit in zip(corners, units)]
     return PartitionMap(cells, "".join(edges), size, WIDTH, max(height - pitch, pitch))
 
 
@@ -114,7 +160,7 @@ class Strip:
 @dataclass(frozen=True)
 class TimeChart:
     strips: list[Strip]
-    ticks: list[tuple[float, str]]
+    ticks: list[Tick]
     height: int
     width: int = WIDTH
     thickness: int = _STRIP_THICKNESS
@@ -123,7 +169,7 @@ class TimeChart:
 def time_chart(profiles: Mapping[str, Profile]) -> TimeChart:
     """A strip for each model, as long as its latency, which its layers divide by their shares."""
     longest = max(profile.latency for profile in profiles.values())
-    per_second = 0.97 * WIDTH / longest  # leaves room for the last label
+    per_second = _STRIP_SHARE_OF_WIDTH * WIDTH / longest
     strips = []
     for row, (name, profile) in enumerate(profiles.items()):
         widths = [profile.share(layer.seconds) * profile.latency * per_second for layer in profile.layers]
@@ -133,5 +179,5 @@ def time_chart(profiles: Mapping[str, Profile]) -> TimeChart:
     decade = 10.0 ** math.floor(math.log10(longest / _MOST_TICKS))
     spacing = next(decade * factor for factor in (1, 2, 5, 10, 20) if decade * factor * _MOST_TICKS >= longest)
     marks = [index * spacing for index in range(int(longest / spacing) + 1)]
-    ticks = [(round(mark * per_second, 1), text.duration(mark)) for mark in marks]
+    ticks = [Tick(round(mark * per_second, 1), text.duration(mark)) for mark in marks]
     return TimeChart(strips, ticks, len(strips) * _STRIP_PITCH - 4)

@@ -15,6 +15,9 @@ from onnxfit.quantities import format_bytes, format_count
 from onnxfit.render import text
 
 _ROWS_SHOWN = 12
+_LARGEST_SHOWN = 5
+_SLOWEST_SHOWN = 8
+_WIDTH_IN_A_LOG = 160
 _BAR_WIDTH = 30
 _STATUS_STYLE = {"verified": "green", "differs": "red"}
 
@@ -29,7 +32,7 @@ class _Screen:
     def __init__(self) -> None:
         self._console = _Console(markup=False, highlight=False, emoji=False)
         if not self._console.is_terminal:
-            self._console.width = 160
+            self._console.width = _WIDTH_IN_A_LOG
 
     def line(self, content: str = "", style: str = "") -> None:
         self._console.print(Text(self._clean(content), style), soft_wrap=True)
@@ -63,7 +66,7 @@ class _Screen:
         rows = (
             (t.node, "~" * (not t.static) + format_bytes(t.bytes), t.pinned_above, t.pinned_below) for t in remaining
         )
-        self.table(("Transpose", ">Bytes", "Pinned above by", "Pinned below by"), rows, limit=5)
+        self.table(("Transpose", ">Bytes", "Pinned above by", "Pinned below by"), rows, limit=_LARGEST_SHOWN)
 
     def profile(self, measured: facts.Profile) -> None:
         def share(seconds: float) -> str:
@@ -76,7 +79,7 @@ class _Screen:
         self.table(("Op, as a stock session runs it", ">Layers", ">Time", ">Share", ""), ops)
         slowest = sorted(measured.layers, key=lambda layer: -layer.seconds)
         layers = ((x.node, x.op, x.shape or "", text.duration(x.seconds), share(x.seconds)) for x in slowest)
-        self.table(("Layer", "Op", "Output", ">Time", ">Share"), layers, limit=8)
+        self.table(("Layer", "Op", "Output", ">Time", ">Share"), layers, limit=_SLOWEST_SHOWN)
         outside = sum(entry.seconds for entry in measured.ops if entry.kind != "products")
         self.line(
             f"A run takes {text.duration(measured.latency)}, {measured.share(outside):.0%} of it outside "
@@ -153,7 +156,9 @@ def _inspected(report: facts.InspectReport, screen: _Screen) -> None:
     screen.table((f"Opset {report.opset}", ""), figures.items(), limit=None)
     screen.line("Ops: " + ", ".join(f"{op} {count}" for op, count in report.ops.items()))
     screen.line()
-    screen.table(("Alive at the peak", ">Bytes"), ((t.name, format_bytes(t.bytes)) for t in usage.alive), limit=5)
+    screen.table(
+        ("Alive at the peak", ">Bytes"), ((t.name, format_bytes(t.bytes)) for t in usage.alive), limit=_LARGEST_SHOWN
+    )
     screen.transposes(report.transposes)
     if quantized is not None:
         screen.findings("Not quantized", quantized.ungrouped)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from onnxfit.quantities import format_bytes, format_count
 
 if TYPE_CHECKING:
     from onnxfit.report import Finding, OptimizeReport, Summary, Tensor, TimingSetting
 
+_SHAPES_LISTED = 3
 KINDS = {
     "products": "convolutions and matrix products",
     "normalization": "normalizations and reductions",
@@ -48,29 +49,33 @@ def figures(summary: Summary) -> dict[str, str]:
     }
 
 
-def before_and_after(report: OptimizeReport) -> list[tuple[str, str, str]]:
+class Comparison(NamedTuple):
+    figure: str
+    before: str
+    after: str
+
+
+def before_and_after(report: OptimizeReport) -> list[Comparison]:
     before = figures(report.before)
     after = figures(report.after)
-    rows = [(name, before[name], after[name]) for name in before]
+    rows = [Comparison(name, before[name], after[name]) for name in before]
     if report.regions or report.memory_budget is not None:
         old = report.memory_before
         new = report.memory_after
-        rows.append(("Live peak", format_bytes(old.live_peak), format_bytes(new.live_peak)))
+        rows.append(Comparison("Live peak", format_bytes(old.live_peak), format_bytes(new.live_peak)))
         rows.append(
-            (
-                "Session memory (estimate)",
-                format_bytes(old.session_estimate),
-                format_bytes(new.session_estimate),
+            Comparison(
+                "Session memory (estimate)", format_bytes(old.session_estimate), format_bytes(new.session_estimate)
             )
         )
         if new.measured is not None:
-            rows.append(("Session memory (measured)", "", format_bytes(new.measured)))
+            rows.append(Comparison("Session memory (measured)", "", format_bytes(new.measured)))
     if (timing := report.timing) is not None:
-        rows.append(("Latency (measured)", duration(timing.before.latency), duration(timing.after.latency)))
+        rows.append(Comparison("Latency (measured)", duration(timing.before.latency), duration(timing.after.latency)))
         low, high = timing.ratio_interval
-        rows.append(("Latency ratio", "", f"{times(timing.ratio)} ({low:.2f} to {high:.2f})"))
+        rows.append(Comparison("Latency ratio", "", f"{times(timing.ratio)} ({low:.2f} to {high:.2f})"))
     if report.verification.worst_error is not None:
-        rows.append(("Worst error", "", f"{report.verification.worst_error:.1e}"))
+        rows.append(Comparison("Worst error", "", f"{report.verification.worst_error:.1e}"))
     return rows
 
 
@@ -84,7 +89,7 @@ def times(ratio: float | None) -> str:
 
 def conditions(setting: TimingSetting) -> str:
     shapes = [f"{name} {lengths}" for name, lengths in setting.shapes.items()]
-    listed = ", ".join(shapes[:3]) + ", ..." * (len(shapes) > 3)
+    listed = ", ".join(shapes[:_SHAPES_LISTED]) + ", ..." * (len(shapes) > _SHAPES_LISTED)
     stated = f"Timed on {setting.threads} thread{'s' * (setting.threads != 1)}{', with ' * bool(shapes)}{listed}."
     return stated + " Those sizes are a guess; give yours with --data or --input-shape." * setting.guessed_shapes
 

@@ -28,7 +28,7 @@ BODIES = (
 
 # Before and after a run: loading, inference, saving, and the copies that are handed to others.
 OUTSIDE_A_RUN = ("graph/", "shapes/", "runtime/", "verifier/", "targets/export.py", "pipeline/placement.py")
-EDITOR = ("rewrite/editor.py", "rewrite/journal.py")
+EDITOR = ("rewrite/editor.py", "rewrite/inlining.py", "rewrite/journal.py")
 FIELDS = {"name", "type", "shape", "dtype", "const_value", "op_type", "domain", "version", "doc_string"}
 TABLES = {"inputs", "outputs", "initializers", "attributes", "metadata_props", "opset_imports", "functions"}
 CHANGES = {"append", "extend", "insert", "pop", "remove", "clear", "add", "update", "setdefault", "sort"}

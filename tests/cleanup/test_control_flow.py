@@ -58,3 +58,12 @@ def test_a_function_that_a_runtime_may_have_a_kernel_for_stays():
     result = onnxfit.optimize(parse(FUNCTION.format("com.microsoft")), verify=False)
     assert (ops(result), len(result.model.functions)) == (["Transpose", "Back"], 1)
     assert "kernel" in declined(result, "inline-functions")
+
+
+@pytest.mark.parametrize(("starts", "state", "second"), [("x", "", "float[3,2]"), ("x, w", ", float[2] t", "float[2]")])
+def test_a_loop_body_may_return_its_own_input(starts, state, second):
+    text = f"""g (float[2] x, float[2] w) => (float[2] y, {second} z) {{
+        y, z = Loop ($n, , {starts}) <body = b (int64 i, bool c, float[2] s{state}) => (bool d, float[2] r, float[2] s) {{
+            d = Identity (c)  r = Identity (s) }}> }}"""
+    (loop,) = (node for node in fit(text, weights={"n": np.int64(3)}).model.graph.node if node.op_type == "Loop")
+    assert len(loop.output) == 1

@@ -1,4 +1,4 @@
-"""The only code that changes a graph. It keeps names, order and inferred shapes right as it goes."""
+"""The only code that changes a graph, but for `inlining`. It keeps names, order and inferred shapes right."""
 
 from __future__ import annotations
 
@@ -385,7 +385,11 @@ class Editor:
         graph = old.graph
         producer = old.producer()
         assert graph is not None
-        assert producer is not None
+        if producer is None:  # an input or a weight that is returned as it is keeps its name
+            if graph is not self.model.graph:
+                with self.keeping_cursor():
+                    self._return_instead(graph, old, self._returnable(graph, new))
+            return
         if not _can_be_returned(graph, new):
             with self.keeping_cursor():
                 new = self.before(producer).op("Identity", new)

@@ -225,3 +225,8 @@ def test_a_window_larger_than_its_input_is_a_global_pool(pool, shape):
     attributes = "kernel_shape = [9,9], strides = [9,9], ceil_mode = 1>"
     _, result = fitted(f"y = {pool} {'' if '<' in pool else '<'}{attributes} (x)", shape)
     assert ops(result) == [f"Global{pool.split()[0]}"]
+
+
+def test_a_constant_times_itself_before_a_conv():
+    text = "g (float[2,1,1,1] w) => (float[1,2,1,1] y) { m = Mul ($c, $c)  y = Conv (m, w) }"
+    assert ops(fit(text, weights={"c": (1, 1, 1, 1)}, only="fold-affine")) == ["Mul", "Conv"]

@@ -51,7 +51,7 @@ def _affine(node: ir.Node, x: ir.Value, axis: int, channels: int) -> Affine | st
         if axis != 1 or (affine := parameters.batch_norm_affine(node)) is None:
             return "it does not normalize the layer's channels by constants"
         return affine
-    constant = next(value for value in nodes.present(node) if value is not x)
+    constant = nodes.required(node, 1 if node.inputs[0] is x else 0)
     shape = values.known_shape(constant)
     rank = len(values.known_dims(x))
     padded = (1,) * (rank - len(shape)) + shape

@@ -330,3 +330,14 @@ def test_a_cut_that_would_never_settle_stops_with_a_correct_model(monkeypatch):
     result = onnxfit.optimize(model)
     assert (result.report.rolled_back, result.report.verification.status) == ([], "verified")
     assert "not settled" in declined(result, "transpose-cut")
+
+
+def test_a_slice_moves_although_the_type_of_its_start_is_unknown():
+    text = """g (float[2,3,4] x, int64[1] k) => (float[?,?,?] y) {
+        s = vendor.Start (k)  a = Transpose <perm = [2,0,1]> (x)
+        b = Slice (a, s, $ends, $axes)  y = Transpose <perm = [1,2,0]> (b) }"""
+    result = onnxfit.optimize(parse(text, ends=[3], axes=[0]), verify=False)
+    assert ops(result) == ["Start", "Slice"]
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in result.model.graph.initializer}
+    axes = stored[result.model.graph.node[-1].input[3]]
+    assert (axes.dtype, axes.tolist()) == (np.int64, [2])

@@ -65,7 +65,11 @@ def _branch_for_other_shapes(node: ir.Node) -> Decision:
     """
     for name in _BRANCHES:
         for member in nodes.attribute(node, name):
-            known = [i for i, v in enumerate(member.inputs) if values.rank(v) and not values.is_constant(v)]
+            known = [
+                i
+                for i, v in enumerate(member.inputs)
+                if values.rank(v) and values.dtype(v) and not values.is_constant(v)
+            ]
             if known and not infer.is_sound(member):
                 return Selection((node,), partial(_hide_shape, node, name, member, known[0]))
     return None

@@ -232,8 +232,10 @@ def _slice(entry: Entry, *_: IndexMap) -> Write | None:
     moved = list(map(entry.perm.index, axes))
     if nodes.opset(node) < since.SLICE_INPUTS:
         return lambda editor, x: editor.copy(node, x, axes=moved).outputs
-    starts = nodes.required(node, 1)
-    return lambda editor, x: editor.copy(node, [*x[:3], editor.constant_like(starts, moved), *x[4:]]).outputs
+    # The bounds, axes and steps share one type.
+    if (typed := next((value for value in nodes.present(node)[1:] if values.dtype(value)), None)) is None:
+        return None
+    return lambda editor, x: editor.copy(node, [*x[:3], editor.constant_like(typed, moved), *x[4:]]).outputs
 
 
 def _per_axis_operand(entry: Entry, *_: IndexMap) -> Write | None:

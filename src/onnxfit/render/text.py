@@ -80,7 +80,8 @@ def before_and_after(report: OptimizeReport) -> list[Comparison]:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{round(seconds * 1000, 3):.3g} ms"
+    milliseconds = round(seconds * 1000, 3)
+    return f"{milliseconds:.3g} ms" if round(milliseconds) < 1000 else f"{seconds:.2f} s"
 
 
 def times(ratio: float | None) -> str:

@@ -152,3 +152,4 @@ def test_a_budget_respects_skip():
 
     assert "uint8-activations" in passes()
     assert "uint8-activations" not in passes(skip="uint8-activations")
+    assert "uint8-activations" not in passes(skip=iter(["uint8-activations"]))

@@ -82,7 +82,9 @@ def optimize(
     registry = registry or Registry()
     device = registry.extend(load_target(target))
     chosen = None if only is None else arguments.names(only)
-    optimizers = schedule.choose(registry, device, chosen, arguments.names(skip), arguments.names(enable), options)
+    left_out = arguments.names(skip)
+    added = arguments.names(enable)
+    optimizers = schedule.choose(registry, device, chosen, left_out, added, options)
     frame = frames.parse(input_format)
     request = interface.Interface(
         input_layout=arguments.layouts(input_layout),
@@ -106,7 +108,7 @@ def optimize(
         ends=changes.ends(input_type, output_type, arguments.numbers(output_range), output_format),
     )
     signature = Signature(changes.open_shapes(input_shape), arguments.names(outputs), keep_initializer_inputs)
-    skipped = set(map(registry.resolve, arguments.names(skip)))
+    skipped = set(map(registry.resolve, left_out))
     largest = arguments.shapes(max_shape)
     budget = splitters.parse_budget(memory_budget, max_extra_work, device, largest, loops=not no_loops, skipped=skipped)
     job = Job(
@@ -125,7 +127,7 @@ def optimize(
     seconds = arguments.tune_seconds(tune_seconds, tune=tune)
     if (count := arguments.threads(threads, is_timed=tune or profile)) is None:
         return _run(job, asked, progress, data)
-    named = (*(() if chosen is None else chosen), *arguments.names(skip), *arguments.names(enable))
+    named = (*(() if chosen is None else chosen), *left_out, *added)
     fixed = frozenset(map(registry.resolve, (*named, *(() if options is None else options))))
     spare = tuning.spare_passes(registry) if chosen is None else []
     return _run(job, asked, progress, data, tuning.Request(count, seconds, fixed, spare))

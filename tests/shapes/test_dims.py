@@ -153,3 +153,10 @@ def test_a_bug_in_a_shape_rule_is_not_taken_for_a_faulty_node(monkeypatch):
 def test_a_faulty_node_has_no_shape():
     model = onnxfit.load(parse("g (float[2, 3] x) => (float[?] y) { y = Concat(x, x) }"))
     assert values.dims(model.graph.outputs[0]) is None
+
+
+def test_no_proof_is_sought_for_a_claim_with_a_plain_counterexample(monkeypatch):
+    window = dims.maximum(dims.minimum(H, 512) - 7, 0)
+    monkeypatch.setattr(dims, "_lower_bounds", None)
+    assert not dims.never_negative(window - 1)
+    assert not dims.never_negative(window - H)

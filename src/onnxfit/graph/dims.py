@@ -24,6 +24,8 @@ _LARGEST_STAND_IN = 2**62
 _DIGEST_BYTES = 12
 # How many atoms a proof may replace by their bounds.
 _PROOF_STEPS = 3
+# No proof is sought for a claim that fails where every axis has one of these lengths.
+_TRIAL_LENGTHS = (0, 1 << 16)
 
 
 class Axis(NamedTuple):
@@ -49,6 +51,7 @@ class Atom:
 
     `stand_in` and `least` belong to one run, and equality ignores them, so no cache may be keyed by a length
     for longer than that. `least` is a bound from below, or None if there is none.
+    `trials` is the atom's value at each of `_TRIAL_LENGTHS`.
     """
 
     key: str
@@ -60,6 +63,7 @@ class Atom:
     may_be_negative: bool = field(default=False, compare=False, repr=False)
     depth: int = field(default=0, compare=False, repr=False)
     least: int | None = field(default=0, compare=False, repr=False)
+    trials: tuple[int, ...] = field(default=_TRIAL_LENGTHS, compare=False, repr=False)
 
 
 class Term(NamedTuple):
@@ -259,8 +263,11 @@ def _function(kind: Kind, *arguments: Dim) -> Symbol:
         may_be_negative=not is_natural,
         depth=1 + max(map(_depth, arguments)),
         least=_least_of_function(kind, arguments, is_natural),
+        trials=tuple(_trial_of_function(kind, numbers) for numbers in zip(*map(_trials, arguments))),
     )
-    return symbol_of(atom if atom.depth <= _MAX_DEPTH else replace(atom, kind=Kind.OPAQUE, arguments=(), depth=0))
+    if atom.depth > _MAX_DEPTH:
+        atom = replace(atom, kind=Kind.OPAQUE, arguments=(), depth=0, trials=_TRIAL_LENGTHS)
+    return symbol_of(atom)
 
 
 def _is_one_whenever(length: Dim, other: Dim) -> bool:
@@ -318,7 +325,9 @@ def never_negative(dim: Dim, steps: int = _PROOF_STEPS) -> bool:
         return dim >= 0
     if all(factor >= 0 and not any(atom.may_be_negative for atom in atoms) for atoms, factor in dim.terms):
         return True
-    return steps > 0 and any(never_negative(bound, steps - 1) for bound in _lower_bounds(dim))
+    if steps == 0 or min(_trials(dim)) < 0:
+        return False
+    return any(never_negative(bound, steps - 1) for bound in _lower_bounds(dim))
 
 
 def never_zero(dim: Dim) -> bool:
@@ -330,6 +339,22 @@ def never_zero(dim: Dim) -> bool:
 
 def _is_never_one(length: Dim) -> bool:
     return isinstance(length, int) or _shared_factor(length.terms).factor > 1 or never_negative(length - 2)
+
+
+def _trials(dim: Dim) -> list[int]:
+    """Its values at `_TRIAL_LENGTHS`. An opaque atom counts as an axis, since a proof knows no more of it."""
+    return [
+        sum(factor * math.prod(atom.trials[index] for atom in atoms) for atoms, factor in terms_of(dim))
+        for index in range(len(_TRIAL_LENGTHS))
+    ]
+
+
+def _trial_of_function(kind: Kind, numbers: tuple[int, ...]) -> int:
+    if kind is Kind.BROADCAST:  # a proof knows only that it is not negative
+        return max(0, *numbers)
+    number = _FUNCTIONS[kind](*numbers)
+    assert isinstance(number, int)
+    return number
 
 
 def _lower_bounds(dim: Symbol) -> Iterable[Dim]:

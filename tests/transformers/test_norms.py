@@ -127,3 +127,12 @@ def test_a_quantized_softmax_over_long_rows_stays_in_float(length, runs_as, tmp_
         d = DequantizeLinear(x, $wide, $middle) p = Softmax(d) y = QuantizeLinear(p, $fine, $none) }}"""
     held = {"wide": 0.21, "middle": np.uint8(115), "fine": 1 / 256, "none": np.uint8(0)}
     assert runs_as in as_stock_session_runs(fit(text, weights=held, enable="float-softmax"), tmp_path)
+
+
+def test_declared_shapes_do_not_bring_in_the_slow_fusion(tmp_path):
+    text = """g (float[n,6,6] x) => (float[m,6,6] y) {
+        u = Relu(x)  a = Concat<axis=0>(x, u)  b = Concat<axis=0>(u, x)  r = Add(a, b)  y = LayerNormalization(r, $gain, $shift) }"""
+    original = parse(text, 17, **WEIGHTS)
+    assert "SkipLayerNormalization" not in as_stock_session_runs(fit(original), tmp_path)
+    original.graph.value_info.extend(onnx.helper.make_tensor_value_info(name, 1, ["m", 6, 6]) for name in "ab")
+    assert "SkipLayerNormalization" in as_stock_session_runs(fit(original), tmp_path)

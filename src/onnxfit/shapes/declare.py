@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, save, tags, values
+from onnxfit.ops import residuals
 from onnxfit.shapes.labels import Labels
 
 _BYTES_PER_DECLARATION = 32
@@ -18,16 +19,19 @@ def declared_bytes(model: ir.Model) -> int:
 
 
 def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
-    """Inner shapes are left out where they would make a small model noticeably larger, and `after_bands`."""
+    """`allowance` is what the original declared, in bytes.
+
+    Inner shapes are left out where they would make a small model noticeably larger or slower, and `after_bands`.
+    """
     inner = _inner_values(model)
     labels = Labels(model.graph.inputs, inner)
     room = allowance + _ALWAYS_AFFORDABLE + _AFFORDABLE_SHARE_OF_WEIGHTS * save.weight_bytes(model)
-    affordable = sum(map(_cost, inner)) <= room
+    is_wanted = sum(map(_cost, inner)) <= room and (allowance > 0 or not _invites_slow_fusion(model.graph))
     hidden = after_bands(model.graph)
     for value in inner:
         producer = value.producer()
         if producer is not None and producer.version:  # nothing else says what an unknown op writes
-            value.shape = labels.shape(value) if affordable and value.type is not None and value not in hidden else None
+            value.shape = labels.shape(value) if is_wanted and value.type is not None and value not in hidden else None
     # An unknown op may read what its bodies declare.
     for body in (body for node in nodes.walk(model.graph) if node.version for body in nodes.bodies(node)):
         for value in (*body.inputs, *body.outputs):
@@ -36,6 +40,12 @@ def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
     for value in model.graph.outputs:
         if (inferred := labels.shape(value)) is not None and not value.is_graph_input():
             _declare_output(value, inferred, refine=refine_outputs)
+
+
+def _invites_slow_fusion(graph: ir.Graph) -> bool:
+    """ONNX Runtime loses dynamic lengths at a Reshape. Declaring them would give it a fusion that it did not have."""
+    sums = (node for node in nodes.walk(graph) if residuals.is_normalized_sum(node))
+    return any(values.static_shape(node.outputs[0]) is None for node in sums)
 
 
 def _declare_output(value: ir.Value, inferred: ir.Shape, *, refine: bool) -> None:

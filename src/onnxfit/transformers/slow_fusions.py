@@ -9,14 +9,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import parameters
+from onnxfit.ops import residuals, since
 from onnxfit.qdq import quantization
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.transformers import recognition
 
-_BROADCASTING_SUM_OPSET = 8
 _SMALLEST_SCALE = 1e-30  # its half is still a normal float
 _SHORTEST_ROW = 32
 _FEWEST_ELEMENTS = 4096
@@ -26,9 +25,8 @@ _FEWEST_ELEMENTS = 4096
 class ResidualSum(Tunable, NodeOptimizer):
     """Writes the Add before a LayerNormalization as a Sum, which a stock session does not fuse into a slower op.
 
-    On the CPU, SkipLayerNormalization takes several times as long as the two ops that it replaces. A session makes
-    it only where it knows the shapes, which other passes make plainer. Without `always`, the pass only keeps the
-    fusion from being new.
+    A session makes SkipLayerNormalization only where it knows the shapes, which other passes make plainer.
+    Without `always`, the pass only keeps the fusion from being new.
     """
 
     name = "residual-sum"
@@ -42,24 +40,11 @@ class ResidualSum(Tunable, NodeOptimizer):
         return {"Add": self._residual}
 
     def _residual(self, node: ir.Node, context: Context) -> Decision:
-        result = node.outputs[0]
-        if values.dtype(result) is not ir.DataType.FLOAT or any(values.rank(x) != 3 for x in node.inputs):
-            return None
-        if not _is_only_normalized(result) or context.opset < _BROADCASTING_SUM_OPSET:
+        if not residuals.is_normalized_sum(node) or context.opset < since.BROADCASTING_VARIADICS:
             return None
         if not self.always and ((before := context.stock_ops()) is None or "SkipLayerNormalization" in before):
             return Declined(node, "a stock session may fuse it in the original too")
         return Selection.replacing(node, lambda editor: editor.op("Sum", *node.inputs))
-
-
-def _is_only_normalized(value: ir.Value) -> bool:
-    """By a LayerNormalization, or by the mean and the difference that a spelled-out one starts with."""
-    readers = {nodes.op(reader): reader for reader in value.consumers() if nodes.op(reader) != "Shape"}
-    if value.is_graph_output():
-        return False
-    if readers.keys() == {"ReduceMean", "Sub"}:
-        return parameters.reduced_axes(readers["ReduceMean"]) == [2]
-    return readers.keys() == {"LayerNormalization"}
 
 
 class FloatSoftmax(Tunable, NodeOptimizer):

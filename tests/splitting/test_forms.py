@@ -7,6 +7,8 @@ from functools import partial
 
 import numpy as np
 import onnx
+import pytest
+from support.models import assert_same_outputs, parse
 from support.random_graphs import LOCAL, assert_close, random_model, reduce, there_and_back
 
 import onnxfit
@@ -84,7 +86,8 @@ def sizes_that_run(model, feeds, pick):
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("batch", range(60 if metafunc.config.getoption("--exhaustive") else 4))
+    if "batch" in metafunc.fixturenames:
+        metafunc.parametrize("batch", range(60 if metafunc.config.getoption("--exhaustive") else 4))
 
 
 def random_region(seed, pick, **options):
@@ -126,3 +129,17 @@ def test_every_loop_equals_the_unsplit_graph_at_any_height(batch):
                 tried[form] += len(all_feeds)
                 check(model, result, all_feeds)
     assert min(tried[form] for form in LOOPS) >= 15
+
+
+@pytest.mark.parametrize("join", Join)
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_side_branch_off_the_input_is_not_carried(mode, join):
+    text = f"""g (float[1,3,H,6] x) => (float[n,c,h,w] y) {{
+        a = Conv <pads = [1,1,1,1]> (x, $first)  b = Conv <pads = [1,1,1,1]> (a, $last)  large = DepthToSpace <blocksize = 2> (b)
+        c = Conv <pads = [1,1,1,1]> (large, $tail)  base = Resize <mode = "{mode}"> (x, , $twice)  y = Add (c, base) }}"""
+    model = parse(text, first=(4, 3, 3, 3), last=(12, 4, 3, 3), tail=(3, 3, 3, 3), twice=np.float32([1, 1, 2, 2]))
+    result = split_by_hand(model, (streaming, join), random.Random(0))
+    (loop,) = (node for node in result.graph.node if node.op_type == "Loop")
+    assert sum(value.name.startswith("carried") for value in loop.attribute[0].g.input) == 3  # one for each Conv
+    for height in (1, 2, 6, 23):
+        assert_same_outputs(model, result, lengths={"H": height})

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, cast
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, tags, values
 from onnxfit.layout.forms import Change, Form
 from onnxfit.layout.transforms import Transform
 from onnxfit.ops import loops, permutations
@@ -169,7 +169,7 @@ class _Crossings:
     def _capture(self, inner: Place, perm: Perm) -> Flippable[Perm] | None:
         value = inner.value
         home = value.graph
-        if home is None or quantization.dq_of(value):
+        if home is None or quantization.dq_of(value) or self._saves_memory(inner.graph, home):
             return None
 
         def flip(editor: Editor) -> list[ir.Value]:
@@ -185,6 +185,15 @@ class _Crossings:
             Written(inner): Demand(inner, perm),
         }
         return Flippable(inner, home, ports, flip)
+
+    def _saves_memory(self, graph: ir.Graph | None, home: ir.Graph) -> bool:
+        """Whether a Loop of a split lies between the two. Outside it, a Transpose would write its tensor whole."""
+        while graph is not None and graph is not home:
+            owner = self._owner[graph]
+            if tags.LOOP in owner.metadata_props:
+                return True
+            graph = owner.graph
+        return False
 
     def _result(self, node: ir.Node, slot: int, perm: Perm, from_inside: bool = False) -> Flippable[Perm] | None:
         graph = node.graph

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfit.ops.reach import Border
+from onnxfit.ops.reach import POINTWISE, Border
 from onnxfit.splitting.rows import Layer, RowMap
 
 
@@ -138,20 +139,40 @@ class Region:
     @cached_property
     def delays(self) -> Delays | None:
         """None if some layer's padding cannot be made from the rows at hand."""
-        lag = dict.fromkeys(self.inputs, 0)
+        if any(layer.reach.border in (Border.NOTHING, Border.MIRROR) for layer in self.layers):
+            return None
+        lag = self._lags()
         history: dict[ir.Value, int] = {}
         for layer in self.layers:
             reach = layer.reach
-            if reach.border in (Border.NOTHING, Border.MIRROR):
-                return None
-            own = reach.lag(max((lag[value] for value in layer.cut.values()), default=0))
-            lag.update(dict.fromkeys(layer.unit.writes, own))
+            own = lag[layer.unit.writes[0]]
             for value in layer.cut.values():
                 behind = -lag[value] - reach.rows_read(range(-own, 1 - own)).start
                 is_kept = value not in self.inputs and (behind > 0 or reach.border is Border.EDGE)
                 if is_kept or reach.border is Border.ZERO:
                     history[value] = max(history.get(value, 0), behind)
         return Delays(lag, history)
+
+    def _lags(self) -> dict[ir.Value, int]:
+        """Each layer runs as early as it can, unless it can wait for its readers at no cost.
+
+        That is so for a side branch off an input, such as an upscaler's Resize: any rows of an input can be picked,
+        so its result need not be kept while the main branch catches up.
+        """
+        lag = dict.fromkeys(self.inputs, 0)
+        readers: dict[ir.Value, list[Layer]] = defaultdict(list)
+        for layer in self.layers:
+            own = layer.reach.lag(max((lag[value] for value in layer.cut.values()), default=0))
+            lag.update(dict.fromkeys(layer.unit.writes, own))
+            for value in layer.cut.values():
+                readers[value].append(layer)
+        for layer in self.layers:
+            if layer.reach.border is Border.ZERO or not all(value in self.inputs for value in layer.cut.values()):
+                continue
+            following = [reader for value in layer.unit.writes for reader in readers[value]]
+            if following and all(reader.reach == POINTWISE for reader in following):
+                lag.update(dict.fromkeys(layer.unit.writes, min(lag[reader.unit.writes[0]] for reader in following)))
+        return lag
 
 
 def _read_anywhere(layer: Layer, written: range) -> range:

@@ -105,9 +105,10 @@ def test_statistics_are_taken_across_bands_and_the_prefix_is_recomputed(middle):
 
 
 def test_a_large_mean_does_not_cancel_the_variance():
-    text = "g (float[1,3,H,W] x) => (float[n,c,h,w] y) { a = Conv (x, $pick)  b = InstanceNormalization (a, $one, $zero)  y = Conv (b, $first) }"
+    text = "g (float[1,3,H,W] x) => (float[n,c,h,w] y) { a = Conv (x, $pick)  b = InstanceNormalization (a, $one, $zero)  y = Conv <pads = [4,4,4,4]> (b, $first) }"
     pick = np.eye(32, 3, dtype=np.float32)[np.arange(32) % 3].reshape(32, 3, 1, 1)
-    first = np.eye(1, 32, dtype=np.float32).reshape(1, 32, 1, 1)
+    first = np.zeros((1, 32, 9, 9), np.float32)  # so much work that computing `a` twice is worth it
+    first[0, 0, 4, 4] = 1
     model = parse(text, pick=pick, first=first, one=np.ones(32, np.float32), zero=np.zeros(32, np.float32))
     result = least(model, only=[])
     x = (1000 + np.random.default_rng(0).standard_normal((1, 3, 192, 128))).astype(np.float32)

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from support import quantized
-from support.models import all_nodes, fit, ops, parse
+from support.models import all_nodes, assert_same_outputs, fit, ops, parse
 from support.random_graphs import LOCAL, assert_close, gate, random_model
 
 import onnxfit
@@ -34,6 +34,34 @@ def test_min_loops_over_bands(dims, opset):
     )
     assert report.after.multiply_adds <= 1.25 * report.before.multiply_adds
     assert onnxfit.optimize(result.model, verify=False).model == result.model
+
+
+def test_a_transpose_of_the_input_stays_inside_the_bands():
+    text = f"g (float[1,H,W,3] image) => (float[n,c,h,w] y) {{ x = Transpose <perm = [0,3,1,2]> (image)  {BODY}  y = Conv <strides = [2,2]> (s, $w) }}"
+    model = parse(text, u=(32, 3, 3, 3), v=(32, 1, 3, 3), w=(2, 32, 1, 1))
+    result = fit_once(model, memory_budget="min", max_shape=(1, 1024, 256, 3))
+    (bands,) = (node for node in all_nodes(result.model.graph) if is_band_loop(node))
+    assert (
+        ops(result).count("Transpose") == [node.op_type for node in bands.attribute[0].g.node].count("Transpose") == 1
+    )
+
+
+def test_a_model_that_bands_cannot_lower_is_still_enclosed():
+    text = "g (float[1,512,1024] x) => (float[1,1,1] y) { a = Exp (x)  b = CumSum (a, $one)  c = CumSum (b, $two)  y = ReduceMax (c) }"
+    result = fit_once(parse(text, one=np.int64(1), two=np.int64(2)), memory_budget="min", max_extra_work="0.1%")
+    assert (result.report.regions, ops(result).count("Loop")) == ([], 1)
+    assert result.report.memory_after.session_estimate < result.report.memory_before.session_estimate
+    assert "now needs Loop" in " ".join(result.report.notes)
+
+
+def fit_once(model, **options):
+    result = onnxfit.optimize(model, verify=False, **options)
+    assert_same_outputs(model, result.model)
+    return result
+
+
+def is_band_loop(node):
+    return any(entry.value == "bands" for entry in node.metadata_props)
 
 
 def test_the_graph_does_not_grow_with_the_band_count():

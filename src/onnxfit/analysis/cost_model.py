@@ -68,6 +68,10 @@ class CostModel(liveness.Buffers):
         """The memory that a budget is about."""
         return liveness.liveness(graph, self).peak
 
+    def enclosed_bytes(self, graph: ir.Graph) -> int:
+        """The same, if the graph were put inside a Loop of one step as it is."""
+        return self.run_bytes(graph)
+
     def banded_bytes(self, bands: Bands) -> int:
         """The same, for a plan that is not written yet."""
         return bands.live_peak + bands.returned

@@ -77,7 +77,7 @@ def _measured_within(job: Job, budget: Budget, limit: int) -> Fitted:
 def _no_worse_than_unsplit(job: Job) -> Fitted:
     """A gain that is within the estimate's error has to be seen to be kept."""
     result = attempt(job)
-    if not result.split.regions or _SURE_GAIN * result.split.estimate < result.memory_before.session_estimate:
+    if not result.split.changes_model or _SURE_GAIN * result.split.estimate < result.memory_before.session_estimate:
         return Fitted(job, result, None)
     plain_job = replace(job, split=None)
     plain = attempt(plain_job)

@@ -98,11 +98,16 @@ class Split:
     """What was done. `shapes_to_try` take every Loop through several steps."""
 
     regions: list[SplitRegion] = field(default_factory=list)
+    is_enclosed: bool = False
     shortfall: Shortfall | None = None
     estimate: int = 0
     extra_work: float = 0
     shapes_to_try: list[Shapes] = field(default_factory=list)
     size: PlannedSize | None = None
+
+    @property
+    def changes_model(self) -> bool:
+        return bool(self.regions) or self.is_enclosed
 
 
 def before_split(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
@@ -155,10 +160,11 @@ def to_budget(driver: Driver, request: Budget, size: PlannedSize, notes: list[st
             candidate = second.candidate
     if done.shortfall is not None and decision.shortfall is not None:  # only the first names the user's own nodes
         done.shortfall = replace(decision.shortfall, lowest=done.shortfall.lowest)
-    if candidate.is_enclosed:
+    done.is_enclosed = candidate.is_enclosed
+    if done.is_enclosed:
         driver.apply(_BUDGET_PASS, Selection((), enclosure.enclose))
         notes.append("The model runs inside a Loop of one step, which stops ONNX Runtime from allocating it twice.")
-    if done.regions and request.join is not None:
+    if done.changes_model and request.join is not None:
         notes.append(_needed_ops(graph, request.join))
     if done.extra_work > DEFAULT_EXTRA_WORK:
         notes.append(

@@ -27,7 +27,7 @@ from onnxfit.splitting.sliding import Sliding
 
 # What `min` may add, and past which any plan says so.
 DEFAULT_EXTRA_WORK = 0.25
-# `min` takes a cheaper plan that comes this close to the least memory.
+# `min` takes a cheaper plan that comes this close to the least memory, the outputs left aside.
 _CLOSE_ENOUGH = 1.05
 # It then spends up to this much more work on lower bands.
 _LOWERING_WORK = 0.03
@@ -104,12 +104,15 @@ def decide(editor: Editor, budget: Budget, notes: list[str]) -> Decision:
     every = search.candidates(editor, setting, DEFAULT_EXTRA_WORK)
     allowed = [candidate for candidate in every if candidate.extra_work <= budget.cap]
     lowest = allowed[-1]
-    limit = _CLOSE_ENOUGH * lowest.needs if budget.limit is None else budget.limit / budget.correction
+    if budget.limit is None:
+        limit = lowest.returned + _CLOSE_ENOUGH * (lowest.needs - lowest.returned)
+    else:
+        limit = budget.limit / budget.correction
     chosen = next((candidate for candidate in allowed if candidate.needs <= limit), lowest)
     unsplit = budget.costs.run_bytes(editor.model.graph)
     cause = _cause(lowest, every, setting)
     if budget.limit is None and chosen.variant is None:
-        notes.append(f"No split lowers this model's memory of about {format_bytes(unsplit)}{cause}.")
+        notes.append(f"No split lowers this model's memory of about {format_bytes(chosen.needs)}{cause}.")
     if chosen.needs <= limit:
         return Decision(chosen, None)
     return Decision(chosen, Shortfall(unsplit, math.ceil(budget.correction * lowest.needs), cause))

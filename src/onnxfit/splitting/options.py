@@ -17,17 +17,24 @@ from onnxfit.graph import normalize
 from onnxfit.graph.tensors import Array
 from onnxfit.splitting import bands, sliding, streaming, unrolled
 from onnxfit.splitting.loops import DYNAMIC_OPSET, Join
-from onnxfit.splitting.pricing import NODES_PER_PICK, Effort, Extra, Prices, Work
+from onnxfit.splitting.pricing import Effort, Extra, Prices, Work
 from onnxfit.splitting.regions import Region
 from onnxfit.splitting.sliding import Sliding
 from onnxfit.splitting.streaming import Streaming
 
-# Carrying a tensor's history reads and writes it for a Concat, and for a change of layout on either side.
-_PASSES_PER_CARRY = 6
+# A carried tensor is read and written by a Concat, and by a change of layout on either side. That is six passes,
+# which take as long as four over a whole image, since a band is still in the cache.
+_PASSES_PER_CARRY = 4
+# Its last rows are also sliced off, and handed to the next step.
+_PASSES_PER_STATE = 4
+# Those nodes, and the ones that find its rows outside the image.
+_NODES_PER_CARRY = 17
 # How often an output is there at once while its bands are joined.
 _COPIES_HELD = {Join.SEQUENCE: 2, Join.STACK: 3}
 # The copies of a carried tensor's state that are alive at once: given, returned, and kept by the Loop.
 _STATES_HELD = 3
+# The copies of a band with its history: joined, with the rows outside the image replaced, and in the layer's layout.
+_EXTENDED_HELD = 3
 _STEPS_AT_THE_ENDS = 2
 _MOST_UNROLLED_NODES = 20_000
 # Every height up to this one that wastes no rows is tried.
@@ -162,10 +169,11 @@ def _streaming(region: Region, prices: Prices, join: Join) -> _Priced:
     picking_share = np.minimum(_STEPS_AT_THE_ENDS / steps, 1) if join is Join.SEQUENCE else 1
     overhead = (
         _PASSES_PER_CARRY * prices.time.per_byte * extended.sum(axis=1)
+        + _PASSES_PER_STATE * prices.time.per_byte * state.sum()
         + (rows + history) @ (prices.row_pick_time * carried) * picking_share
-        + 2 * NODES_PER_PICK * prices.time.per_node * carried.sum()
+        + _NODES_PER_CARRY * prices.time.per_node * carried.sum()
     )
-    working = prices.working_bytes(rows) + _STATES_HELD * state.sum() + 2 * extended.max(axis=1)
+    working = prices.working_bytes(rows) + _STATES_HELD * state.sum() + _EXTENDED_HELD * extended.max(axis=1)
     forms = [Streaming(band, join) for band in heights.tolist()]
     return _Priced(forms, steps, working, prices.extra(steps, rows, overhead))
 

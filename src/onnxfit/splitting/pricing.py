@@ -19,7 +19,7 @@ from onnxfit.shapes import infer
 from onnxfit.splitting.regions import Region
 
 # The nodes that it takes to pick a tensor's rows.
-NODES_PER_PICK = 5
+_NODES_PER_PICK = 5
 # An output is cropped and then joined, and each copy reads and writes it.
 _OUTPUT_PASSES = 6
 
@@ -97,7 +97,7 @@ class Prices:
         self._row_scratch = [work.scratch[unit] for unit in units] / written_rows
         self._row_live = self._live_bytes_per_row(region, work)
 
-        picks = NODES_PER_PICK * (len(region.inputs) + len(region.outputs))
+        picks = _NODES_PER_PICK * (len(region.inputs) + len(region.outputs))
         started = sum(work.runs_alone[unit] for unit in units) + picks
         reread = sum(work.bytes[value] for value in region.whole_reads)
         self._per_step = self.time.per_node * started + self.time.per_byte * reread

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -24,11 +25,13 @@ from onnxfit.splitting.variants import Staged, Variant
 _RECOMPUTING_ROUNDS = (0, 0.03, 0.15, 0.15)
 # A region whose peak is this close to its plan's would be the next to set it.
 _NEAR_THE_PEAK = 0.8
+# Next to nothing, so that a model stays as it is wherever that is enough.
+_ENCLOSURE_WORK = 1e-6
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A plan, described so that it can be made again once its variant has been undone. No `variant` is no split."""
+    """A plan, described so that it can be made again once its variant has been undone. No `variant` is no bands."""
 
     variant: Variant | None
     peak: int
@@ -40,6 +43,15 @@ class Candidate:
     obstacle: Obstacle | None
     # Whether the lowest bands there are still set the peak, so that only a second axis would help.
     is_bound_by_one_row: bool = False
+    # The part of `needs` that the model's outputs take, which lower bands do not change.
+    returned: int = 0
+
+
+class _Lowest(NamedTuple):
+    """Of all plans, and what sets its peak."""
+
+    peak: int
+    obstacle: Obstacle | None
 
 
 def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candidate]:
@@ -48,6 +60,7 @@ def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candi
     What is recomputed is chosen for the lowest plan whose extra work is within `usual_cap`.
     """
     found: list[Candidate] = []
+    lowest: _Lowest | None = None
     total = None
     for strategy in Strategy if _has_outer_axis(editor.model) else [Strategy.LONG_AXIS]:
         variant = Variant(strategy)
@@ -63,17 +76,34 @@ def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candi
             total = planner.total
             plans = list(planner.frontier(math.inf))
             for plan in plans:
-                found += _described(plan, variant, staged, setting, total)
+                if plan.choices:
+                    found += _described(plan, variant, staged, setting, total)
+            if plans and (lowest is None or plans[-1].peak < lowest.peak):
+                lowest = _Lowest(plans[-1].peak, obstacles.of(plans[-1], staged.origins))
             affordable = [plan for plan in plans if (plan.extra + staged.extra).share_of(total) <= usual_cap]
             held = {values.name(value) for plan in affordable[-1:] for value in _held_near_the_peak(plan)}
             variants.undo(editor)
             if not held:
                 break
             variant = replace(variant, recomputed=variant.recomputed | held)
-    unsplit = setting.costs.run_bytes(editor.model.graph)
-    obstacle = min(found, key=lambda candidate: candidate.peak).obstacle if found else None
-    found.append(Candidate(None, 0, frozenset(), False, unsplit, 0, 0, obstacle))
+    found += _without_bands(setting, None if lowest is None else lowest.obstacle)
     return _undominated(found, usual_cap)
+
+
+def _without_bands(setting: Setting, obstacle: Obstacle | None) -> Iterator[Candidate]:
+    graph = setting.model.graph
+    plain = Candidate(None, 0, frozenset(), False, setting.costs.run_bytes(graph), 0, 0, obstacle)
+    yield plain
+    if _can_enclose(setting):
+        yield replace(plain, is_enclosed=True, needs=setting.costs.enclosed_bytes(graph), extra_work=_ENCLOSURE_WORK)
+
+
+def _can_enclose(setting: Setting) -> bool:
+    return (
+        setting.costs.gains_from_enclosure
+        and setting.opset >= DYNAMIC_OPSET
+        and enclosure.can_enclose(setting.model.graph)
+    )
 
 
 def _undominated(found: list[Candidate], usual_cap: float) -> list[Candidate]:
@@ -104,12 +134,9 @@ def _described(plan: Plan, variant: Variant, staged: Staged, setting: Setting, t
     own_weights = sum(_weight_bytes(choice.region.whole_reads) for choice in plan.choices)
     returned = sum(choice.option.returned for choice in plan.choices)
     graph = setting.model.graph
-    can_enclose = setting.costs.gains_from_enclosure and setting.opset >= DYNAMIC_OPSET and enclosure.can_enclose(graph)
-    for is_enclosed in (False, True) if can_enclose and plan.choices else (False,):
+    for is_enclosed in (False, True) if _can_enclose(setting) else (False,):
         weights = own_weights + is_enclosed * _weight_bytes(list(graph.initializers.values()))
         needs = setting.costs.banded_bytes(Bands(plan.peak, _outer_peak(plan), returned, weights, is_enclosed))
-        if not plan.choices:  # only here for what blocks it
-            needs = setting.costs.run_bytes(graph) + 1
         yield Candidate(
             variant,
             plan.peak,
@@ -120,6 +147,7 @@ def _described(plan: Plan, variant: Variant, staged: Staged, setting: Setting, t
             extra.multiply_adds,
             obstacle,
             _is_bound_by_one_row(plan),
+            returned,
         )
 
 
@@ -140,8 +168,6 @@ def _weight_bytes(tensors: list[ir.Value]) -> int:
 
 def _outer_peak(plan: Plan) -> int:
     """Of the main graph's tensors that are not its outputs."""
-    if not plan.choices:
-        return plan.peak
     planner = plan.choices[0].planner
     return planner.outer_peak([choice for choice in plan.choices if choice.planner is planner])
 

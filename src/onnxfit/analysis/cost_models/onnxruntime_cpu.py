@@ -54,9 +54,9 @@ class OnnxRuntimeCpu(CostModel):
         run = liveness.liveness(graph if body is None else body, self)
         if not any(tags.LOOP in node.metadata_props for node in graph):
             return math.ceil(_PLAIN_FACTOR * _peak_with_kept_buffers(run)) + _SESSION_BASE
-        stored = sum(values.nominal_bytes(v) for inner in nodes.graphs(graph)[1:] for v in inner.initializers.values())
+        stored = _weight_bytes(nodes.graphs(graph)[1:])
         if not any(unit.node.metadata_props.get(tags.LOOP) == tags.BANDS for unit in run.units):
-            return self.banded_bytes(Bands(_peak_with_kept_buffers(run), 0, 0, stored, is_enclosed=True))
+            return self.banded_bytes(Bands(run.peak, 0, 0, stored, is_enclosed=True))
         joins = [
             join
             for value in run.spans
@@ -67,6 +67,11 @@ class OnnxRuntimeCpu(CostModel):
         peak = max(map(operator.sub, run.live, run.bytes_of(returned)))
         held = sum(run.sizes[value] for value in returned)
         return self.banded_bytes(Bands(peak, max(run.bytes_of(outer)), held, stored, is_enclosed=body is not None))
+
+    def enclosed_bytes(self, graph: ir.Graph) -> int:
+        peak = liveness.liveness(graph, self).peak
+        returned = sum(map(self.size, graph.outputs))  # stacked by the Loop, beside the body's own
+        return self.banded_bytes(Bands(peak + returned, 0, 0, _weight_bytes(nodes.graphs(graph)), is_enclosed=True))
 
     def banded_bytes(self, bands: Bands) -> int:
         if bands.is_enclosed:
@@ -122,6 +127,10 @@ class OnnxRuntimeCpu(CostModel):
         if not self._leaves_blocks(y):
             return max(0, before)
         return max(before, _blocked_bytes(y) - min(freed, self.size(y)))
+
+
+def _weight_bytes(graphs: list[ir.Graph]) -> int:
+    return sum(values.nominal_bytes(value) for graph in graphs for value in graph.initializers.values())
 
 
 def _is_over_last_axis(softmax: ir.Node) -> bool:

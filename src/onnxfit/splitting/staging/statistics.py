@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, maps
+from onnxfit.ops import families, maps, parameters
 from onnxfit.ops.index_map import Combiner
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import build, patterns
@@ -103,7 +103,7 @@ def _normalization(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
         grouped = editor.op("Reshape", value, editor.integers([norm.groups, -1]))
         return editor.op("Mul", grouped, editor.constant_like(value, [1] * (channels // norm.groups)))
 
-    epsilon = editor.constant_like(norm.x, nodes.attribute(node, "epsilon", 1e-5))
+    epsilon = editor.constant_like(norm.x, parameters.epsilon(node))
     spread = editor.op("Sqrt", editor.op("Add", moments.variance, epsilon))
     factor = editor.op("Div", for_each_channel(norm.scale), spread)
     shift = editor.op("Sub", for_each_channel(norm.bias), editor.op("Mul", moments.mean, factor))
@@ -125,7 +125,7 @@ def _per_channel_step(value: ir.Value) -> ir.Node | None:
     if reader is None or nodes.op(reader) not in ("Mul", "Add") or (pair := patterns.with_constant(reader)) is None:
         return None
     spatial = len(values.known_dims(value)) - _FIRST_SPATIAL
-    is_per_channel = set(values.known_dims(pair[1])[-spatial:]) <= {1} and patterns.keeps_shape(*pair)
+    is_per_channel = set(values.known_dims(pair.constant)[-spatial:]) <= {1} and patterns.keeps_shape(*pair)
     return reader if is_per_channel else None
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import onnx_ir as ir
 
 from onnxfit.errors import UnmetError
@@ -13,6 +16,15 @@ class RefusedError(UnmetError):
 
     def __init__(self, node: ir.Node, reason: str) -> None:
         super().__init__(f"{named(node)} {reason}")
+
+
+@contextmanager
+def explained(change: str) -> Iterator[None]:
+    """Says which change a node was refused for."""
+    try:
+        yield
+    except RefusedError as error:
+        raise UnmetError(f"{change} is not possible: {error}") from error
 
 
 def named(node: ir.Node) -> str:

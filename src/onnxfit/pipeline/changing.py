@@ -18,7 +18,7 @@ from onnxfit.analysis import cost, memory
 from onnxfit.changes import batch, ends, opsets, sizes
 from onnxfit.changes.batch import one_by_one
 from onnxfit.changes.precision import running, widening
-from onnxfit.changes.refusals import RefusedError
+from onnxfit.changes.refusals import explained
 from onnxfit.changes.request import Changes, OpenShape
 from onnxfit.changes.sizes import reading
 from onnxfit.errors import UnmetError, UsageError
@@ -111,20 +111,23 @@ class _Changer:
 
     def run(self) -> None:
         request = self._request
-        steps = (
-            ("--dim", self._pin_names, request.dims),
-            ("--inputs", self._cut, request.inputs),
-            ("--resize-input", self._resize, request.sizes),
-            (f"--batch {request.batch}", self._batch, request.batch),
-            ("--precision float32", self._widen, request.precision is ir.DataType.FLOAT),
-            (f"opset {self._opset_wanted()}", self._opset, self._opset_wanted()),
-        )
-        for subject, step, is_wanted in steps:
-            try:
-                if is_wanted:
-                    step()
-            except RefusedError as error:
-                raise UnmetError(f"{subject} is not possible: {error}") from error
+        version = self._opset_wanted()
+        if request.dims:
+            self._pin_names()
+        if request.inputs:
+            self._cut()
+        if request.sizes:
+            with explained("--resize-input"):
+                self._resize()
+        if request.batch:
+            with explained(f"--batch {request.batch}"):
+                self._batch(request.batch)
+        if request.precision is ir.DataType.FLOAT:
+            with explained("--precision float32"):
+                self._widen()
+        if version:
+            with explained(f"opset {version}"):
+                self._opset(version)
         if self._original is not None and self._job.verify:
             self._verify(self._original)
         if request.ends:
@@ -172,9 +175,7 @@ class _Changer:
         if resized.updated:
             self._changed.unchecked.append("the original's results at the new size, which it does not take")
 
-    def _batch(self) -> None:
-        size = self._request.batch
-        assert size is not None
+    def _batch(self, size: int | str) -> None:
         exported = batch.first_length(self._model)
         if not isinstance(exported, int):
             self._pin(batch.dynamic_axes(self._model, size))
@@ -210,9 +211,7 @@ class _Changer:
         wanted = target.max_opset if asked is None and 0 < target.max_opset < present else asked
         return None if wanted == present else wanted
 
-    def _opset(self) -> None:
-        version = self._opset_wanted()
-        assert version is not None
+    def _opset(self, version: int) -> None:
         opsets.check(version)
         self._keep_original()
         present = normalize.default_opset(self._model)
@@ -307,12 +306,13 @@ def _check_ends(original: ir.Model, model: ir.Model, conversions: list[ends.Conv
             raise UnmetError(f"output '{conversion.name}' does not fit {conversion.new.numpy().name}")
 
 
-def _failure(model: ir.Model) -> Exception | None:
+def _failure(model: ir.Model) -> RunError | None:
+    """None also if no input can be made for it."""
     try:
         declare.declare(model, allowance=0, refine_outputs=False)
         running.run(model, [draws.feeds_for(model)])
     except RunError as error:
         return error
     except draws.UndrawableError:
-        return None
+        pass
     return None

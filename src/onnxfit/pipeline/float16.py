@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxfit.analysis import cost, memory
 from onnxfit.changes.precision import halving
-from onnxfit.changes.refusals import RefusedError
+from onnxfit.changes.refusals import explained
 from onnxfit.errors import UnmetError
 from onnxfit.layout import adapters
 from onnxfit.pipeline import preparation, verification
@@ -28,10 +28,8 @@ _TRIALS = 3
 def convert(job: Job, model: ir.Model, report: OptimizeReport, max_error: float) -> OptimizeReport:
     job.progress("converting to float16")
     declared = declare.declared_bytes(model)
-    try:
+    with explained("--precision float16"):
         halved = halving.halve(Editor(model), _trials(job, model), max_error)
-    except RefusedError as error:
-        raise UnmetError(f"--precision float16 is not possible: {error}") from error
     declare.declare(model, allowance=declared, refine_outputs=False)
     kept = ", ".join(f"{count} for {hazard}" for hazard, count in halved.kept.items())
     origin = "drawn inputs" if job.data is None else "the given data"
@@ -46,15 +44,15 @@ def convert(job: Job, model: ir.Model, report: OptimizeReport, max_error: float)
     found = report.verification
     if found.status in (VERIFIED, UNVERIFIED):
         message = f"{found.message.rstrip('.')} in float32, and float16 {loss}"
-        found = replace(found, message=message, worst_error=max(found.worst_error or 0.0, halved.loss.error))
+        errors = (error for error in (found.worst_error, halved.loss.error) if error is not None)
+        found = replace(found, message=message, worst_error=max(errors))
+    gaps = [f"float16 in output '{name}' (it held nothing)" for name in halved.silent]
     return replace(
         report,
         after=cost.summarize(model),
         memory_after=memory.analyze(model.graph, job.target.groups),
         changes=[*report.changes, Change("precision", summary, halved.loss.error)],
-        verification=verification.with_gaps(
-            found, [f"float16 in output '{name}' (it held nothing)" for name in halved.silent]
-        ),
+        verification=verification.with_gaps(found, gaps),
         notes=[*report.notes, *notes],
     )
 

@@ -101,7 +101,9 @@ def _input_axes(model: ir.Model, exported: int, notes: list[str]) -> dict[ir.Val
 def _with_batch(shape: ir.Shape | None, axis: int, length: int | str | None) -> ir.Shape | None:
     if shape is None:
         return None
-    return ir.Shape([length if index == axis else dim for index, dim in enumerate(list(shape) or [1])])
+    if len(shape) == 0:  # a scalar for each sample
+        return ir.Shape([length])
+    return ir.Shape([length if index == axis else dim for index, dim in enumerate(shape)])
 
 
 def _return_samples(follower: Follower, size: int | str) -> dict[str, int]:
@@ -123,9 +125,8 @@ def _return_samples(follower: Follower, size: int | str) -> dict[str, int]:
             raise UnmetError(f"output '{name}' has lengths that cannot be computed from the inputs' shapes") from None
         if result is not value:
             editor.succeed(value, result)
-        editor.declare(
-            result, value.type, _with_batch(value.shape, place.axis, _times(size, tensor.sample[place.axis]))
-        )
+        length = _times(size, tensor.sample[place.axis])
+        editor.declare(result, value.type, _with_batch(value.shape, place.axis, length))
     return axes
 
 

@@ -26,7 +26,7 @@ _MIXES = "mixes the samples, so its result for one depends on the others"
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Crossing:
     """The batch runs along the carrier, `outer` times over. `moves` counts the operands that have it elsewhere."""
 
     carrier: Carrier
@@ -70,13 +70,18 @@ class Follower:
             self.mover.lengths.sources.add(self.held[value].value if value in self.held else value)
 
     def _sample(self, value: ir.Value, place: Place) -> Dims:
-        old = self._dims(value) or (1,)
+        old = self._held_dims(value)
         return tuple(dim // self.exported if axis == place.axis else dim for axis, dim in enumerate(old))
 
     def _dims(self, value: ir.Value) -> Dims:
         if (old := self._old.get(value, values.dims(value))) is None:
             raise UnknownLengthError
         return old
+
+    def _held_dims(self, value: ir.Value) -> Dims:
+        """A scalar is held as a vector."""
+        old = self._dims(value)
+        return (1,) if old == () else old
 
     def _hold(self, old: ir.Value, new: ir.Value, place: Place) -> None:
         tensor = Batched(new, self._sample(old, place), place)
@@ -89,8 +94,8 @@ class Follower:
             self._measure(node)
         elif op in families.RESHAPING and not any(value in self.held for value in node.inputs[1:]):
             self._reshape(node)
-        elif (plan := self._plan(node)) is not None:
-            self._carry(node, plan)
+        elif (crossing := self._crossing(node)) is not None:
+            self._carry(node, crossing)
         elif op in families.ELEMENTWISE and self._old[node.outputs[0]] == ():
             self._read_held(node)
             self._hold(node.outputs[0], node.outputs[0], Place(0))
@@ -114,7 +119,7 @@ class Follower:
     def _reshape(self, node: ir.Node) -> None:
         tensor = self.held[nodes.required(node)]
         result = node.outputs[0]
-        old = self._dims(result) or (1,)
+        old = self._held_dims(result)
         offset = tensor.place.offset(tensor.sample)
         if self.exported > 1:
             place = self._place_of_several(node, offset, old)
@@ -142,14 +147,15 @@ class Follower:
                 return Place(axis, outer)
         raise RefusedError(node, _MIXES)
 
-    def _plan(self, node: ir.Node) -> _Plan | None:
-        """With one sample, any free label will do. So even an op that works across the batch axis has a plan."""
+    def _crossing(self, node: ir.Node) -> _Crossing | None:
+        """With one sample, any free label will do. So even an op that works across the batch axis can be crossed."""
         batched = {index: self.held[value] for index, value in enumerate(node.inputs) if value in self.held}
-        plans = []
+        crossings = []
         for carrier in self._carriers[node]:
             if not batched.keys() <= carrier.inputs.keys() or nodes.bodies(node):
                 continue
-            length = self._dims(nodes.results(node)[0])[carrier.outputs[node.outputs.index(nodes.results(node)[0])]]
+            first = nodes.results(node)[0]
+            length = self._dims(first)[carrier.outputs[node.outputs.index(first)]]
             there = {}
             for index, tensor in batched.items():
                 added = carrier.ranks[index] - len(tensor.sample)
@@ -159,21 +165,20 @@ class Follower:
             outer = long[0] if long else 1
             moves = len(batched) - long.count(outer)
             if self.exported == 1 or not moves:
-                plans.append(_Plan(carrier, outer, moves))
-        return min(plans, key=lambda plan: plan.moves, default=None)
+                crossings.append(_Crossing(carrier, outer, moves))
+        return min(crossings, key=lambda crossing: crossing.moves, default=None)
 
-    def _carry(self, node: ir.Node, plan: _Plan) -> None:
-        carrier = plan.carrier
+    def _carry(self, node: ir.Node, crossing: _Crossing) -> None:
+        carrier = crossing.carrier
         first = nodes.results(node)[0]
-        first_place = Place(carrier.outputs[node.outputs.index(first)], plan.outer)
+        first_place = Place(carrier.outputs[node.outputs.index(first)], crossing.outer)
         length = self._sample(first, first_place)[first_place.axis]
         for index, axis in carrier.inputs.items():
-            self.editor.set_input(
-                node, index, self._operand(node, index, carrier.ranks[index], Place(axis, plan.outer), length)
-            )
+            operand = self._operand(node, index, carrier.ranks[index], Place(axis, crossing.outer), length)
+            self.editor.set_input(node, index, operand)
         for value, axis in zip(node.outputs, carrier.outputs):
             if value.name:
-                self._hold(value, value, Place(axis, plan.outer))
+                self._hold(value, value, Place(axis, crossing.outer))
         self._respell(node, first_place)
 
     def _operand(self, node: ir.Node, index: int, rank: int, place: Place, length: Dim) -> ir.Value:
@@ -208,13 +213,12 @@ class Follower:
         op = nodes.op(node)
         after = values.dims(node.outputs[0])
         if op == "Expand" and after is not None:
-            self.editor.set_input(
-                node, 1, self.mover.vector([1 if a == place.axis else d for a, d in enumerate(after)])
-            )
+            target = [1 if axis == place.axis else dim for axis, dim in enumerate(after)]
+            self.editor.set_input(node, 1, self.mover.vector(target))
         elif op == "Resize" and after is not None and values.static_shape(nodes.operand(node, 3)) not in (None, (0,)):
             axes = parameters.positive(nodes.attribute(node, "axes", range(len(after))), len(after))
             self.editor.set_input(node, 3, self.mover.vector([after[axis] for axis in axes]))
-        elif op == "Slice" and place.axis in (spans := parameters.slice_spans(node) or {}):
+        elif op == "Slice" and (spans := parameters.slice_spans(node)) is not None and place.axis in spans:
             del spans[place.axis]
             self._hold(node.outputs[0], build.slice_(self.editor, nodes.required(node), spans), place)
 

@@ -35,9 +35,8 @@ def broadcasts(node: ir.Node, index: int) -> bool:
 
 
 def carriers(node: ir.Node) -> list[Carrier]:
-    if not infer.is_sound(node) or any(
-        values.dims(value) is None for value in (*nodes.present(node), *nodes.results(node))
-    ):
+    tensors = (*nodes.present(node), *nodes.results(node))
+    if not infer.is_sound(node) or any(values.dims(value) is None for value in tensors):
         return []
     if (own := _OWN.get(nodes.op(node))) is not None:
         return own(node)
@@ -63,13 +62,7 @@ def _of_label(node: ir.Node, described: IndexMap, label: Label) -> Carrier:
 
 def _at(node: ir.Node, inputs: Mapping[int, int], outputs: Sequence[int]) -> Carrier:
     present = {index: axis for index, axis in inputs.items() if nodes.operand(node, index) is not None}
-    return Carrier(present, outputs, {index: len(_dims(node.inputs[index])) for index in present})
-
-
-def _dims(value: ir.Value | None) -> Sequence[object]:
-    known = values.dims(value)
-    assert known is not None
-    return known
+    return Carrier(present, outputs, {index: len(values.known_dims(node.inputs[index])) for index in present})
 
 
 def _first_axis(*positions: int) -> Callable[[ir.Node], list[Carrier]]:
@@ -78,11 +71,11 @@ def _first_axis(*positions: int) -> Callable[[ir.Node], list[Carrier]]:
 
 def _unchanged_axes(node: ir.Node, positions: Sequence[int], busy: Sequence[int]) -> list[Carrier]:
     """The axes that are not `busy`, and are as long on these inputs as on the output."""
-    result = _dims(node.outputs[0])
+    result = values.known_dims(node.outputs[0])
     return [
         _at(node, dict.fromkeys(positions, axis), [axis] * len(node.outputs))
         for axis, length in enumerate(result)
-        if axis not in busy and all(_dims(node.inputs[index])[axis] == length for index in positions)
+        if axis not in busy and all(values.known_dims(node.inputs[index])[axis] == length for index in positions)
     ]
 
 
@@ -104,9 +97,11 @@ def _slice(node: ir.Node) -> list[Carrier]:
 
 
 def _by_elements(*positions: int) -> Callable[[ir.Node], list[Carrier]]:
-    return lambda node: _unchanged_axes(
-        node, positions, [nodes.attribute(node, "axis", 0) % len(_dims(node.inputs[0]))]
-    )
+    def of(node: ir.Node) -> list[Carrier]:
+        axis = parameters.axis_of(node)
+        return [] if axis is None else _unchanged_axes(node, positions, [axis])
+
+    return of
 
 
 def _recurrent(node: ir.Node) -> list[Carrier]:
@@ -115,12 +110,12 @@ def _recurrent(node: ir.Node) -> list[Carrier]:
 
 
 def _triangle(node: ir.Node) -> list[Carrier]:
-    rank = len(_dims(node.inputs[0]))
+    rank = len(values.known_dims(node.inputs[0]))
     return _unchanged_axes(node, [0], [rank - 2, rank - 1])
 
 
 def _one_hot(node: ir.Node) -> list[Carrier]:
-    rank = len(_dims(node.inputs[0]))
+    rank = len(values.known_dims(node.inputs[0]))
     new = nodes.attribute(node, "axis", -1) % (rank + 1)
     return [_at(node, {0: axis}, [axis + (axis >= new)]) for axis in range(rank)]
 

@@ -31,9 +31,8 @@ def wrap(model: ir.Model, axes: Axes, batched: ir.Model) -> None:
         if (axis := axes.inputs.get(values.name(value))) is not None:
             rows[value] = _as_rows(editor, value, axis, axes.exported)
             count = editor.op("Gather", editor.op("Shape", value), editor.constant(axis, "int64"))
-    trips = lengths.maximum(
-        editor, count, editor.constant(1, "int64")
-    )  # so it fails with no sample, as the original does
+    # With no sample it fails, as the original does.
+    trips = lengths.maximum(editor, count, editor.constant(1, "int64"))
     returned = {}
     for value, stacked in zip(results, looping.for_each(editor, members, trips, rows, results)):
         joined = _joined(editor, stacked, value, axes)
@@ -51,8 +50,7 @@ def wrap(model: ir.Model, axes: Axes, batched: ir.Model) -> None:
 
 
 def _as_rows(editor: Editor, value: ir.Value, axis: int, copies: int) -> ir.Value:
-    rank = values.rank(value)
-    assert rank is not None
+    rank = len(values.known_dims(value))
     apart = build.unsqueeze(editor, value, [axis + 1])
     rows = build.transpose(editor, apart, [axis, *(other for other in range(rank + 1) if other != axis)])
     return build.concat(editor, [rows] * copies, axis + 1)
@@ -62,8 +60,8 @@ def _joined(editor: Editor, stacked: ir.Value, value: ir.Value, axes: Axes) -> i
     axis = axes.outputs.get(values.name(value))
     if axis is None:
         return editor.op("Gather", stacked, editor.constant(0, "int64"))
-    rank = values.rank(value) if value.shape is None else len(value.shape)
-    if not rank:
+    rank = len(values.known_dims(value) if value.shape is None else value.shape)
+    if rank == 0:
         return editor.op("Identity", stacked)
     if axes.exported > 1:
         count = axes.exported if editor.opset >= _COUNTED_SPLIT_OPSET else None

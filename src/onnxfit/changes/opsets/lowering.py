@@ -90,9 +90,9 @@ def _function_body(node: ir.Node) -> Writer | None:
 
 
 def _shape(node: ir.Node) -> Writer | None:
-    span = parameters.Span(nodes.attribute(node, "start", 0), nodes.attribute(node, "end", _TO_THE_END))
     if not node.attributes:
         return None
+    span = parameters.Span(nodes.attribute(node, "start", 0), nodes.attribute(node, "end", _TO_THE_END))
     return lambda editor: build.slice_(editor, editor.op("Shape", node.inputs[0]), {0: span})
 
 
@@ -120,9 +120,8 @@ def _softmax_of_any_rank(editor: Editor, node: ir.Node) -> ir.Value:
     shape = editor.op("Shape", x)
     length = editor.op("Gather", shape, editor.integers([axis]))
     three_axes = build.concat(editor, [editor.integers([0]), length, editor.integers([-1])], 0)
-    turned = editor.op(
-        "Transpose", editor.op("Reshape", editor.op("Flatten", x, axis=axis), three_axes), perm=[0, 2, 1]
-    )
+    rows = editor.op("Flatten", x, axis=axis)
+    turned = editor.op("Transpose", editor.op("Reshape", rows, three_axes), perm=[0, 2, 1])
     along_last = editor.copy(node, [turned], axis=-1).outputs[0]
     return editor.op("Reshape", editor.op("Transpose", along_last, perm=[0, 2, 1]), shape)
 
@@ -213,10 +212,13 @@ def _triangle(node: ir.Node) -> Writer | None:
     def write(editor: Editor) -> ir.Value:
         shape = editor.op("Shape", x)
         zero = editor.constant(0, np.int64)
-        rows, columns = (
-            editor.op("Range", zero, editor.op("Gather", shape, editor.constant(a, np.int64)), editor.constant(1, "i8"))
-            for a in (-2, -1)
-        )
+
+        def positions(axis: int) -> ir.Value:
+            length = editor.op("Gather", shape, editor.constant(axis, np.int64))
+            return editor.op("Range", zero, length, editor.constant(1, np.int64))
+
+        rows = positions(-2)
+        columns = positions(-1)
         diagonal = nodes.operand(node, 1)
         edge = build.unsqueeze(editor, rows if diagonal is None else editor.op("Add", rows, diagonal), [1])
         outside = editor.op("Less" if nodes.attribute(node, "upper", 1) else "Greater", columns, edge)
@@ -236,12 +238,10 @@ def _group_norm(node: ir.Node) -> Writer | None:
 
     def write(editor: Editor) -> ir.Value:
         grouped = editor.op("Reshape", x, editor.integers([0, groups, -1]))
-        affine = node.inputs[1:]
-        by_channel = nodes.opset(node) >= 21
-        unit = [editor.constant_like(x, np.full(groups, number)) for number in (1, 0)] if by_channel else affine
+        unit = [editor.constant_like(x, np.full(groups, number)) for number in (1, 0)]
         normal = editor.op("InstanceNormalization", grouped, *unit, epsilon=nodes.attribute(node, "epsilon"))
         result = editor.op("Reshape", normal, editor.op("Shape", x))
-        for op, value in zip(("Mul", "Add"), nodes.present(node)[1:]) if by_channel else ():
+        for op, value in zip(("Mul", "Add"), nodes.present(node)[1:]):
             result = editor.op(op, result, build.unsqueeze(editor, value, range(1, rank - 1)))
         return result
 

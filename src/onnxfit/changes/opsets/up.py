@@ -37,7 +37,6 @@ def respell(editor: Editor, node: ir.Node) -> None:
 def _by_onnx(editor: Editor, node: ir.Node) -> None:
     """One node at a time, so that weights stay on disk, and names and metadata stay."""
     scope = {values.name(value): value for value in nodes.present(node)}
-    wanted = [values.name(value) for value in nodes.results(node)]
     graph = onnx.helper.make_graph(
         [ir.serde.serialize_node(node)],
         "one",
@@ -51,7 +50,6 @@ def _by_onnx(editor: Editor, node: ir.Node) -> None:
         raise RefusedError(node, f"cannot be converted: {str(error).rpartition('failed: ')[2]}") from error
     scope.update({held.name: editor.constant(onnx.numpy_helper.to_array(held)) for held in converted.initializer})
     results = [output.name for output in converted.output]
-    assert len(results) == len(wanted)
     splicing.replace(editor, node, splicing.splice(editor, converted.node, scope, results, {}))
 
 

@@ -15,7 +15,8 @@ from onnxfit.graph.tensors import Array
 from onnxfit.mincut import SINK, SOURCE, Network
 from onnxfit.rewrite.editor import Editor
 
-_WIDE, _NARROW = SOURCE, SINK
+_WIDE = SOURCE
+_NARROW = SINK
 # What it costs to start a kernel, in bytes of traffic. It makes one large Cast cheaper than many tiny ones.
 _LAUNCH_BYTES = 4096
 # These read either type.

@@ -24,6 +24,7 @@ from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Feeds, RunError
+from onnxfit.targets.half_precision import LARGEST
 
 _TYPES = Types(ir.DataType.FLOAT, ir.DataType.FLOAT16)
 # Three of these can be added up, and none lets anything through a Softmax.
@@ -32,6 +33,8 @@ _MASK_FILL = 2.0**14
 _USUAL_ERROR = 0.02
 _MOST_SEARCHES = 4
 _WORTHWHILE_SHARE = 0.75
+# The mean and the inverse deviation that a norm may return, which are always float32.
+_STATISTICS_OUTPUTS = (1, 2)
 _LAYERS = families.CONVOLUTION | {"Attention", "ConvTranspose", "Einsum", "Gemm", "MatMul", "LSTM", "GRU", "RNN"}
 # Their results are not meant to be rounded, or their type is not their input's.
 _NEVER = families.QDQ | families.RANDOM | {"BitCast", "CastLike", "Constant", "DynamicQuantizeLinear", "EyeLike"}
@@ -64,7 +67,9 @@ class Halved:
     silent: list[str]
 
 
-class _Plan(NamedTuple):
+class _Pinning(NamedTuple):
+    """The nodes that stay in float32, and the loss that is left."""
+
     pinned: dict[ir.Node, Hazard]
     loss: Loss
 
@@ -97,12 +102,12 @@ class _Search:
                 raise RefusedError(random, "makes the outputs random; pass inputs that silence it with --data")
         self._magnitudes = running.largest_magnitudes(model, trials)
 
-    def within(self, bound: float) -> _Plan:
+    def within(self, bound: float) -> _Pinning:
         graph = self._model.graph
         aim = min(bound, _USUAL_ERROR)
-        plan = self._plan(hazards.find(graph, self._magnitudes, Masks.CLAMPED))
+        plan = self._pinning(hazards.find(graph, self._magnitudes, Masks.CLAMPED))
         if plan.loss.error > aim and (safer := hazards.find(graph, self._magnitudes, Masks.KEPT)) != plan.pinned:
-            plan = self._better(plan, self._plan(safer), bound)
+            plan = self._better(plan, self._pinning(safer), bound)
         first_loss = plan.loss
         culprits: list[ir.Node] = []
         while plan.loss.error > aim and len(culprits) < _MOST_SEARCHES and (chosen := _choose(graph, plan.pinned)):
@@ -110,18 +115,18 @@ class _Search:
             culprits.append(culprit)
             readers = (reader for value in culprit.outputs for reader in value.consumers())
             safer = {**dict.fromkeys([culprit, *readers], Hazard.SENSITIVE), **plan.pinned}
-            if (better := self._better(plan, self._plan(safer), bound)) is plan:
+            if (better := self._better(plan, self._pinning(safer), bound)) is plan:
                 break
             plan = better
         if plan.loss.error > bound:
             raise _too_lossy(first_loss, bound, culprits)
         return plan
 
-    def _plan(self, pinned: dict[ir.Node, Hazard]) -> _Plan:
-        return _Plan(pinned, self._loss(_choose(self._model.graph, pinned)))
+    def _pinning(self, pinned: dict[ir.Node, Hazard]) -> _Pinning:
+        return _Pinning(pinned, self._loss(_choose(self._model.graph, pinned)))
 
     @staticmethod
-    def _better(plan: _Plan, safer: _Plan, bound: float) -> _Plan:
+    def _better(plan: _Pinning, safer: _Pinning, bound: float) -> _Pinning:
         """Where the error is spread over all the nodes, more Casts buy little."""
         is_worth_it = plan.loss.error > bound or safer.loss.error < _WORTHWHILE_SHARE * plan.loss.error
         return safer if is_worth_it else plan
@@ -156,11 +161,8 @@ def _choose(graph: ir.Graph, pinned: Mapping[ir.Node, Hazard]) -> dict[ir.Node, 
 
 def _form(node: ir.Node) -> Form | None:
     op = nodes.op(node)
-    if (
-        op in _NEVER
-        or nodes.bodies(node)
-        or any(values.dtype(v) is None for v in (*nodes.present(node), *nodes.results(node)))
-    ):
+    is_typed = all(values.dtype(value) is not None for value in (*nodes.present(node), *nodes.results(node)))
+    if op in _NEVER or nodes.bodies(node) or not is_typed:
         return None
     if node.version and (schema := normalize.schema(node.op_type, node.version)) is not None:
         ports = [
@@ -170,7 +172,7 @@ def _form(node: ir.Node) -> Form | None:
         outputs = [port.position for port in ports if port.is_output]
     elif node.op_type in _EXTENSIONS and node.domain in ("", "com.microsoft"):
         inputs = [index for index, value in enumerate(node.inputs) if values.dtype(value) is _TYPES.wide]
-        statistics = (1, 2) if node.op_type.endswith("LayerNormalization") else ()
+        statistics = _STATISTICS_OUTPUTS if node.op_type.endswith("LayerNormalization") else ()
         outputs = [
             i for i, value in enumerate(node.outputs) if values.dtype(value) is _TYPES.wide and i not in statistics
         ]
@@ -195,6 +197,6 @@ def _apply(editor: Editor, chosen: Mapping[ir.Node, Form]) -> None:
 
 def _in_range(constant: Array) -> Array:
     """Only mask fills and the bounds of a Clip are out of range here."""
-    is_bound = constant.max(initial=0) > hazards.LARGEST
-    limit = hazards.LARGEST if is_bound else _MASK_FILL
-    return np.where(np.abs(constant) > hazards.LARGEST, np.sign(constant) * limit, constant)
+    is_bound = constant.max(initial=0) > LARGEST
+    limit = LARGEST if is_bound else _MASK_FILL
+    return np.where(np.abs(constant) > LARGEST, np.sign(constant) * limit, constant)

@@ -12,14 +12,15 @@ import onnx_ir as ir
 from onnxfit.changes.precision import casts
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters
+from onnxfit.targets.half_precision import LARGEST
 
-LARGEST = float(np.finfo(np.float16).max)
 # Real inputs may give larger numbers than those that were tried.
 _HEADROOM = 8
 # Many devices flush what is below this to zero.
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 # From here on, adding 1 to a float16 changes nothing.
 _LONGEST_SUM = 2048
+_IMAGE_RANK = 4
 
 _SUMS = frozenset({"CumSum", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp"})
 _MEANS = frozenset({"ReduceMean", "GlobalAveragePool"})
@@ -54,7 +55,8 @@ def find(graph: ir.Graph, magnitudes: Mapping[str, float], masks: Masks) -> dict
     unfit: dict[ir.Value, Hazard] = {}
     for value, size in sizes.items():
         if value in masking:
-            unfit.update({value: Hazard.MASK} if masks is Masks.KEPT else {})
+            if masks is Masks.KEPT:
+                unfit[value] = Hazard.MASK
         elif not size * (1 if values.is_constant(value) else _HEADROOM) <= LARGEST and not _is_only_a_bound(value):
             unfit[value] = Hazard.OVERFLOW
         elif 0 < size < _SMALLEST:
@@ -62,7 +64,8 @@ def find(graph: ir.Graph, magnitudes: Mapping[str, float], masks: Masks) -> dict
     found = dict.fromkeys(_counting(members, sizes), Hazard.COUNTING)
     for node in members:
         if _adds_epsilon(node):
-            found[node] = unfit[node.outputs[0]] = Hazard.EPSILON
+            found[node] = Hazard.EPSILON
+            unfit[node.outputs[0]] = Hazard.EPSILON
         elif _is_long_sum(node, sizes):
             found[node] = Hazard.LONG_SUM
     for value, hazard in unfit.items():
@@ -127,12 +130,9 @@ def _is_long_sum(node: ir.Node, sizes: Mapping[ir.Value, float]) -> bool:
     op = nodes.op(node)
     if op not in _SUMS | _MEANS or not _is_single(x := nodes.required(node)):
         return False
-    shape = values.static_shape(x)
     known = values.dims(x)
     axes = values.integers(node.inputs[1]) if op == "CumSum" else parameters.reduced_axes(node)
-    if known is None or axes is None:
-        return op in _SUMS
-    if shape is None and not all(isinstance(known[axis], int) for axis in axes):
+    if known is None or axes is None or not all(isinstance(known[axis], int) for axis in axes):
         return op in _SUMS
     count = math.prod(values.nominal_shape(x)[axis] for axis in axes)
     return count > _LONGEST_SUM if op in _SUMS else count * sizes.get(node.outputs[0], 0) > LARGEST
@@ -158,4 +158,5 @@ def _counting(members: list[ir.Node], sizes: Mapping[ir.Value, float]) -> Iterat
 
 def _is_accumulator(cast: ir.Node) -> bool:
     """Pixels that arrive as int32, and the sums of integer layers, are measurements and not counts."""
-    return values.rank(cast.inputs[0]) == 4 or nodes.source(cast.inputs[0], "MatMulInteger", "ConvInteger") is not None
+    x = cast.inputs[0]
+    return values.rank(x) == _IMAGE_RANK or nodes.source(x, "MatMulInteger", "ConvInteger") is not None

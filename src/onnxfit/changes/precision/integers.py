@@ -110,10 +110,10 @@ def ranges(graph: ir.Graph, narrow_inputs: Iterable[ir.Value] = ()) -> dict[ir.V
         for value in nodes.present(node):
             if value not in known and (kind := _integer_type(value)) is not None:
                 held = values.array(value)
-                is_filled = held is not None and held.size
-                known[value] = (
-                    Range(int(held.min()), int(held.max())) if held is not None and is_filled else Range.of_type(kind)
-                )
+                if held is None or not held.size:
+                    known[value] = Range.of_type(kind)
+                else:
+                    known[value] = Range(int(held.min()), int(held.max()))
         for value in nodes.results(node):
             if (kind := _integer_type(value)) is not None:
                 found = _of_result(node, value, [known.get(operand) if operand else None for operand in node.inputs])
@@ -131,27 +131,32 @@ def _hull(parts: list[Range | None]) -> Range | None:
     return Range(min(part.low for part in every), max(part.high for part in every)) if every else None
 
 
+def _clipped(x: Range, floor: Range | None = None, ceiling: Range | None = None) -> Range:
+    if floor is not None:
+        x = Range(max(x.low, floor.low), max(x.high, floor.high))
+    return x if ceiling is None else Range(min(x.low, ceiling.low), min(x.high, ceiling.high))
+
+
 def _of_result(node: ir.Node, result: ir.Value, given: list[Range | None]) -> Range | None:
     op = nodes.op(node)
     first = given[0] if given else None
     if op in families.ARG_REDUCE or (op == "TopK" and result.index() == 1):
         shape = values.static_shape(node.inputs[0])
-        return (
-            _LENGTH if shape is None else Range(0, shape[nodes.attribute(node, "axis", -1 if op == "TopK" else 0)] - 1)
-        )
+        axis = nodes.attribute(node, "axis", -1 if op == "TopK" else 0)
+        return _LENGTH if shape is None else Range(0, shape[axis] - 1)
     if op in ("Shape", "NonZero", "NonMaxSuppression"):
         return _LENGTH
     if op == "ConstantOfShape":
         fill = int(nodes.attribute(node, "value").numpy().item())
         return Range(fill, fill)
     if op == "Clip" and first is not None:
-        low, high = (bound or first for bound in (*given, None, None)[1:3])
-        floor = Range(max(first.low, low.low), max(first.high, low.high))
-        return Range(min(floor.low, high.low), min(floor.high, high.high)) if len(given) > 2 and given[2] else floor
+        return _clipped(first, *given[1:])
     if op in _MOVES | _LOOKS_UP | {"Cast"}:
         return first
-    if op in _CHOOSES | {"Range"}:
-        return _hull(given[1:] if op == "Where" else given[:2] if op == "Range" else given)
+    if op == "Range":
+        return _hull(given[:2])
+    if op in _CHOOSES:
+        return _hull(given[1:] if op == "Where" else given)
     if first is None:
         return None
     largest = max(-first.low, first.high)

@@ -59,7 +59,8 @@ def largest_magnitudes(model: ir.Model, trials: Sequence[Feeds]) -> dict[str, fl
     for value in [value for value in every if values.dtype(value) is ir.DataType.FLOAT]:
         editor.after(value, graph)
         flat = editor.op("Reshape", editor.op("Abs", value), editor.integers([-1]))
-        never_empty = flat if 0 not in (values.static_shape(value) or (0,)) else build.pad(editor, flat, [(0, 1)])
+        shape = values.static_shape(value)
+        never_empty = flat if shape is not None and 0 not in shape else build.pad(editor, flat, [(0, 1)])
         probes[values.name(value)] = editor.op("ReduceMax", never_empty, keepdims=0)
     editor.set_outputs(graph, [*graph.outputs, *probes.values()])
     editor.finish()
@@ -113,4 +114,6 @@ def error(want: Any, got: Any) -> float:
     finite = np.isfinite(want)
     gap = float(np.linalg.norm(got[finite].astype(np.float64) - want[finite]))
     size = float(np.linalg.norm(want[finite].astype(np.float64)))
-    return 0.0 if gap == 0 else gap / size if size and math.isfinite(gap) else math.inf
+    if gap == 0:
+        return 0.0
+    return gap / size if size and math.isfinite(gap) else math.inf

@@ -9,7 +9,8 @@ from onnxfit.changes.refusals import RefusedError
 from onnxfit.graph import nodes, values
 from onnxfit.rewrite.editor import Editor
 
-HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
+HALF = ir.DataType.FLOAT16
+SINGLE = ir.DataType.FLOAT
 
 
 def widen(editor: Editor) -> list[ir.Value]:

@@ -134,10 +134,10 @@ class _Walk:
             at_fault = next((inner for inner in _members(node)[::-1] if not infer.is_sound(inner)), node)
             shapes = (values.static_shape(value) for value in at_fault.inputs[:2])
             raise RefusedError(at_fault, f"cannot take {' and '.join(str(list(s)) for s in shapes if s is not None)}")
+        if not node.version and is_reached and maps.index_map(twin) is None:
+            raise RefusedError(node, "is an op that onnxfit does not know, so its new size is not known")
         for index, (value, old) in enumerate(zip(node.outputs, twin.outputs)):
-            if not node.version and is_reached and maps.index_map(twin) is None:
-                raise RefusedError(node, "is an op that onnxfit does not know, so its new size is not known")
-            if values.static_shape(old) and 0 in (values.dims(value) or ()) and 0 not in (values.dims(old) or ()):
+            if _became_empty(value, old):
                 raise RefusedError(node, "would give an empty tensor; the size is too small")
             self._note(value, dealt or self._followed(node, twin, index))
 
@@ -181,6 +181,12 @@ class _Walk:
         return axes
 
 
+def _became_empty(value: ir.Value, old: ir.Value) -> bool:
+    before = values.static_shape(old)
+    after = values.dims(value)
+    return before is not None and after is not None and 0 not in before and 0 in after
+
+
 def _spelling(node: ir.Node) -> object:
     return tuple(node.inputs), {name: attribute.value for name, attribute in node.attributes.items()}
 
@@ -197,4 +203,5 @@ def _declared(stated: ir.Shape, known: Dims | None) -> ir.Shape:
     """Names stay. A fixed length that is no longer known goes."""
     if known is None or len(known) != len(stated):
         return ir.Shape([None] * len(stated))
-    return ir.Shape([n if isinstance(n, int) else None if isinstance(s, int) else s for s, n in zip(stated, known)])
+    names = [None if isinstance(dim, int) else dim for dim in stated]
+    return ir.Shape([dim if isinstance(dim, int) else name for dim, name in zip(known, names)])

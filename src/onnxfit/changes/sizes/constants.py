@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -21,6 +22,13 @@ from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import rules
+
+
+class Resizing(NamedTuple):
+    """The lengths of one axis at the two sizes."""
+
+    old: int
+    new: int
 
 
 @dataclass
@@ -39,11 +47,11 @@ class Step:
             raise RefusedError(self.node, "has a shape that is not known")
         return known
 
-    def lengths(self, axis: int) -> tuple[int, int] | None:
+    def lengths(self, axis: int) -> Resizing | None:
         """The old and the new length of the first input, if they are fixed and differ."""
         old = self.dims(self.twin.inputs[0])[axis]
         new = self.dims(self.node.inputs[0])[axis]
-        return (old, new) if isinstance(old, int) and isinstance(new, int) and old != new else None
+        return Resizing(old, new) if isinstance(old, int) and isinstance(new, int) and old != new else None
 
     def precedent(self, axis: int, old: Dim) -> Dim | None:
         return self.precedents.new_length(old, parts.origin_of(self.axes[axis]))
@@ -166,20 +174,20 @@ def _new_span(step: Step, axis: int, old: Span, span: Span) -> Span:
 def _split(step: Step) -> None:
     axis = parameters.axis_of(step.node)
     sizes = parameters.listed(step.node, "split", 1)
-    if axis is None or not sizes or (lengths := step.lengths(axis)) is None or sum(sizes) == lengths[1]:
+    if axis is None or not sizes or (lengths := step.lengths(axis)) is None or sum(sizes) == lengths.new:
         return
     earlier = [new for size in sizes if isinstance(new := step.precedents.new_length(size, None), int)]
-    if len(earlier) == len(sizes) and sum(earlier) == lengths[1]:
+    if len(earlier) == len(sizes) and sum(earlier) == lengths.new:
         step.assume("splits into the sizes of earlier tensors")
         step.set_list("split", 1, earlier)
-    elif len(set(sizes)) == 1 and lengths[1] % len(sizes) == 0:
+    elif len(set(sizes)) == 1 and lengths.new % len(sizes) == 0:
         step.assume(f"splits into {len(sizes)} equal parts")
-        step.set_list("split", 1, [lengths[1] // len(sizes)] * len(sizes))
-    elif 2 * max(sizes) > lengths[0] and (largest := max(sizes) + lengths[1] - lengths[0]) > 0:
+        step.set_list("split", 1, [lengths.new // len(sizes)] * len(sizes))
+    elif 2 * max(sizes) > lengths.old and (largest := max(sizes) + lengths.new - lengths.old) > 0:
         step.assume("splits off parts of a fixed length")
         step.set_list("split", 1, [largest if size == max(sizes) else size for size in sizes])
     else:
-        raise RefusedError(step.node, f"splits a length of {lengths[0]} into {sizes}, and now gets {lengths[1]}")
+        raise RefusedError(step.node, f"splits a length of {lengths.old} into {sizes}, and now gets {lengths.new}")
 
 
 def _expand(step: Step) -> None:
@@ -188,8 +196,8 @@ def _expand(step: Step) -> None:
         return
     updated = [length for length in target if length is not None]
     for axis in range(-min(len(target), len(step.axes)), 0):
-        if (lengths := step.lengths(axis)) is not None and updated[axis] == lengths[0] != 1:
-            updated[axis] = lengths[1]
+        if (lengths := step.lengths(axis)) is not None and updated[axis] == lengths.old != 1:
+            updated[axis] = lengths.new
     if updated != target:
         step.set_list("shape", 1, updated)
 
@@ -223,7 +231,7 @@ def _conv_transpose(step: Step) -> None:
     for index in range(-len(step.axes) + 2, 0):
         if (lengths := step.lengths(index)) is not None:
             stride = nodes.attribute(step.node, "strides", [1] * len(step.axes))[index]
-            updated[index] += (lengths[1] - lengths[0]) * stride
+            updated[index] += (lengths.new - lengths.old) * stride
     step.set_list("output_shape", None, updated)
 
 
@@ -232,7 +240,7 @@ def _gather(step: Step) -> None:
     indices = values.integers(step.node.inputs[1])
     if axis is None or indices is None or (lengths := step.lengths(axis)) is None or step.is_computed(1):
         return
-    if indices == [lengths[0] - 1] != [0]:
+    if indices == [lengths.old - 1] != [0]:
         step.assume("takes the last element")
         last = nodes.required(step.node, 1)
         step.editor.set_input(step.node, 1, step.editor.derived([last], lambda index: index * 0 - 1))

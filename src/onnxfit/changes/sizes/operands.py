@@ -50,24 +50,23 @@ def _refit_label(
         return
     old = _length(twin, changed[0])
     new = _length(node, changed[0])
+    if not isinstance(new, int):
+        return
     for port in ports:
         value = nodes.required(node, port.input)
         found = _length(node, port)
         broadcasts = found == 1 and old == 1 and nodes.op(node) in families.BROADCASTING
         if _length(twin, port) != old or found == new or broadcasts or not isinstance(found, int):
             continue
-        if not isinstance(new, int):
-            continue
         single = None if described.products else _single_slice(context, editor, value, port.axis)
         if single is None and value in varying and not values.is_constant(_behind(value)):
             raise RefusedError(node, f"gets the lengths {new} and {found} on one axis; try a size that divides evenly")
         if single is None:
             raise _tied(node, value)
-        shape = [new if axis == port.axis else 1 for axis in range(len(values.nominal_shape(value)))]
-        stretched = (
-            single if nodes.op(node) in families.BROADCASTING else editor.op("Expand", single, editor.integers(shape))
-        )
-        editor.set_input(node, port.input, stretched)
+        if nodes.op(node) not in families.BROADCASTING:
+            shape = [new if axis == port.axis else 1 for axis in range(len(values.known_dims(value)))]
+            single = editor.op("Expand", single, editor.integers(shape))
+        editor.set_input(node, port.input, single)
 
 
 def _length(node: ir.Node, port: Port) -> Dim | None:
@@ -77,7 +76,7 @@ def _length(node: ir.Node, port: Port) -> Dim | None:
 
 def _single_slice(context: Context, editor: Editor, value: ir.Value, axis: int) -> ir.Value | None:
     """The value with length 1 on the axis, if it is the same all along it."""
-    if _is_broadcast(value, axis - len(values.nominal_shape(value))):
+    if _is_broadcast(value, axis - len(values.known_dims(value))):
         return build.slice_(editor, value, {axis: Span(0, 1)})
     whole = evaluation.computed(context, value)
     if whole is None or not whole.size or (whole != np.take(whole, [0], axis)).any():

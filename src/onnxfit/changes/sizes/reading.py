@@ -13,6 +13,8 @@ from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis
 
+_IMAGE_RANK = 4
+
 
 @dataclass
 class Asked:
@@ -36,9 +38,7 @@ def read(model: ir.Model, shapes: Mapping[str, OpenShape], new_batch: int | str 
         asked.pins[name] = tuple(None if axis in fixed else new for axis, new in enumerate(shape))
         for axis, old in fixed.items():
             new = shape[axis]
-            is_batch = (
-                axis == 0 and len(shape) > 1 and old == batch.first_length(model) and (old == 1 or len(shape) > 3)
-            )
+            is_batch = axis == 0 and _starts_with_batch(model, old, len(shape))
             if new is None or new == old or (is_batch and new == new_batch):
                 continue
             if is_batch:
@@ -49,6 +49,11 @@ def read(model: ir.Model, shapes: Mapping[str, OpenShape], new_batch: int | str 
                 )
             asked.lengths[Axis(name, axis)] = new
     return asked
+
+
+def _starts_with_batch(model: ir.Model, length: int, rank: int) -> bool:
+    """Below the rank of a batch of images, a first axis longer than 1 may be channels or time."""
+    return rank > 1 and length == batch.first_length(model) and (length == 1 or rank >= _IMAGE_RANK)
 
 
 def _only_fitting(inputs: Mapping[str, ir.Value], shape: OpenShape) -> str:

@@ -12,7 +12,7 @@ from onnxfit.qdq import quantization, rounding
 from onnxfit.report import Finding
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.targets import casts, decompositions, half_precision
-from onnxfit.targets.conditions import Objection
+from onnxfit.targets.conditions import DYNAMIC_SHAPE, Objection
 from onnxfit.targets.partitioning import Placement
 from onnxfit.targets.target import Target
 
@@ -44,7 +44,7 @@ def refusals(placed: Placement, context: Context, past: Past) -> list[Finding]:
     found = []
     for unit, objection in placed.refused.items():
         fixes = _fixes(unit.node, objection, context)
-        if is_pinned and objection.cause == "dynamic shape":  # then it depends on the data
+        if is_pinned and objection.cause == DYNAMIC_SHAPE:  # then it depends on the data
             fixes = []
         fix = next((fix for fix in fixes if fix not in past.passes), _OTHERWISE)
         finding = Finding(nodes.label(unit.node), unit.node.op_type, objection.reason, fix)

@@ -43,9 +43,10 @@ def choose(
     optimizers = []
     for name in kinds:
         request = requests.get(name)
-        if name in chosen or name in settings:
+        if name in chosen or name in settings:  # options are checked even for a pass that does not run
             optimizer = registry.get(name, {**(request.options if request else {}), **settings.get(name, {})})
             if request is not None and (request.partitions_only or request.filter != Filter()):
                 optimizer = Scoped(optimizer, request, target)
-            optimizers += [optimizer] if name in chosen else []
+            if name in chosen:
+                optimizers.append(optimizer)
     return optimizers

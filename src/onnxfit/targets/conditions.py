@@ -10,10 +10,14 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dims
 from onnxfit.ops import families, parameters, windows
 from onnxfit.qdq import quantization
 from onnxfit.qdq.groups import Group
 from onnxfit.rewrite import biases, patterns
+
+# The cause that pinning the input shapes may remove.
+DYNAMIC_SHAPE = "dynamic shape"
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,8 @@ class Conditions:
     def _shape_refusals(self, node: ir.Node) -> Iterator[Objection]:
         for value in (*nodes.present(node), *nodes.results(node)):
             known = values.dims(value)
-            dynamic = [0, 1] if known is None else [axis for axis, d in enumerate(known) if not isinstance(d, int)]
-            if (self.static_shapes and dynamic) or (self.static_after_batch and any(dynamic)):
-                yield Objection("dynamic shape", f"'{value.name}' has a dynamic shape", "pin it with --input-shape")
+            if (self.static_shapes and _is_dynamic(known, 0)) or (self.static_after_batch and _is_dynamic(known, 1)):
+                yield Objection(DYNAMIC_SHAPE, f"'{value.name}' has a dynamic shape", "pin it with --input-shape")
             elif known is None:
                 continue
             elif self.refuses_rank(len(known)):
@@ -215,6 +218,10 @@ class Conditions:
             yield Objection("attribute", f"its kernel may be {self.max_kernel} long at most")
 
 
+def _is_dynamic(known: Dims | None, first_axis: int) -> bool:
+    return known is None or not all(isinstance(dim, int) for dim in known[first_axis:])
+
+
 def _items(attribute: Any) -> Sequence[Any]:
     if attribute is None:
         return ()
@@ -266,5 +273,6 @@ def _is_depthwise(node: ir.Node) -> bool:
 
 def type_name(kind: ir.DataType | None) -> str:
     """As NumPy and profiles spell it."""
-    names = {ir.DataType.FLOAT: "float32", ir.DataType.DOUBLE: "float64", None: "unknown"}
-    return names.get(kind) or (kind.name.lower() if kind is not None else "")
+    if kind is None:
+        return "unknown"
+    return {ir.DataType.FLOAT: "float32", ir.DataType.DOUBLE: "float64"}.get(kind, kind.name.lower())

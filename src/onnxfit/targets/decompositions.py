@@ -20,6 +20,9 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 
 _COUNT_PADDING = "count_include_pad"
+_GELU_CUBIC = 0.044715
+_SELU_ALPHA = 1.6732632
+_SELU_GAMMA = 1.050701
 
 
 class Decompose(NodeOptimizer):
@@ -56,7 +59,8 @@ class _Writer:
         return float(nodes.attribute(self.node, name, default))
 
     def reduce(self, op: str, x: ir.Value) -> ir.Value:
-        axes = parameters.reduced_axes(self.node) or []
+        axes = parameters.reduced_axes(self.node)
+        assert axes is not None
         return build.reduce(self.editor, op, x, axes, nodes.attribute(self.node, "keepdims", 1))
 
     def hard_sigmoid(self, alpha: float, beta: float) -> ir.Value:
@@ -88,28 +92,30 @@ def _gelu(w: _Writer) -> ir.Value:
     if nodes.attribute(w.node, "approximate", "none") == "none":
         curve = w("Erf", w("Div", w.x, math.sqrt(2)))
     else:
-        cubic = w("Mul", w("Mul", w("Mul", w.x, w.x), w.x), 0.044715)
+        cubic = w("Mul", w("Mul", w("Mul", w.x, w.x), w.x), _GELU_CUBIC)
         curve = w("Tanh", w("Mul", w("Add", w.x, cubic), math.sqrt(2 / math.pi)))
     return w("Mul", w("Mul", w.x, w("Add", curve, 1)), 0.5)
 
 
 def _layer_norm(w: _Writer) -> ir.Value:
-    axes = range(parameters.axis_of(w.node, -1) or 0, values.rank(w.x) or 0)
+    first = parameters.axis_of(w.node, -1)
+    assert first is not None
+    axes = range(first, len(values.known_dims(w.x)))
     return build.layer_norm(w.editor, w.node.inputs, list(axes), w.get("epsilon", 1e-5))
 
 
 def _gemm(w: _Writer) -> ir.Value:
-    a, b = (
-        build.transpose(w.editor, nodes.required(w.node, index), (1, 0) if w.get(flag, 0) else ())
-        for index, flag in enumerate(("transA", "transB"))
-    )
-    product = w("Mul", w("MatMul", a, b), w.get("alpha", 1))
+    def factor(index: int, flag: str) -> ir.Value:
+        matrix = nodes.required(w.node, index)
+        return build.transpose(w.editor, matrix, (1, 0)) if w.get(flag, 0) else matrix
+
+    product = w("Mul", w("MatMul", factor(0, "transA"), factor(1, "transB")), w.get("alpha", 1))
     bias = nodes.operand(w.node, 2)
     return product if bias is None else w("Add", product, w("Mul", bias, w.get("beta", 1)))
 
 
 def _as_reshape(w: _Writer) -> ir.Value:
-    return build.reshape(w.editor, w.x, values.static_shape(w.node.outputs[0]) or ())
+    return build.reshape(w.editor, w.x, values.known_shape(w.node.outputs[0]))
 
 
 def _has_axes(node: ir.Node) -> bool:
@@ -127,7 +133,15 @@ class Recipe:
 
 
 def _is_static(node: ir.Node) -> bool:
-    return 0 not in (values.static_shape(node.outputs[0]) or (0,))
+    """With at least one axis, and none empty."""
+    shape = values.static_shape(node.outputs[0])
+    return shape is not None and shape != () and 0 not in shape
+
+
+def _is_plain_norm(node: ir.Node) -> bool:
+    """In float32, over known axes, and without its statistics as outputs."""
+    is_single = values.dtype(node.inputs[0]) is ir.DataType.FLOAT
+    return is_single and len(nodes.results(node)) == 1 and parameters.axis_of(node, -1) is not None
 
 
 _SOFTPLUS = "Abs Mul Exp Add Log Relu"
@@ -154,7 +168,7 @@ RECIPES = {
     ),
     "Selu": Recipe(
         _EXPONENTIAL,
-        lambda w: w("Mul", w.exponential_unit(w.get("alpha", 1.6732632), 1), w.get("gamma", 1.050701)),
+        lambda w: w("Mul", w.exponential_unit(w.get("alpha", _SELU_ALPHA), 1), w.get("gamma", _SELU_GAMMA)),
     ),
     "LeakyRelu": Recipe("Relu Sub Mul Add", lambda w: w.leaky(w.get("alpha", 0.01))),
     "PRelu": Recipe("Relu Sub Mul Add", lambda w: w.leaky(w.node.inputs[1])),
@@ -164,15 +178,7 @@ RECIPES = {
     "Sum": Recipe("Add", _Writer.total, refused_as_listed=True),
     "Mean": Recipe("Add Div", lambda w: w("Div", w.total(), len(w.node.inputs)), refused_as_listed=True),
     "Gemm": Recipe("MatMul Mul Add Transpose", _gemm, lambda node: not quantization.dq_of(node.inputs[0])),
-    "LayerNormalization": Recipe(
-        "ReduceMean Sub Mul Add Sqrt Div",
-        _layer_norm,
-        lambda node: (
-            len(nodes.results(node)) == 1
-            and values.dtype(node.inputs[0]) is ir.DataType.FLOAT
-            and values.rank(node.inputs[0]) is not None
-        ),
-    ),
+    "LayerNormalization": Recipe("ReduceMean Sub Mul Add Sqrt Div", _layer_norm, _is_plain_norm),
     **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), Recipe("Reshape", _as_reshape, _is_static)),
 }
 
@@ -277,11 +283,12 @@ def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
     dq = quantization.dq_of(weight)
     if shape is None or not context.target.takes("ConvTranspose", nodes.required(node)):
         return None
-    if not weights.is_rearrangeable(weight) or weights.channel_axis(weight) not in (None, 0, 1):
+    channels = weights.channel_axis(weight)  # None for one scale
+    if not weights.is_rearrangeable(weight) or channels not in (None, 0, 1):
         return Declined(node, "its weight is not a constant")
-    kernel = [(size - 1) * step + 1 for size, step in zip(windows.kernel_shape(node) or (), dilations)]
+    kernel = [(size - 1) * step + 1 for size, step in zip(shape[2:], dilations)]
     zero = None if dq is None else values.array(nodes.operand(dq, 2))
-    background = 0 if zero is None else quantization.spread(zero, shape, weights.channel_axis(weight) or 0, 0)
+    background = 0 if zero is None else quantization.spread(zero, shape, 0 if channels is None else channels, 0)
 
     def spread_out(taps: Array) -> Array:
         result = np.broadcast_to(background, (*shape[:2], *kernel)).astype(taps.dtype)
@@ -292,8 +299,7 @@ def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
         spread = editor.derived([weights.stored(weight)], spread_out, (*shape[:2], *kernel))
         if dq is not None:
             spread = editor.copy(dq, [spread, *dq.inputs[1:]]).outputs[0]
-        return editor.copy(
-            node, [node.inputs[0], spread, *node.inputs[2:]], dilations=None, kernel_shape=kernel
-        ).outputs[0]
+        operands = [node.inputs[0], spread, *node.inputs[2:]]
+        return editor.copy(node, operands, dilations=None, kernel_shape=kernel).outputs[0]
 
     return Selection.replacing(node, build_spread)

@@ -16,6 +16,8 @@ from onnxfit.targets.partitioning import Part, Placement
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 
+_LONGEST_DEVICE_NAME = 40
+
 
 def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset[Path]) -> list[str]:
     """Returns the names of the files. `spare` holds the input's own files, which must not be overwritten."""
@@ -23,9 +25,7 @@ def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset
     if outputs:  # a weight that the model returns has no node to write it
         outputs[-1] += [value for value in model.graph.outputs if values.is_constant(value)]
     parts = [(part, written) for part, written in zip(placement.parts, outputs) if written]
-    names = [
-        f"{index:02}_{re.sub(r'[^A-Za-z0-9_-]+', '_', part.device)[:40]}.onnx" for index, (part, _) in enumerate(parts)
-    ]
+    names = [_file_name(index, part) for index, (part, _) in enumerate(parts)]
     for name in (MANIFEST, *names, *(f"{name}.data" for name in names)):
         if (folder / name).resolve() in spare:
             raise UsageError(f"exporting to {folder} would overwrite the input's {name}; choose another folder")
@@ -55,6 +55,11 @@ def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset
             save.write(piece, staging / name, f"{name}.data")
         (staging / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     return [*names, MANIFEST]
+
+
+def _file_name(index: int, part: Part) -> str:
+    device = re.sub(r"[^A-Za-z0-9_-]+", "_", part.device)
+    return f"{index:02}_{device[:_LONGEST_DEVICE_NAME]}.onnx"
 
 
 def _check_manifest_is_ours(path: Path) -> None:

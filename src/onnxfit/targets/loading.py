@@ -193,13 +193,9 @@ def _record(kind: Any, table: dict[str, Any], key: str) -> Any:
     record = kind(**{name: _convert(hints[name], value, f"{key}.{name}".lstrip(".")) for name, value in fields.items()})
     schema = normalize.schema(key.removeprefix("ops.").removesuffix(".any_of"), onnx.defs.onnx_opset_version())
     if schema is not None and kind is Conditions:
-        for name in {
-            *record.attributes,
-            *record.absent_attributes,
-            *record.stated_attributes,
-            *record.max_attributes,
-        } - schema.attributes.keys():
-            raise UsageError(f"{key}: {unknown_name('attribute', name, schema.attributes)}")
+        for name in (*record.attributes, *record.absent_attributes, *record.stated_attributes, *record.max_attributes):
+            if name not in schema.attributes:
+                raise UsageError(f"{key}: {unknown_name('attribute', name, schema.attributes)}")
     return record
 
 

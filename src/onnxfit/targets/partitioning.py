@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, tags, values
 from onnxfit.ops import families
 from onnxfit.qdq.units import Unit, UnitGraph
-from onnxfit.targets.conditions import Objection
+from onnxfit.targets.conditions import DYNAMIC_SHAPE, Objection
 from onnxfit.targets.target import Target
 
 HOST = "host"
@@ -72,7 +73,7 @@ def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Pla
             stopped[unit] = stop
             refused[unit] = Objection("stop op", f"{target.name} stops at {stop.op_type} '{nodes.label(stop)}'")
             continue
-        found = [r for r in target.refusals(unit.node, unit.group) if not as_if_static or r.cause != "dynamic shape"]
+        found = [r for r in target.refusals(unit.node, unit.group) if not as_if_static or r.cause != DYNAMIC_SHAPE]
         if found and unit.node not in folded:
             refused[unit] = found[0]
     parts: list[Part] = []
@@ -101,13 +102,21 @@ def _folded(graph: ir.Graph) -> set[ir.Node]:
     return folded
 
 
-def _rounds(units: UnitGraph, refused: dict[Unit, Objection]) -> list[tuple[list[Unit], list[Unit]]]:
+class _Round(NamedTuple):
+    """A partition, and the refused units that run before it."""
+
+    before: list[Unit]
+    taken: list[Unit]
+
+
+def _rounds(units: UnitGraph, refused: dict[Unit, Objection]) -> list[_Round]:
     """Each round takes every unit that it can. A refused one that waits for the open partition is deferred."""
     waiting = {unit: len(units.producers[unit]) for unit in units.units}
     deferred = [unit for unit in units.units if not waiting[unit]]
     rounds = []
     while deferred:
-        queue, deferred = deque(deferred), []
+        queue = deque(deferred)
+        deferred = []
         border: set[Unit] = set()
         before: list[Unit] = []
         taken: list[Unit] = []
@@ -125,7 +134,7 @@ def _rounds(units: UnitGraph, refused: dict[Unit, Objection]) -> list[tuple[list
                 waiting[consumer] -= 1
                 if not waiting[consumer]:
                     queue.append(consumer)
-        rounds.append((before, taken))
+        rounds.append(_Round(before, taken))
     return rounds
 
 

@@ -48,8 +48,9 @@ class Scoped(Optimizer):
     def select_within(
         self, graph: ir.Graph, context: Context, partitions: list[Part] | None
     ) -> Iterator[Selection | Declined]:
-        """Once the selections are applied, the partitions' nodes and constants are up to date."""
-        home = {node: part for part in partitions or () for node in part.nodes}
+        """None is the whole graph. Once the selections are applied, the partitions are up to date."""
+        parts = [] if partitions is None else partitions
+        home = {node: part for part in parts for node in part.nodes}
         for decision in self.inner.select(graph, context):
             if isinstance(decision, Declined):
                 if self.request.filter.passes(decision.node):
@@ -60,7 +61,7 @@ class Scoped(Optimizer):
                 yield decision
             elif (part := _partition_of(decision.nodes[0], home)) is not None:
                 yield Selection(decision.nodes, partial(_apply, decision, part))
-        for part in partitions or ():
+        for part in parts:
             part.update()
 
 

@@ -139,9 +139,9 @@ class Target:
         return (conditions := self.conditions(op)) is not None and conditions.takes_tensor(tensor)
 
     def allows(self, op: str, attribute: str, value: object) -> bool:
-        return (conditions := self.conditions(op)) is not None and value in conditions.attributes.get(
-            attribute, (value,)
-        )
+        if (conditions := self.conditions(op)) is None:
+            return False
+        return attribute not in conditions.attributes or value in conditions.attributes[attribute]
 
     def refuses_rank(self, rank: int) -> bool:
         conditions = self.conditions("Transpose")

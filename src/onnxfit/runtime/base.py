@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -32,6 +32,14 @@ class Allowance:
 
     seconds: float
     bytes: int | None = None
+
+
+class KernelEntry(NamedTuple):
+    """One kernel of a standard op. `types` are those that each type parameter may have."""
+
+    op_type: str
+    versions: range
+    types: Mapping[str, list[str]]
 
 
 @dataclass(frozen=True)

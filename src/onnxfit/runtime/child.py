@@ -48,13 +48,14 @@ class Child:
         with self.lock:
             if (process := self.process) is None:
                 self.stop()
-                process = self._process = subprocess.Popen(
+                process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "onnxfit.runtime.serve", *self._preload],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
                     env={**_ENVIRONMENT, **os.environ, **self._environment, "PYTHONPATH": _search_path()},
                 )
+                self._process = process
             return process
 
     def call(self, function: str, *arguments: Any, allowance: Allowance) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from onnxfit import limits
 from onnxfit.runtime import child
-from onnxfit.runtime.base import Allowance, Feeds, Outputs, RunError, Runnable
+from onnxfit.runtime.base import Allowance, Feeds, KernelEntry, Outputs, RunError, Runnable
 
 _SESSIONS = "onnxfit.runtime.session"
 _LOADING = Allowance(limits.LOAD_SECONDS)
@@ -67,6 +67,6 @@ def write_as_run(model: Runnable, path: Path) -> None:
     child.shared().call(f"{_SESSIONS}:write_as_run", model, path, allowance=_LOADING)
 
 
-def cpu_kernels() -> Any:
+def cpu_kernels() -> list[KernelEntry]:
     """As `session.cpu_kernels`."""
-    return child.shared().call(f"{_SESSIONS}:cpu_kernels", allowance=_LOADING)
+    return cast("list[KernelEntry]", child.shared().call(f"{_SESSIONS}:cpu_kernels", allowance=_LOADING))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -13,19 +12,11 @@ from onnxfit.graph import normalize
 from onnxfit.ops import signatures
 from onnxfit.ops.signatures import Binding
 from onnxfit.runtime import isolated
-from onnxfit.runtime.base import RunError
+from onnxfit.runtime.base import KernelEntry, RunError
 
 _FLOAT = "tensor(float)"
 # Where an op has no float16 kernel, the runtime puts Casts around its float one.
 _WIDENED = {"tensor(float16)": _FLOAT}
-
-
-class _Kernel(NamedTuple):
-    versions: range
-    types: Mapping[str, list[str]]
-
-    def takes(self, bindings: list[Binding]) -> bool:
-        return all(binding.type in self.types.get(binding.parameter, [binding.type]) for binding in bindings)
 
 
 def missing_kernel(node: ir.Node) -> str | None:
@@ -41,20 +32,24 @@ def _missing(op_type: str, opset: int, bindings: tuple[Binding, ...]) -> str | N
         return None
     kernels = [kernel for kernel in _registry().get(op_type, ()) if schema.since_version in kernel.versions]
     widened = [Binding(binding.parameter, _WIDENED.get(binding.type, binding.type)) for binding in bindings]
-    if not kernels or any(kernel.takes(list(bindings)) or kernel.takes(widened) for kernel in kernels):
+    if not kernels or any(_takes(kernel, bindings) or _takes(kernel, widened) for kernel in kernels):
         return None
     types = " and ".join(dict.fromkeys(binding.type for binding in bindings))
     return f"ONNX Runtime has no {op_type} for {types} at opset {opset}"
 
 
+def _takes(kernel: KernelEntry, bindings: Sequence[Binding]) -> bool:
+    return all(binding.type in kernel.types.get(binding.parameter, [binding.type]) for binding in bindings)
+
+
 @functools.cache
-def _registry() -> Mapping[str, list[_Kernel]]:
+def _registry() -> Mapping[str, list[KernelEntry]]:
     """Empty if the runtime cannot be started, so that nothing is known."""
     try:
         entries = isolated.cpu_kernels()
     except RunError:
         return {}
     by_op = defaultdict(list)
-    for op_type, (first, last), types in entries:
-        by_op[op_type].append(_Kernel(range(first, last + 1), types))
+    for entry in entries:
+        by_op[entry.op_type].append(entry)
     return by_op

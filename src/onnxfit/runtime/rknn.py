@@ -91,7 +91,8 @@ def _run(python: Path, paths: Sequence[Path], folder: str) -> str:
 
 
 def _complaint(log: str) -> str:
-    return [*_COMPLAINT.findall(log)][-1].strip() if _COMPLAINT.search(log) else "it gave no reason"
+    complaints: list[str] = _COMPLAINT.findall(log)
+    return complaints[-1].strip() if complaints else "it gave no reason"
 
 
 def _read(log: str, status: int) -> Assignment | RunError:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfit.runtime import system
-from onnxfit.runtime.base import Feeds, OutOfMemoryError, Outputs, RunError, Runnable
+from onnxfit.runtime.base import Feeds, KernelEntry, OutOfMemoryError, Outputs, RunError, Runnable
 
 # Read once, when onnxruntime starts. It would otherwise send telemetry, on Linux too.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -21,6 +21,7 @@ import onnxruntime
 _LONGEST_MESSAGE = 400
 _MEASURED_RUNS = 3
 _FATAL_ONLY = 4
+_RESET_HIGH_WATER_MARK = "5"
 
 
 @contextmanager
@@ -102,7 +103,7 @@ def write_as_run(model: Runnable, path: Path) -> None:
 def measure(model: Runnable, feeds: Feeds) -> int:
     session = Session(model, stock=True, threads=1)
     _return_freed_memory()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    Path("/proc/self/clear_refs").write_text(_RESET_HIGH_WATER_MARK)
     loaded = system.own_bytes("VmRSS")
     for _ in range(_MEASURED_RUNS):
         session.run(feeds)
@@ -114,10 +115,10 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-def cpu_kernels() -> list[tuple[str, tuple[int, int], dict[str, list[str]]]]:
-    """For each kernel of a standard op: the op, its first and last version, and the types of each parameter."""
-    return [
-        (kernel.op_name, kernel.version_range, kernel.type_constraints)
-        for kernel in onnxruntime.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
-        if kernel.provider == "CPUExecutionProvider" and not kernel.domain
-    ]
+def cpu_kernels() -> list[KernelEntry]:
+    entries = []
+    for kernel in onnxruntime.capi.onnxruntime_pybind11_state.get_all_opkernel_def():
+        if kernel.provider == "CPUExecutionProvider" and not kernel.domain:
+            first, last = kernel.version_range
+            entries.append(KernelEntry(kernel.op_name, range(first, last + 1), kernel.type_constraints))
+    return entries

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxfit import limits
 from onnxfit.report import TimingSetting
@@ -17,6 +17,11 @@ from onnxfit.runtime.base import Allowance, Feeds, Runnable
 LEAST_GAIN = 0.03
 # The median's interval reaches this many standard errors to each side. With 5 rounds, all 5 have to agree.
 _CONFIDENCE = 2.5
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -36,15 +41,15 @@ class Race:
         return statistics.median(self._ratios)
 
     @property
-    def interval(self) -> tuple[float, float]:
+    def interval(self) -> Interval:
         """Where the true ratio lies, by the sign test, which assumes nothing about the noise."""
         ratios = self._ratios
         outside = max(0, math.floor((len(ratios) - _CONFIDENCE * math.sqrt(len(ratios))) / 2))
-        return ratios[outside], ratios[-1 - outside]
+        return Interval(ratios[outside], ratios[-1 - outside])
 
     @property
     def second_wins(self) -> bool:
-        return self.interval[1] < 1 - LEAST_GAIN
+        return self.interval.high < 1 - LEAST_GAIN
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from onnxfit.ops import families
 from onnxfit.report import LayerTime, OpTime, Profile, TimingSetting
@@ -31,6 +31,11 @@ _NAME_PARTS = {
 }
 
 
+class _Layer(NamedTuple):
+    name: str
+    op: str
+
+
 def kind_of(op: str) -> str:
     return next((kind for kind, parts in _NAME_PARTS.items() if any(part in op for part in parts)), OTHER)
 
@@ -40,18 +45,18 @@ def from_events(events: Sequence[Event], setting: TimingSetting, latency: float)
     runs = [event for event in events if event["name"] == "model_run"]
     kernels = [event for event in events if event["cat"] == "Node" and event["name"].endswith(_KERNEL_SUFFIX)]
     kernels.sort(key=lambda event: (event["ts"], -event["dur"]))
-    spent: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0] * len(runs))
-    calls: Counter[tuple[str, str]] = Counter()
-    shapes: dict[tuple[str, str], list[int] | None] = {}
+    spent: defaultdict[_Layer, list[int]] = defaultdict(lambda: [0] * len(runs))
+    calls: Counter[_Layer] = Counter()
+    shapes: dict[_Layer, list[int] | None] = {}
     for index, run in enumerate(runs):
         for event, own in _own_times([e for e in kernels if run["ts"] <= e["ts"] <= run["ts"] + run["dur"]]):
-            layer = (event["name"].removesuffix(_KERNEL_SUFFIX), event["args"]["op_name"])
+            layer = _Layer(event["name"].removesuffix(_KERNEL_SUFFIX), event["args"]["op_name"])
             spent[layer][index] += own
             calls[layer] += index == 0
             shapes.setdefault(layer, _output_shape(event))
     layers = [
-        LayerTime(name, op, kind_of(op), statistics.median(times) * _MICROSECOND, calls[name, op], shapes[name, op])
-        for (name, op), times in spent.items()
+        LayerTime(*layer, kind_of(layer.op), statistics.median(times) * _MICROSECOND, calls[layer], shapes[layer])
+        for layer, times in spent.items()
     ]
     return Profile(setting, latency, _by_op(layers), layers)
 

@@ -183,7 +183,7 @@ def _described(trial: Trial) -> str:
 
 
 def _conditions(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs[: 1 if nodes.op(node) == "If" else 2] if value is not None]
+    return [value for value in coverage.conditions(node) if value is not None]
 
 
 def _is_fixed(value: ir.Value) -> bool:

@@ -79,7 +79,9 @@ def _matched(node: ir.Node) -> Iterator[tuple[Dim, Dim]]:
     elif min(map(len, shapes[:2])) < 2:
         return
     elif op == "Gemm":
-        yield shapes[0][not nodes.attribute(node, "transA")], shapes[1][bool(nodes.attribute(node, "transB"))]
+        left = 0 if nodes.attribute(node, "transA") else 1
+        right = 1 if nodes.attribute(node, "transB") else 0
+        yield shapes[0][left], shapes[1][right]
 
 
 def channels(value: ir.Value) -> int | None:

@@ -29,6 +29,11 @@ _SIZE_OPERANDS = {
 }
 _FEW = 4
 _FAINT_BYTES = 32
+_BYTE_VALUES = 256
+_NEAR_ONE = (0.8, 1.2)
+# What stands in for a default of 0, and what any default is multiplied by.
+_INSTEAD_OF_ZERO = (0.1, 0.5)
+_OVERRIDING_FACTORS = (1.1, 1.5)
 
 
 class Spread(enum.Enum):
@@ -96,8 +101,8 @@ def fill(role: Role, shape: tuple[int, ...], style: Style) -> Array:
 def overridden(default: Array, rng: np.random.Generator) -> Array:
     """Another value for an input that has one already, near enough to stay valid."""
     if default.dtype.kind == "f":
-        moved = np.where(default == 0, rng.uniform(0.1, 0.5, default.shape), default)
-        return np.asarray(moved * rng.uniform(1.1, 1.5, default.shape), default.dtype)
+        moved = np.where(default == 0, rng.uniform(*_INSTEAD_OF_ZERO, default.shape), default)
+        return np.asarray(moved * rng.uniform(*_OVERRIDING_FACTORS, default.shape), default.dtype)
     return np.asarray(~default if default.dtype.kind == "b" else default + 1, default.dtype)
 
 
@@ -126,7 +131,7 @@ def _flag(style: Style) -> bool:
 def _floats(role: Role, shape: tuple[int, ...], style: Style) -> Array:
     low, high = style.spread.value
     if role.steers and math.prod(shape) <= _FEW:  # a speed or a scale
-        low, high = 0.8, 1.2
+        low, high = _NEAR_ONE
     elif role.steers:
         low, high = Spread.SIGNED.value
     elif role.kind == np.float16 and style.spread.magnitude > Spread.WIDE.magnitude:  # its squares would overflow
@@ -142,8 +147,9 @@ def _integers(role: Role, shape: tuple[int, ...], style: Style) -> Array:
         return rng.integers(0, role.table_rows, shape)
     if role.kind.itemsize == 1:
         if style.spread is not Spread.UNIT:
-            return rng.integers(0, 256, shape, np.uint8)
-        return rng.integers(0, 256 - _FAINT_BYTES) + rng.integers(0, _FAINT_BYTES, shape)  # white noise saturates
+            return rng.integers(0, _BYTE_VALUES, shape, np.uint8)
+        darkest = rng.integers(0, _BYTE_VALUES - _FAINT_BYTES)
+        return darkest + rng.integers(0, _FAINT_BYTES, shape)  # white noise saturates
     if "len" in role.name:
         return np.full(shape, style.length)
     if style.spread in (Spread.HIGH, Spread.LOW) and not role.steers:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -46,6 +46,11 @@ def branches(graph: ir.Graph, outer: Branch | None = None) -> Iterator[Branch]:
             branch = Branch(node, attribute, outer)
             yield branch
             yield from branches(branch.body, branch)
+
+
+def conditions(node: ir.Node) -> Sequence[ir.Value | None]:
+    """The inputs of an If or a Loop that decide whether a body runs."""
+    return node.inputs[: 1 if nodes.op(node) == "If" else 2]
 
 
 def never_run(model: ir.Model, runs: Iterable[tuple[Feeds, Allowance]]) -> list[Branch]:

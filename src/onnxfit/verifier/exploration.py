@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -18,6 +19,8 @@ from onnxfit.verifier.sizes import Shapes, Sizing
 # A guessed size may cost this many times the first guess, or _GUESSED_BYTES, before it is passed over.
 _GROWTH = 4
 _GUESSED_BYTES = 1 << 30
+_SMALL_BATCH = 2
+_ODD_BATCH = 5
 
 
 @dataclass
@@ -39,6 +42,11 @@ def explore(model: ir.Model, run: Callable[[Draw], Trial], required: Sequence[Sh
     return explorer.found
 
 
+class _Recipe(NamedTuple):
+    shapes: Shapes
+    spread: Spread
+
+
 class _Explorer:
     def __init__(self, model: ir.Model, run: Callable[[Draw], Trial]) -> None:
         self.found = Exploration()
@@ -48,7 +56,7 @@ class _Explorer:
         self._estimator = Estimator(model)
         first = self._estimator.footprint(self._sizes.shapes(next(self._sizes.guesses())))
         self._most_bytes = max(_GUESSED_BYTES, _GROWTH * first.bytes)
-        self._tried: list[tuple[Shapes, Spread]] = []
+        self._tried: list[_Recipe] = []
         self._seeds = itertools.count()
         self._good_setting = 0
         self._has_hung = False
@@ -61,7 +69,7 @@ class _Explorer:
             if not self._try(sizes.shapes(sizing), spread):
                 self._try(sizes.shapes(base), spread)
         for sizing in sizes.edges(base):
-            if all(sizes.shapes(sizing) != shapes for shapes, _ in self._tried):
+            if all(sizes.shapes(sizing) != tried.shapes for tried in self._tried):
                 self._try(sizes.shapes(sizing), Spread.SIGNED)
         first = self.found.trials[0].draw
         for overrides in self._drawer.overrides():
@@ -84,20 +92,20 @@ class _Explorer:
         return None
 
     def _variations(self, base: Sizing) -> Iterator[tuple[Sizing, Spread]]:
-        yield self._sizes.with_batch(base, 2), Spread.UNIT
+        yield self._sizes.with_batch(base, _SMALL_BATCH), Spread.UNIT
         yield self._sizes.uneven(base), Spread.SIGNED
         if self._drawer.heeds_spread:
             yield base, Spread.WIDE
         if self.found.trials[0].draw.is_cheap:
-            yield self._sizes.with_batch(base, 5), Spread.HIGH
+            yield self._sizes.with_batch(base, _ODD_BATCH), Spread.HIGH
             yield base, Spread.LOW
             yield base, Spread.TINY
 
     def _try(self, shapes: Shapes, spread: Spread) -> bool:
         """Switches take their settings in turn, and fall back on one that the model is known to take."""
-        if (shapes, spread) in self._tried:
+        if _Recipe(shapes, spread) in self._tried:
             return False
-        self._tried.append((shapes, spread))
+        self._tried.append(_Recipe(shapes, spread))
         if self._estimator.footprint(shapes).bytes > self._most_bytes:
             return False
         turn = len(self.found.trials)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -39,6 +40,11 @@ class Fingerprints:
     def of_body(self, body: ir.Graph) -> str:
         return _digest(*map(self.as_read, body.outputs))
 
+    @cached_property
+    def _functions(self) -> str:
+        """All of them, since one may call another."""
+        return _digest(*map(of_function, self._model.functions.values()))
+
     def _follow(self, graph: ir.Graph, depth: int) -> None:
         for node in graph:
             for body in nodes.bodies(node):
@@ -47,10 +53,9 @@ class Fingerprints:
             if _changes_nothing(node):
                 self._written[node.outputs[0]] = self.as_read(node.inputs[0])
                 continue
-            function = self._model.functions.get(node.op_identifier())
             whole = _digest(
                 of_operator(node),
-                function and [of_function(each) for each in self._model.functions.values()],
+                self._functions if node.op_identifier() in self._model.functions else None,
                 self._model.opset_imports.get(node.domain),
                 {name: self.of_body(a.value) for name, a in node.attributes.items() if isinstance(a.value, ir.Graph)},
                 *map(self.as_read, node.inputs),

@@ -51,9 +51,11 @@ def silence(seen: Sequence[Array], step: float) -> str | None:
     if len(finite) == 1 or len(set(lows)) > 1 or len(set(highs)) > 1:
         return None
     # The same range on every input may be a bias behind a closed gate.
-    first = np.unique(finite[0])
-    varies = (
-        not np.array_equal(part, finite[0]) if part.size == finite[0].size else part.dtype.kind != "f"
-        for part in finite[1:]
-    )
-    return None if any(varies) or any(not np.array_equal(np.unique(p), first) for p in finite[1:]) else "constant"
+    first, *others = finite
+    return None if any(_varies(first, other) for other in others) else "constant"
+
+
+def _varies(first: Array, other: Array) -> bool:
+    if other.size == first.size:
+        return not np.array_equal(other, first)
+    return other.dtype.kind != "f" or not np.array_equal(np.unique(other), np.unique(first))

@@ -25,6 +25,8 @@ from onnxfit.verifier.traits import Trait, Traits
 # Holding every joint at once takes more than a plain run does.
 _MEMORY_FACTOR = 2
 _GATES = frozenset({"NonMaxSuppression", "NonZero", "Compress"})
+# The last input of NonMaxSuppression.
+_SCORE_THRESHOLD = 4
 
 
 class _Gates(enum.Enum):
@@ -77,7 +79,8 @@ def _wake(bench: _Bench, trials: Sequence[Trial], results: PieceResults) -> None
     opened = bench.run((), trials)
     if opened.wrong:
         # A piece that holds a gate of its own sees it closed, while its counterpart may read an opened one.
-        results.wrong.update({} if bench.holds_gate else opened.wrong)
+        if not bench.holds_gate:
+            results.wrong.update(opened.wrong)
         return
     results.unchecked = opened.unchecked
     for name in bench.right_when_stirred(trials) if opened.unchecked else ():
@@ -182,6 +185,6 @@ def _open(gate: ir.Node, copy: Copy) -> None:
         return copy.op("Or", flags, copy.op("Not", flags))
 
     if nodes.op(gate) == "NonMaxSuppression":
-        gate.resize_inputs(min(len(gate.inputs), 4))  # the last is the threshold for scores
+        gate.resize_inputs(min(len(gate.inputs), _SCORE_THRESHOLD))
     else:
         copy.alter_input(gate, len(gate.inputs) - 1, all_true)

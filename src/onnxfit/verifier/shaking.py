@@ -32,6 +32,9 @@ _SIGMOID_ERROR = 1.2e-7
 # ONNX Runtime has no RandomUniformLike from this opset on.
 _OPSET_WITHOUT_RANDOM_KERNELS = 22
 _DIGITS = 3
+# Primes. A seed is a float32, so it has to stay below 2^24.
+_SEED_SPACING = 7919
+_SEED_MODULUS = 16_777_213
 
 _NEVER_ROUND = (
     families.RESHAPING
@@ -141,7 +144,7 @@ class _Shaker:
 
     def _seed(self) -> int:
         """The runtime's generator is linear, so neighbouring seeds would start with the same numbers."""
-        return next(self._seeds) ** 2 * 7919 % 16_777_213
+        return next(self._seeds) ** 2 * _SEED_SPACING % _SEED_MODULUS
 
     def _as_single(self, x: ir.Value) -> ir.Value:
         return x if self._types[x] is _FLOAT else self.copy.op("Cast", x, to=_FLOAT)

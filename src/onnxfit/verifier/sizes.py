@@ -172,8 +172,7 @@ class Sizes:
                 symbolic.input_dim(*group) for group in self._others if group not in cached and group != mask
             ]
             added = caches[cache]
-            is_known = added is not None and not symbolic.depends_on_data(added)
-            for step in [added] if added is not None and is_known else [*steps, 1]:
+            for step in [*steps, 1] if added is None or symbolic.depends_on_data(added) else [added]:
                 yield {mask: symbolic.input_dim(*cache) + step}
 
 
@@ -181,4 +180,10 @@ def _declared(value: ir.Value) -> list[int | str]:
     """A dynamic axis is its name, or '' if it has none."""
     if value.shape is None:
         raise UndrawableError(f"input '{value.name}' has no shape")
-    return [dim if isinstance(dim, int) and dim >= 0 else getattr(dim, "value", None) or "" for dim in value.shape]
+    return list(map(_length_or_name, value.shape))
+
+
+def _length_or_name(dim: int | ir.SymbolicDim) -> int | str:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else ""
+    return "" if dim.value is None else dim.value

@@ -83,9 +83,8 @@ def _counterparts(pairing: Pairing) -> dict[Branch, Branch]:
 
 
 def _same_condition(pairing: Pairing, old: Branch, new: Branch) -> bool:
-    count = 1 if nodes.op(old.node) == "If" else 2
-    before = map(pairing.old_prints.as_read, old.node.inputs[:count])
-    after = map(pairing.new_prints.as_read, new.node.inputs[:count])
+    before = map(pairing.old_prints.as_read, coverage.conditions(old.node))
+    after = map(pairing.new_prints.as_read, coverage.conditions(new.node))
     return list(before) == list(after)
 
 

@@ -22,6 +22,7 @@ from onnxfit.ops.misfit import MisfitError
 
 # Exporters write "to the end" as the largest int32 or int64.
 NO_END = 2**31 - 1
+TO_THE_END = 2**63 - 1
 _DEFAULT_EPSILON = 1e-5
 
 

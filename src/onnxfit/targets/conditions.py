@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dims
-from onnxfit.ops import families, parameters, windows
+from onnxfit.ops import families, parameters, since, windows
 from onnxfit.qdq import quantization
 from onnxfit.qdq.groups import Group
 from onnxfit.rewrite import biases, patterns
@@ -200,7 +200,7 @@ class Conditions:
             yield Objection("attribute", f"it may clip only to {ranges}")
 
     def _geometry_refusals(self, node: ir.Node) -> Iterator[Objection]:
-        if self.last_axis_only and nodes.opset(node) >= 13 and not _works_only_on(node, (-1,)):
+        if self.last_axis_only and nodes.opset(node) >= since.SOFTMAX_ON_ONE_AXIS and not _works_only_on(node, (-1,)):
             yield Objection("attribute", "it is taken only over the last axis")
         if self.on_axes is not None and not _works_only_on(node, self.on_axes):
             yield Objection("attribute", f"it is taken only on axis {' or '.join(map(str, self.on_axes))}")

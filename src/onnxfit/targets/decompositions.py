@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.ops import parameters, windows
+from onnxfit.ops import parameters, since, windows
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import quantization, weights
 from onnxfit.rewrite import build
@@ -101,7 +101,7 @@ def _layer_norm(w: _Writer) -> ir.Value:
     first = parameters.axis_of(w.node, -1)
     assert first is not None
     axes = range(first, len(values.known_dims(w.x)))
-    return build.layer_norm(w.editor, w.node.inputs, list(axes), w.get("epsilon", 1e-5))
+    return build.layer_norm(w.editor, w.node.inputs, list(axes), parameters.epsilon(w.node))
 
 
 def _gemm(w: _Writer) -> ir.Value:
@@ -185,7 +185,7 @@ RECIPES = {
 
 def _space_to_depth(w: _Writer) -> ir.Value:
     size = int(w.get("blocksize", 1))
-    end = np.iinfo(np.int64).max
+    end = parameters.TO_THE_END
     corners = itertools.product(range(size), repeat=2)
     parts = [build.slice_(w.editor, w.x, {2: Span(row, end, size), 3: Span(col, end, size)}) for row, col in corners]
     return build.concat(w.editor, parts, 1)
@@ -206,7 +206,9 @@ FOR_ACCELERATORS = {
     "Min": Recipe("Neg Max", _minimum),
     "Mish": Recipe("Softplus Tanh Mul", lambda w: w("Mul", w.x, w("Tanh", w("Softplus", w.x)))),
     "ReduceMax": Recipe("GlobalMaxPool", lambda w: w("GlobalMaxPool", w.x), _is_image_maximum),
-    "SpaceToDepth": Recipe("Slice Concat", _space_to_depth, lambda node: nodes.opset(node) >= 10 and _is_static(node)),
+    "SpaceToDepth": Recipe(
+        "Slice Concat", _space_to_depth, lambda node: nodes.opset(node) >= since.SLICE_INPUTS and _is_static(node)
+    ),
 }
 
 

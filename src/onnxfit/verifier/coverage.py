@@ -10,11 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, normalize, values
+from onnxfit.ops import loops, since
 from onnxfit.runtime.base import Allowance, Feeds, RunError
 from onnxfit.verifier.baseline import session_for
 from onnxfit.verifier.surgery import Copy
-
-_AXES_BECAME_AN_INPUT = 18
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def branches(graph: ir.Graph, outer: Branch | None = None) -> Iterator[Branch]:
 
 def conditions(node: ir.Node) -> Sequence[ir.Value | None]:
     """The inputs of an If or a Loop that decide whether a body runs."""
-    return node.inputs[: 1 if nodes.op(node) == "If" else 2]
+    return node.inputs[: 1 if nodes.op(node) == "If" else loops.FIRST_INPUT]
 
 
 def never_run(model: ir.Model, runs: Iterable[tuple[Feeds, Allowance]]) -> list[Branch]:
@@ -99,6 +98,6 @@ def _marked(graph: ir.Graph, copy: Copy, marks: dict[ir.Graph, np.ndarray], none
 
 def _of_any_trip(loop: ir.Node, copy: Copy, none: np.ndarray) -> ir.Value:
     rows = copy.op("Concat", copy.constant(none[np.newaxis]), loop.outputs[-1], axis=0)
-    if normalize.default_opset(copy.model) < _AXES_BECAME_AN_INPUT:
+    if normalize.default_opset(copy.model) < since.REDUCE_AXES_INPUT:
         return copy.op("ReduceMax", rows, axes=[0], keepdims=0)
     return copy.op("ReduceMax", rows, copy.constant([0], np.int64), keepdims=0)

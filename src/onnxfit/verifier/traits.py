@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families
+from onnxfit.ops import families, loops
 
 HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
@@ -57,7 +57,7 @@ class Traits:
         for node in graph:
             found = self._union(nodes.reads(node))
             for body in nodes.bodies(node):
-                counters = 2 if nodes.op(node) == "Loop" else 0
+                counters = loops.FIRST_INPUT if nodes.op(node) == "Loop" else 0
                 self._found.update(dict.fromkeys((value.name for value in body.inputs[counters:]), found))
                 self._follow(body)
                 found |= self._union(body.outputs)

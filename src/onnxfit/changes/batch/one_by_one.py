@@ -6,11 +6,10 @@ import onnx_ir as ir
 
 from onnxfit.changes.batch import Axes, looping
 from onnxfit.graph import nodes, values
+from onnxfit.ops import since
 from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build, lengths
 from onnxfit.rewrite.editor import Editor
-
-_COUNTED_SPLIT_OPSET = 18
 
 
 def wrap(model: ir.Model, axes: Axes, batched: ir.Model) -> None:
@@ -64,7 +63,7 @@ def _joined(editor: Editor, stacked: ir.Value, value: ir.Value, axes: Axes) -> i
     if rank == 0:
         return editor.op("Identity", stacked)
     if axes.exported > 1:
-        count = axes.exported if editor.opset >= _COUNTED_SPLIT_OPSET else None
+        count = axes.exported if editor.opset >= since.SPLIT_COUNT else None
         stacked = editor.node("Split", [stacked], {"axis": axis + 1, "num_outputs": count}, axes.exported).outputs[0]
     turned = build.transpose(editor, stacked, [*range(1, axis + 1), 0, *range(axis + 1, rank + 1)])
     rest = build.slice_(editor, editor.op("Shape", turned), {0: Span(axis + 2, rank + 1)})

@@ -17,11 +17,11 @@ from onnxfit.changes.refusals import RefusedError, named, some
 from onnxfit.cleanup.pools import SettleCeilMode
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, normalize
+from onnxfit.ops import since
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.optimizer import Context
 
 LOWEST = 11
-_ATTENTION_OPSET = 23
 _OPSET_OF_ONNX_1_20 = 25
 
 
@@ -67,7 +67,7 @@ def convert(context: Context, version: int) -> list[str]:
 
 def _check_definitions(model: ir.Model, version: int) -> None:
     """onnx 1.18 defines Attention by nodes that give the wrong shape, and no runtime of its time can show that."""
-    if version >= _ATTENTION_OPSET or onnx.defs.onnx_opset_version() >= _OPSET_OF_ONNX_1_20:
+    if version >= since.ATTENTION or onnx.defs.onnx_opset_version() >= _OPSET_OF_ONNX_1_20:
         return
     for node in nodes.walk(model.graph):
         if nodes.op(node) in ("Attention", "RotaryEmbedding"):

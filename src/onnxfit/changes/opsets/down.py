@@ -12,14 +12,14 @@ from onnxfit.changes import schemas
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, normalize, values
-from onnxfit.ops import families, parameters
+from onnxfit.ops import families, parameters, since
 from onnxfit.rewrite.editor import Editor
 
 
 class _Moved(NamedTuple):
     """An attribute that became an input."""
 
-    since: int
+    first_opset: int
     attribute: str
     position: int
 
@@ -27,34 +27,33 @@ class _Moved(NamedTuple):
 class _NewValues(NamedTuple):
     """Values that an attribute can have only from some opset on."""
 
-    since: int
+    first_opset: int
     attribute: str
     values: tuple[object, ...]
 
 
 _MOVED = {
-    **dict.fromkeys(families.REDUCE, _Moved(18, "axes", 1)),
-    **dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), _Moved(13, "axes", 1)),
-    "Split": _Moved(13, "split", 1),
-    "DFT": _Moved(20, "axis", 2),
+    **dict.fromkeys(families.REDUCE, _Moved(since.REDUCE_AXES_INPUT, "axes", 1)),
+    **dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), _Moved(since.AXES_INPUT, "axes", 1)),
+    "Split": _Moved(since.SPLIT_INPUT, "split", 1),
+    "DFT": _Moved(since.DFT_AXIS_INPUT, "axis", 2),
 }
 _NEW_VALUES = {
-    "Pad": _NewValues(19, "mode", ("wrap",)),
-    "Resize": _NewValues(19, "coordinate_transformation_mode", ("half_pixel_symmetric",)),
-    **dict.fromkeys(("ScatterND", "ScatterElements"), _NewValues(18, "reduction", ("max", "min"))),
+    "Pad": _NewValues(since.WRAPPING_PAD, "mode", ("wrap",)),
+    "Resize": _NewValues(since.RESIZE_SYMMETRIC, "coordinate_transformation_mode", ("half_pixel_symmetric",)),
+    **dict.fromkeys(("ScatterND", "ScatterElements"), _NewValues(since.SCATTER_MIN_MAX, "reduction", ("max", "min"))),
 }
-_ALLOWZERO_OPSET = 14
 
 
 def respell(editor: Editor, node: ir.Node) -> None:
     """In place. What is left that does not fit is for `schemas.misfit` to name."""
     version = editor.opset
     new = _NEW_VALUES.get(node.op_type)
-    if new is not None and version < new.since and (value := nodes.attribute(node, new.attribute)) in new.values:
-        raise RefusedError(node, f"has {new.attribute}={value}, which came with opset {new.since}")
+    if new is not None and version < new.first_opset and (value := nodes.attribute(node, new.attribute)) in new.values:
+        raise RefusedError(node, f"has {new.attribute}={value}, which came with opset {new.first_opset}")
     if (own := _OWN.get(node.op_type)) is not None:
         own(editor, node)
-    if (moved := _MOVED.get(node.op_type)) is not None and schemas.crosses(node, version, moved.since):
+    if (moved := _MOVED.get(node.op_type)) is not None and schemas.crosses(node, version, moved.first_opset):
         _to_attribute(editor, node, moved)
     present = normalize.schema(node.op_type, nodes.opset(node))
     older = schemas.schema_at(node, version)
@@ -67,7 +66,7 @@ def respell(editor: Editor, node: ir.Node) -> None:
 
 def differs_when_empty(node: ir.Node, version: int) -> bool:
     """Without `allowzero`, a length of 0 in a Reshape's target copies the input's length on that axis."""
-    if nodes.op(node) != "Reshape" or version >= _ALLOWZERO_OPSET or not nodes.attribute(node, "allowzero"):
+    if nodes.op(node) != "Reshape" or version >= since.ALLOW_ZERO or not nodes.attribute(node, "allowzero"):
         return False
     before = values.dims(node.inputs[0])
     target = values.contents(node.inputs[1])
@@ -80,53 +79,55 @@ def _to_attribute(editor: Editor, node: ir.Node, moved: _Moved) -> None:
     if (operand := nodes.operand(node, moved.position)) is None:
         return
     if (numbers := values.integers(operand)) is None:
-        raise RefusedError(node, f"computes its {moved.attribute} at run time, which needs opset {moved.since}")
+        raise RefusedError(node, f"computes its {moved.attribute} at run time, which needs opset {moved.first_opset}")
     editor.set_input(node, moved.position, None)
-    editor.set_attributes(node, **{moved.attribute: numbers[0] if node.op_type == "DFT" else numbers or None})
+    if numbers:  # an empty list means what an absent one does
+        editor.set_attributes(node, **{moved.attribute: numbers[0] if node.op_type == "DFT" else numbers})
 
 
 def _reduce(editor: Editor, node: ir.Node) -> None:
-    if schemas.crosses(node, editor.opset, _MOVED[node.op_type].since) and parameters.listed(node, "axes", 1):
+    if schemas.crosses(node, editor.opset, _MOVED[node.op_type].first_opset) and parameters.listed(node, "axes", 1):
         editor.set_attributes(node, noop_with_empty_axes=None)
 
 
 def _reshape(editor: Editor, node: ir.Node) -> None:
     target = values.integers(node.inputs[1])
-    if editor.opset < _ALLOWZERO_OPSET and (target is None or 0 not in target):
+    if editor.opset < since.ALLOW_ZERO and (target is None or 0 not in target):
         editor.set_attributes(node, allowzero=None)
 
 
 def _softmax(editor: Editor, node: ir.Node) -> None:
     """`lowering` has made its axis the last long one."""
-    if schemas.crosses(node, editor.opset, 13):
+    if schemas.crosses(node, editor.opset, since.SOFTMAX_ON_ONE_AXIS):
         editor.set_attributes(node, axis=nodes.attribute(node, "axis", -1))
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
-    for position in (1, 2) if editor.opset < 13 else ():
+    for position in (1, 2) if editor.opset < since.RESIZE_WITHOUT_REGION else ():
         if nodes.operand(node, position) is None:
             editor.set_input(node, position, editor.constant([], np.float32))
 
 
 def _cast(editor: Editor, node: ir.Node) -> None:
     """These attributes matter only for types that came with them."""
-    for name, since in (("saturate", 19), ("round_mode", 24)):
-        if editor.opset < since:
-            editor.set_attributes(node, **{name: None})
+    if editor.opset < since.SATURATE:
+        editor.set_attributes(node, saturate=None)
+    if editor.opset < since.CAST_ROUND_MODE:
+        editor.set_attributes(node, round_mode=None)
 
 
 def _quantization(editor: Editor, node: ir.Node) -> None:
     _cast(editor, node)
     is_per_tensor = values.static_shape(node.inputs[1]) in ((), (1,)) and not nodes.attribute(node, "block_size")
-    if editor.opset < 13:
+    if editor.opset < since.PER_AXIS_QUANTIZATION:
         if not is_per_tensor:
             raise RefusedError(node, "has a scale for each channel, which needs opset 13")
         editor.set_attributes(node, axis=None)
     result = values.dtype(node.outputs[0])
     if node.op_type == "DequantizeLinear":
-        if editor.opset < 23 and result is values.dtype(node.inputs[1]):
+        if editor.opset < since.DEQUANTIZE_OUTPUT_TYPE and result is values.dtype(node.inputs[1]):
             editor.set_attributes(node, output_dtype=None)
-    elif editor.opset < 21 and nodes.attribute(node, "output_dtype"):
+    elif editor.opset < since.QUANTIZE_OUTPUT_TYPE and nodes.attribute(node, "output_dtype"):
         shape = values.static_shape(node.inputs[1])
         if nodes.operand(node, 2) is None and shape is not None:
             editor.set_input(node, 2, editor.constant_like(node.outputs[0], np.zeros(shape)))
@@ -140,7 +141,7 @@ def _pool(editor: Editor, node: ir.Node) -> None:
 
 
 def _grid_sample(editor: Editor, node: ir.Node) -> None:
-    if schemas.crosses(node, editor.opset, 20):
+    if schemas.crosses(node, editor.opset, since.GRID_SAMPLE_OF_ANY_RANK):
         if values.rank(node.inputs[0]) != 4:
             raise RefusedError(node, "samples what may not be an image of rank 4, which needs opset 20")
         mode = nodes.attribute(node, "mode", "linear")
@@ -148,19 +149,19 @@ def _grid_sample(editor: Editor, node: ir.Node) -> None:
 
 
 def _roi_align(editor: Editor, node: ir.Node) -> None:
-    if schemas.crosses(node, editor.opset, 16):
+    if schemas.crosses(node, editor.opset, since.ROI_ALIGN_MODES):
         if nodes.attribute(node, "coordinate_transformation_mode") != "output_half_pixel":
             raise RefusedError(node, "shifts its regions by half a pixel, which needs opset 16")
         editor.set_attributes(node, coordinate_transformation_mode=None)
 
 
 def _fourier(editor: Editor, node: ir.Node) -> None:
-    if schemas.crosses(node, editor.opset, 20) and nodes.operand(node, 2) is None:
+    if schemas.crosses(node, editor.opset, since.DFT_AXIS_INPUT) and nodes.operand(node, 2) is None:
         editor.set_attributes(node, axis=-2)
 
 
 def _dropout(editor: Editor, node: ir.Node) -> None:
-    if schemas.crosses(node, editor.opset, 12) and not families.is_random(node):
+    if schemas.crosses(node, editor.opset, since.DROPOUT_INPUTS) and not families.is_random(node):
         if any(map(values.use_count, node.outputs[1:])):
             raise RefusedError(node, "has a mask that is read, and runtimes fill it differently before opset 12")
         editor.set_attributes(node, seed=None)
@@ -170,7 +171,7 @@ def _dropout(editor: Editor, node: ir.Node) -> None:
 
 def _split(editor: Editor, node: ir.Node) -> None:
     """`lowering` has given sizes to one that may be uneven."""
-    if editor.opset < 18:
+    if editor.opset < since.SPLIT_COUNT:
         editor.set_attributes(node, num_outputs=None)
 
 

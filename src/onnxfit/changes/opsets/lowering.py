@@ -14,7 +14,7 @@ from onnxfit.changes import schemas
 from onnxfit.changes.opsets import splicing
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, normalize, values
-from onnxfit.ops import families, parameters, permutations
+from onnxfit.ops import families, parameters, permutations, since
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import ANY_OP, Context, Decision, NodeOptimizer, Rule, Selection
@@ -22,8 +22,6 @@ from onnxfit.shapes import rules
 from onnxfit.targets import decompositions
 
 Writer: TypeAlias = Callable[[Editor], ir.Value | Sequence[ir.Value]]
-
-_TO_THE_END = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class SpellOut(NodeOptimizer):
 
     def _writer(self, node: ir.Node) -> Writer | None:
         for feature in _FEATURES:
-            is_lost = node.op_type in feature.ops and schemas.crosses(node, self.version, feature.since)
+            is_lost = node.op_type in feature.ops and schemas.crosses(node, self.version, feature.first_opset)
             if is_lost and (write := feature.rule(node)) is not None:
                 return write
         if (older := schemas.schema_at(node, self.version)) is None:
@@ -92,7 +90,7 @@ def _function_body(node: ir.Node) -> Writer | None:
 def _shape(node: ir.Node) -> Writer | None:
     if not node.attributes:
         return None
-    span = parameters.Span(nodes.attribute(node, "start", 0), nodes.attribute(node, "end", _TO_THE_END))
+    span = parameters.Span(nodes.attribute(node, "start", 0), nodes.attribute(node, "end", parameters.TO_THE_END))
     return lambda editor: build.slice_(editor, editor.op("Shape", node.inputs[0]), {0: span})
 
 
@@ -193,7 +191,7 @@ def _resize_axes(node: ir.Node) -> Writer | None:
     axes = parameters.positive(nodes.attribute(node, "axes"), rank)
 
     def write(editor: Editor) -> Sequence[ir.Value]:
-        if (sizes := nodes.operand(node, 3)) is not None and values.static_shape(sizes) != (0,):
+        if (sizes := parameters.resize_sizes(node)) is not None:
             inputs = [x, None, None, _on_every_axis(editor, sizes, editor.op("Shape", x), axes, rank)]
         else:
             ones = editor.constant(np.ones(rank), np.float32)
@@ -333,22 +331,22 @@ class _Feature(NamedTuple):
     """Something that these ops gained with an opset. The rule declines a node that does not use it."""
 
     ops: Collection[str]
-    since: int
+    first_opset: int
     rule: Callable[[ir.Node], Writer | None]
 
 
 _FEATURES = (
-    _Feature(families.SOFTMAX, 13, _softmax),
-    _Feature({"Split"}, 13, _computed_split),
-    _Feature({"Reshape"}, 14, _zeros_in_target),
-    _Feature({"Reshape"}, 14, _open_length_in_target),
-    _Feature({"Trilu"}, 14, _triangle),
-    _Feature({"Shape"}, 15, _shape),
-    _Feature({"LayerNormalization"}, 17, _half_layer_norm),
-    _Feature({"Pad"}, 18, _pad_axes),
-    _Feature({"Resize"}, 18, _resize_axes),
-    _Feature({"Split"}, 18, _uneven_split),
-    _Feature({"GroupNormalization"}, 21, _group_norm),
+    _Feature(families.SOFTMAX, since.SOFTMAX_ON_ONE_AXIS, _softmax),
+    _Feature({"Split"}, since.SPLIT_INPUT, _computed_split),
+    _Feature({"Reshape"}, since.ALLOW_ZERO, _zeros_in_target),
+    _Feature({"Reshape"}, since.ALLOW_ZERO, _open_length_in_target),
+    _Feature({"Trilu"}, since.TRILU, _triangle),
+    _Feature({"Shape"}, since.SHAPE_BOUNDS, _shape),
+    _Feature({"LayerNormalization"}, since.LAYER_NORM, _half_layer_norm),
+    _Feature({"Pad"}, since.PAD_AND_RESIZE_AXES, _pad_axes),
+    _Feature({"Resize"}, since.PAD_AND_RESIZE_AXES, _resize_axes),
+    _Feature({"Split"}, since.SPLIT_COUNT, _uneven_split),
+    _Feature({"GroupNormalization"}, since.GROUP_NORM_BY_CHANNEL, _group_norm),
 )
 # For a node whose op took its element type only later.
 _FOR_TYPES: dict[str, Callable[[ir.Node], Writer | None]] = {

@@ -13,12 +13,17 @@ from onnxfit.changes import schemas
 from onnxfit.changes.opsets import splicing
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, parameters
+from onnxfit.ops import families, parameters, since
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 
 # The opsets at which an op's meaning changes although its old spelling stays valid.
-_SILENT_STEPS = {"GridSample": 20, "RoiAlign": 16, "DFT": 20, "Split": 18}
+_SILENT_STEPS = {
+    "DFT": since.DFT_AXIS_INPUT,
+    "GridSample": since.GRID_SAMPLE_OF_ANY_RANK,
+    "RoiAlign": since.ROI_ALIGN_MODES,
+    "Split": since.SPLIT_COUNT,
+}
 
 
 def respell(editor: Editor, node: ir.Node) -> None:
@@ -55,7 +60,7 @@ def _by_onnx(editor: Editor, node: ir.Node) -> None:
 
 def _softmax(editor: Editor, node: ir.Node) -> bool:
     """Before opset 13 it works on the input as a matrix."""
-    if not schemas.crosses(node, editor.opset, 13):
+    if not schemas.crosses(node, editor.opset, since.SOFTMAX_ON_ONE_AXIS):
         return False
     x = nodes.required(node)
     known = values.dims(x)
@@ -71,7 +76,7 @@ def _softmax(editor: Editor, node: ir.Node) -> bool:
 
 def _resize(editor: Editor, node: ir.Node) -> bool:
     """The converter leaves the coordinates to the new default, which shifts the image by part of a pixel."""
-    if nodes.opset(node) >= 11:
+    if nodes.opset(node) >= since.RESIZE_MODES:
         return False
     scales = nodes.operand(node, 1)
     if scales is None:
@@ -83,7 +88,7 @@ def _resize(editor: Editor, node: ir.Node) -> bool:
         if factors is None or factors.min() < 1 < factors.max():
             raise RefusedError(node, "rounds by its scales, which are not constant or go both ways")
         rounding = "ceil" if factors.min() < 1 else "floor"
-    region = editor.constant([], np.float32) if editor.opset < 13 else None
+    region = editor.constant([], np.float32) if editor.opset < since.RESIZE_WITHOUT_REGION else None
     modes = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
     editor.replace_node(node, editor.op("Resize", node.inputs[0], region, scales, **modes))
     return True
@@ -91,14 +96,14 @@ def _resize(editor: Editor, node: ir.Node) -> bool:
 
 def _clip(editor: Editor, node: ir.Node) -> bool:
     """The converter writes the bounds as float32, whatever the input is. So it does for Pad."""
-    if nodes.opset(node) >= 11 or (bounds := parameters.clip_bounds(node)) is None:
+    if nodes.opset(node) >= since.CLIP_INPUTS or (bounds := parameters.clip_bounds(node)) is None:
         return False
     editor.replace_node(node, build.clip(editor, nodes.required(node), *bounds))
     return True
 
 
 def _pad(editor: Editor, node: ir.Node) -> bool:
-    if nodes.opset(node) >= 11:
+    if nodes.opset(node) >= since.PAD_INPUTS:
         return False
     x = nodes.required(node)
     fill = nodes.attribute(node, "value")
@@ -109,7 +114,7 @@ def _pad(editor: Editor, node: ir.Node) -> bool:
 
 def _split(editor: Editor, node: ir.Node) -> bool:
     """The converter does not count the outputs of an even Split."""
-    if not schemas.crosses(node, editor.opset, 18) or parameters.listed(node, "split", 1) != []:
+    if not schemas.crosses(node, editor.opset, since.SPLIT_COUNT) or parameters.listed(node, "split", 1) != []:
         return False
     editor.replace_node(node, editor.copy(node, node.inputs[:1], num_outputs=len(node.outputs)).outputs)
     return True
@@ -117,7 +122,7 @@ def _split(editor: Editor, node: ir.Node) -> bool:
 
 def _group_norm(editor: Editor, node: ir.Node) -> bool:
     """Its scale and bias are for each group before opset 21, and for each channel from then on."""
-    if not schemas.crosses(node, editor.opset, 21):
+    if not schemas.crosses(node, editor.opset, since.GROUP_NORM_BY_CHANNEL):
         return False
     known = values.dims(node.inputs[0])
     if known is None or not isinstance(channels := known[1], int):
@@ -129,7 +134,7 @@ def _group_norm(editor: Editor, node: ir.Node) -> bool:
 
 
 def _scan(_: Editor, node: ir.Node) -> bool:
-    if nodes.opset(node) < 9:
+    if nodes.opset(node) < since.SCAN_WITHOUT_BATCH:
         raise RefusedError(node, "has the batch axis of opset 8, which the converter would drop")
     return False
 

@@ -150,7 +150,7 @@ def _new_span(step: Step, axis: int, old: Span, span: Span) -> Span:
     before, now = lengths
 
     def moved(bound: int) -> int:
-        if bound < 0 or bound >= 2**31 - 1:
+        if bound < 0 or bound >= parameters.NO_END:
             return bound
         if bound >= before:
             return max(now, bound)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -51,10 +52,10 @@ class BlockedCut(Tunable, Optimizer):
             entered = set.intersection(*(choice.entered for choice in choices))
             spelled -= {node for node in spelled if _follows_affine(node, spelled)}
             for node in list(member):
-                if node in spelled or any((node, value) in entered for value in node.inputs):
+                # By position, since an earlier edit may replace the value.
+                positions = [index for index, value in enumerate(node.inputs) if (node, value) in entered]
+                if node in spelled or positions:
                     offer = offers[node] if node in spelled else None
-                    # By position, since an earlier edit may replace the value.
-                    positions = [index for index, value in enumerate(node.inputs) if (node, value) in entered]
                     yield Selection.replacing(node, functools.partial(_rewritten, node, offer, positions))
 
 
@@ -81,11 +82,17 @@ def _rewritten(node: ir.Node, offer: Spelling | None, entered: list[int], editor
     return offer.write(editor, [value for value in operands if value is not None])
 
 
+class _Operand(NamedTuple):
+    reader: ir.Node
+    value: ir.Value
+
+
 @dataclass(frozen=True)
 class _Choice:
+    """`entered` has the operands that have to be taken into the blocked layout for their reader."""
+
     spelled: set[ir.Node]
-    # A node, and an operand that has to be taken into the blocked layout for it.
-    entered: set[tuple[ir.Node, ir.Value | None]]
+    entered: set[_Operand]
 
 
 class _Cut:
@@ -99,7 +106,7 @@ class _Cut:
         self._writes: dict[ir.Node | None, int] = {}
         self._reads: dict[ir.Node, int] = {}
         self._offered: list[ir.Node] = []
-        self._followed: list[tuple[ir.Node, ir.Value]] = []
+        self._followed: list[_Operand] = []
         for node in filter(infer.is_sound, graph):
             kind = Residency.FOLLOWS if node in gates else residency.residency(node, machine)
             self._add_node(node, kind, offers.get(node))
@@ -114,7 +121,7 @@ class _Cut:
         return _Choice(
             {node for node in self._offered if is_blocked[self._writes[node]]},
             {
-                (node, value)
+                _Operand(node, value)
                 for node, value in self._followed
                 if is_blocked[self._writes[node]] and not is_blocked[self._side_of(value)]
             },
@@ -145,7 +152,7 @@ class _Cut:
         for value in followed:
             entering = NODE + PASS * convolution.elements(value) if spellings.can_scale(value) else None
             self._network.edge(self._side_of(value), vertex, entering)
-            self._followed.append((node, value))
+            self._followed.append(_Operand(node, value))
 
 
 def _plain_time(node: ir.Node) -> int:

@@ -54,9 +54,8 @@ class Carrier:
         """The same op on a tensor that may have another number of channels."""
         operands = [x, *self.node.inputs[1:]]
         channels = convolution.length(x, self.axis_before)
-        after = values.dims(self.node.outputs[0])
         assert channels is not None
-        assert after is not None
+        after = values.known_dims(self.node.outputs[0])
         index = _lengths_operand(self.node)
         if index is None or channels == after[self.axis_after]:
             return editor.copy(self.node, operands).outputs[0]
@@ -73,10 +72,7 @@ def _lengths_operand(node: ir.Node) -> int | None:
     """The position of an input that lists the output's lengths."""
     if nodes.op(node) == "Reshape":
         return 1
-    index = parameters.resize_operands(node)[1] if nodes.op(node) in families.RESIZE else None
-    if index is None or (sizes := nodes.operand(node, index)) is None:
-        return None
-    return None if values.static_shape(sizes) == (0,) else index
+    return parameters.resize_operands(node).sizes if parameters.resizes_by_size(node) else None
 
 
 def _leaves_alone(resize: ir.Node, axis: int) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -57,7 +56,7 @@ class Cone:
 
     def entries(self) -> set[ir.Value]:
         """The computed tensors from outside that would have to be cut."""
-        read = {value for value, _ in self._reads()}
+        read = {nodes.required(node, port.input) for node, ports in self.members.items() for port in ports}
         return {value for value in read if value.producer() not in self.members and not values.is_constant(value)}
 
     def write(self, editor: Editor, span: Span) -> ir.Value:
@@ -73,11 +72,6 @@ class Cone:
                 operands[port.input] = made.get(value.producer()) or cut[value, port.axis]
             made[node] = editor.copy(node, operands).outputs[0]
         return made[self.tip.producer()]
-
-    def _reads(self) -> Iterator[tuple[ir.Value, int]]:
-        for node, ports in self.members.items():
-            for port in ports:
-                yield nodes.required(node, port.input), port.axis
 
 
 def _ports(node: ir.Node, axis: int) -> list[Port] | None:
@@ -107,5 +101,5 @@ def _ports(node: ir.Node, axis: int) -> list[Port] | None:
 
 def _part(editor: Editor, value: ir.Value, axis: int, span: Span) -> ir.Value:
     if values.is_constant(value):
-        return weights.sliced(editor, value, axis, span.indices(values.nominal_shape(value)[axis]))
+        return weights.sliced(editor, value, axis, span.indices(values.known_shape(value)[axis]))
     return build.slice_(editor, value, {axis: span})

@@ -17,6 +17,8 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import infer
 
 CHANNEL_AXIS = 1
+HEIGHT_AXIS = 2
+WIDTH_AXIS = 3
 IMAGE_RANK = 4
 
 

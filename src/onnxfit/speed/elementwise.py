@@ -46,8 +46,8 @@ def _prelu(node: ir.Node, context: Context) -> Decision:
         return None
     if nodes.source(x, *families.DEQUANTIZE) is not None:
         return None
-    if (pair := patterns.with_scalar(node)) is not None:
-        return Selection.replacing(node, lambda editor: editor.op("LeakyRelu", x, alpha=float(pair[1])))
+    if (uniform := patterns.with_scalar(node)) is not None:
+        return Selection.replacing(node, lambda editor: editor.op("LeakyRelu", x, alpha=float(uniform.number)))
     if not (convolution.constant(slope) <= 1).all():
         return Declined(node, "a slope is above 1")
     return Selection.replacing(node, lambda editor: editor.op("Max", x, editor.op("Mul", x, slope)))
@@ -55,7 +55,7 @@ def _prelu(node: ir.Node, context: Context) -> Decision:
 
 def _short_runs(node: ir.Node, _: Context) -> Decision:
     """Such as the mean of each colour, taken from a channels-last image."""
-    if (pair := patterns.with_constant(node)) is None or not _is_large_float(pair[0]):
+    if (pair := patterns.with_constant(node)) is None or not _is_large_float(pair.variable):
         return None
     x, numbers = pair
     known = values.dims(x)
@@ -64,7 +64,7 @@ def _short_runs(node: ir.Node, _: Context) -> Decision:
     rows, run = known[-2:]
     if not isinstance(rows, int) or not isinstance(run, int) or run > _SHORT_RUN or not 1 < rows <= _MOST_ROWS:
         return None
-    if convolution.elements(numbers) != run or values.static_shape(numbers) not in ((), *_rows_of(run, len(known))):
+    if convolution.elements(numbers) != run or set(values.known_shape(numbers)[:-1]) - {1}:
         return None
 
     def write(editor: Editor) -> ir.Value:
@@ -72,7 +72,3 @@ def _short_runs(node: ir.Node, _: Context) -> Decision:
         return editor.copy(node, [x, repeated]).outputs[0]
 
     return Selection.replacing(node, write)
-
-
-def _rows_of(length: int, rank: int) -> list[tuple[int, ...]]:
-    return [(1,) * ones + (length,) for ones in range(rank)]

@@ -15,11 +15,10 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import pricing, residency, stretches
-from onnxfit.speed.convolution import Convolution
+from onnxfit.speed.convolution import HEIGHT_AXIS, Convolution
 from onnxfit.speed.stretches import ROWS, Stretch
 
 _SIGNAL_RANK = 3
-_HEIGHT = 2
 # These have a blocked kernel or a blocked spelling.
 _BLOCKED_OPS = ("Conv", "Add", "Sub", "Mul", "Div", "LeakyRelu", "PRelu", "Clip", "Erf", *residency.ACTIVATIONS)
 
@@ -46,10 +45,11 @@ def _image_to_restore(stretch: Stretch, context: Context) -> Dims | None:
     borders = {value: image for value in (*stretch.entries(), *stretch.exits()) if (image := _as_image(value))}
     if stretch.reach or not borders:
         return None
-    plane = _dims(next(iter(borders.values())))[_HEIGHT:]
+    plane = values.known_dims(next(iter(borders.values())))[HEIGHT_AXIS:]
     for value in (*stretch.entries(), *stretch.exits()):
-        flat = _dims(value)
-        if not build.can_reshape(flat, flat[:_HEIGHT] + plane) or not build.can_reshape(flat[:_HEIGHT] + plane, flat):
+        flat = values.known_dims(value)
+        unflattened = flat[:HEIGHT_AXIS] + plane
+        if not build.can_reshape(flat, unflattened) or not build.can_reshape(unflattened, flat):
             return None
 
     def saved(machine: Machine) -> int:
@@ -70,15 +70,12 @@ def _as_image(signal: ir.Value) -> ir.Value | None:
     source = nodes.source(signal, "Reshape")
     others = [reader.outputs[0] for reader in signal.consumers() if nodes.op(reader) == "Reshape"]
     for other in others if source is None else [nodes.required(source), *others]:
-        if residency.is_image(other) and _dims(other)[:_HEIGHT] == _dims(signal)[:_HEIGHT]:
-            return None if _dims(other)[_HEIGHT] == 1 else other
+        if (
+            residency.is_image(other)
+            and values.known_dims(other)[:HEIGHT_AXIS] == values.known_dims(signal)[:HEIGHT_AXIS]
+        ):
+            return None if values.known_dims(other)[HEIGHT_AXIS] == 1 else other
     return None
-
-
-def _dims(value: ir.Value) -> Dims:
-    known = values.dims(value)
-    assert known is not None
-    return known
 
 
 def _convolving(stretch: Stretch, machine: Machine) -> float:
@@ -112,7 +109,7 @@ def _lift(stretch: Stretch, plane: Dims | None, editor: Editor) -> None:
         if value is None or rank is None or rank < 2:
             return value
         if value not in lifted and plane is not None and value in entries:
-            lifted[value] = build.reshape(editor, value, _dims(value)[:_HEIGHT] + plane)
+            lifted[value] = build.reshape(editor, value, values.known_dims(value)[:HEIGHT_AXIS] + plane)
         elif value not in lifted:
             lifted[value] = build.unsqueeze(editor, value, [rank - 1])
         return lifted[value]
@@ -125,9 +122,9 @@ def _lift(stretch: Stretch, plane: Dims | None, editor: Editor) -> None:
         result = editor.copy(node, operands, **({} if conv is None else _flat_window(conv))).outputs[0]
         lifted[node.outputs[0]] = result
         if node.outputs[0] in exits and plane is not None:
-            restored[node.outputs[0]] = build.reshape(editor, result, _dims(node.outputs[0]))
+            restored[node.outputs[0]] = build.reshape(editor, result, values.known_dims(node.outputs[0]))
         elif node.outputs[0] in exits:
-            restored[node.outputs[0]] = build.squeeze(editor, result, [_HEIGHT])
+            restored[node.outputs[0]] = build.squeeze(editor, result, [HEIGHT_AXIS])
     for old, new in restored.items():
         editor.replace(old, new)
 

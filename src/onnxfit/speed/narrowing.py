@@ -22,7 +22,6 @@ from onnxfit.speed.cones import Cone
 from onnxfit.speed.convolution import CHANNEL_AXIS, Convolution
 
 _LARGEST_SHARE = 0.75
-_TO_THE_END = 2**63 - 1
 
 
 class NarrowToSlice(NodeOptimizer):
@@ -55,7 +54,7 @@ def _gathered(node: ir.Node, context: Context) -> Decision:
     axis = parameters.axis_of(node)
     if index is None or axis is None or not context.can_write("Slice"):
         return None
-    span = Span(int(index), _TO_THE_END if index == -1 else int(index) + 1)
+    span = Span(int(index), parameters.TO_THE_END if index == -1 else int(index) + 1)
     if (cone := _worthwhile(node, axis, span)) is None:
         return None
 

@@ -8,15 +8,17 @@ import onnx_ir as ir
 
 from onnxfit.analysis.blocked import Machine
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, parameters
+from onnxfit.ops import families, parameters, since
 from onnxfit.rewrite import patterns
 from onnxfit.shapes import infer
 from onnxfit.speed import convolution, pricing
 from onnxfit.speed.convolution import CHANNEL_AXIS, IMAGE_RANK, Convolution
 
 ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "com.microsoft:Gelu")
-_POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 _SCALAR_ARITHMETIC = ("Add", "Mul", "Div")
+# In a spelled-out Gelu: the Erf, an Add and two Muls.
+_NODES_FROM_ERF = 4
 
 
 class Residency(enum.Enum):
@@ -52,7 +54,7 @@ def residency(node: ir.Node, machine: Machine) -> Residency:
             return Residency.BLOCKED
         return Residency.ENTERS if machine.writes_blocks(kernel) else Residency.PLAIN
     fills_blocks = all(machine.fills_blocks(values.nominal_shape(value)[CHANNEL_AXIS]) for value in operands)
-    if op in _POOLS:
+    if op in POOLS:
         return Residency.BLOCKED if fills_blocks else Residency.PLAIN
     if op == "Concat":
         follows = fills_blocks and parameters.axis_of(node) == CHANNEL_AXIS and all(map(is_image, nodes.present(node)))
@@ -99,7 +101,7 @@ def whole_factors(resize: ir.Node) -> list[float] | None:
 
 def has_blocked_modes(resize: ir.Node) -> bool:
     mode = nodes.attribute(resize, "mode", "nearest")
-    if nodes.opset(resize) < 11:
+    if nodes.opset(resize) < since.RESIZE_MODES:
         return mode in ("nearest", "linear")
     coordinates = nodes.attribute(resize, "coordinate_transformation_mode", "half_pixel")
     if mode == "nearest":
@@ -114,9 +116,11 @@ def fused_gates(graph: ir.Graph) -> set[ir.Node]:
         if nodes.op(node) == "Erf":
             found.update(_around_erf(node))
         elif nodes.op(node) == "Sigmoid" and (factor := nodes.private_source(node.inputs[0], "Mul")) is not None:
-            pair = patterns.with_scalar(factor)
+            scaled = patterns.with_scalar(factor)
             product = values.sole_reader(node.outputs[0])
-            if pair is not None and product is not None and nodes.op(product) == "Mul" and pair[0] in product.inputs:
+            if scaled is None or product is None:
+                continue
+            if nodes.op(product) == "Mul" and scaled.variable in product.inputs:
                 found.add(factor)
     return found
 
@@ -124,7 +128,7 @@ def fused_gates(graph: ir.Graph) -> set[ir.Node]:
 def _around_erf(erf: ir.Node) -> list[ir.Node]:
     """For `0.5 * x * (1 + Erf(x / sqrt(2)))`, with the factors in any order."""
     members = [erf]
-    while len(members) < 4 and (reader := values.sole_reader(members[-1].outputs[0])) is not None:
+    while len(members) < _NODES_FROM_ERF and (reader := values.sole_reader(members[-1].outputs[0])) is not None:
         if nodes.op(reader) not in _SCALAR_ARITHMETIC:
             break
         members.append(reader)

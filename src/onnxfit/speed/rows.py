@@ -10,17 +10,15 @@ import onnx_ir as ir
 
 from onnxfit.analysis.blocked import PASS, Machine
 from onnxfit.graph import nodes
+from onnxfit.ops import since
 from onnxfit.rewrite import lengths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import pricing, stretches
-from onnxfit.speed.convolution import IMAGE_RANK
+from onnxfit.speed.convolution import HEIGHT_AXIS, IMAGE_RANK, WIDTH_AXIS
 from onnxfit.speed.stretches import ROWS, Stretch
 
-_HEIGHT = 2
-_WIDTH = 3
-_SLICE_TAKES_INPUTS = 10
 # What one thread may lose, as a share of its time, so that several can gain.
 _MOST_EXTRA = 0.25
 _LEAST_WORK = 10_000_000
@@ -48,7 +46,7 @@ class FoldRows(Tunable, Optimizer):
                 work = min(_work(stretch, machine) for machine in pricing.machines(context))
                 if work * stretch.length < _LEAST_WORK:
                     continue
-                if context.opset < _SLICE_TAKES_INPUTS:
+                if context.opset < since.SLICE_INPUTS:
                     yield Declined(stretch.members[0], "before opset 10 a Slice cannot take computed bounds")
                 elif stretch.overlap(self.rows) + 2 * PASS * stretch.crossing() / work > _MOST_EXTRA:
                     yield Declined(stretch.members[0], "the overlap and the copies would cost too much")
@@ -71,10 +69,9 @@ class _Rows:
         self._editor = editor
         self._count = count
         self._reach = reach
-        self._total = editor.op("Gather", editor.op("Shape", signal), editor.integers([_WIDTH]))
-        inner = lengths.maximum(
-            editor, editor.op("Sub", self._total, editor.integers([2 * reach])), editor.integers([0])
-        )
+        self._total = editor.op("Gather", editor.op("Shape", signal), editor.integers([WIDTH_AXIS]))
+        without_ends = editor.op("Sub", self._total, editor.integers([2 * reach]))
+        inner = lengths.maximum(editor, without_ends, editor.integers([0]))
         # From the start of one row to that of the next. At 0 every row is the whole signal.
         self._step = editor.op("Div", inner, editor.integers([count]))
         self._starts = [editor.op("Mul", self._step, editor.integers([row])) for row in range(count)]
@@ -82,22 +79,21 @@ class _Rows:
 
     def fold(self, signal: ir.Value) -> ir.Value:
         editor = self._editor
-        axes = editor.integers([_WIDTH])
+        axes = editor.integers([WIDTH_AXIS])
         rows = [editor.op("Slice", signal, start, end, axes) for start, end in zip(self._starts, self._ends)]
-        return editor.op("Concat", *rows, axis=_HEIGHT)
+        return editor.op("Concat", *rows, axis=HEIGHT_AXIS)
 
     def unfold(self, folded: ir.Value) -> ir.Value:
         editor = self._editor
         seam = editor.op("Add", self._step, editor.integers([self._reach]))
-        axes = editor.integers([_HEIGHT, _WIDTH])
+        axes = editor.integers([HEIGHT_AXIS, WIDTH_AXIS])
         pieces = []
         for row in range(self._count):
             first = editor.integers([row, self._reach if row else 0])
-            end = editor.op(
-                "Concat", editor.integers([row + 1]), seam if row + 1 < self._count else self._total, axis=0
-            )
+            width = seam if row + 1 < self._count else self._total
+            end = editor.op("Concat", editor.integers([row + 1]), width, axis=0)
             pieces.append(editor.op("Slice", folded, first, end, axes))
-        joined = editor.op("Concat", *pieces, axis=_WIDTH)
+        joined = editor.op("Concat", *pieces, axis=WIDTH_AXIS)
         # This changes nothing, but says that the length is the signal's again.
         return editor.op("Reshape", joined, editor.op("Concat", editor.integers([0, 0, 1]), self._total, axis=0))
 

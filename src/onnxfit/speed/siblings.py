@@ -48,14 +48,14 @@ def _added(node: ir.Node, _: Context) -> Decision:
     return Selection.replacing(node, write)
 
 
-def _margins(small: Convolution, large: Convolution) -> list[tuple[int, int]] | None:
-    """The taps of zero, before and after on each axis, that turn the small kernel into the large one."""
+def _margins(small: Convolution, large: Convolution) -> list[parameters.Widths] | None:
+    """The taps of zero on each axis that turn the small kernel into the large one."""
     rank = len(large.kernel)
     extra: Array = np.subtract(large.pads, small.pads).reshape(2, rank)  # type: ignore[arg-type]
     taps, rest = np.divmod(extra, large.dilations)
     if rest.any() or (taps < 0).any() or (taps.sum(0) != np.subtract(large.kernel, small.kernel)).any():
         return None
-    return [(int(before), int(after)) for before, after in taps.T]
+    return [parameters.Widths(int(before), int(after)) for before, after in taps.T]
 
 
 def _joined(node: ir.Node, _: Context) -> Decision:

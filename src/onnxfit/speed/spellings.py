@@ -12,11 +12,11 @@ import onnx_ir as ir
 from onnxfit.analysis.blocked import ALIGNMENT, NODE, PASS, Kernel
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.ops import families, parameters
+from onnxfit.ops import families, parameters, since
 from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.speed import convolution, residency
-from onnxfit.speed.convolution import CHANNEL_AXIS, IMAGE_RANK
+from onnxfit.speed.convolution import CHANNEL_AXIS, HEIGHT_AXIS, IMAGE_RANK, WIDTH_AXIS
 from onnxfit.speed.pricing import Time
 
 # Beyond these, the two terms of a spelled PRelu would cancel too many digits.
@@ -161,8 +161,7 @@ def _broadcast(node: ir.Node, full: int) -> Spelling | None:
     x = nodes.required(node, full)
     other = nodes.required(node, 1 - full)
     op = nodes.op(node)
-    known = values.dims(x)
-    assert known is not None
+    known = values.known_dims(x)
     if values.dims(other) != (known[0], 1, *known[2:]):
         return None
     if op in ("Mul", "Div") and values.static_shape(x) is None:
@@ -179,20 +178,19 @@ def _broadcast(node: ir.Node, full: int) -> Spelling | None:
 
 
 def _square(node: ir.Node) -> Spelling | None:
-    pair = patterns.with_scalar(node)
-    if pair is None or pair[1] != 2 or not residency.is_image(pair[0]):
+    power = patterns.with_scalar(node)
+    if power is None or power.number != 2 or not residency.is_image(x := power.variable):
         return None
-    x = pair[0]
     return Spelling(_passes(x, 1), lambda editor, operands: editor.op("Mul", operands[0], operands[0]), [x])
 
 
-def added_channels(pad: ir.Node) -> tuple[int, int] | None:
-    """Before and after, for a Pad that only adds channels of zeros."""
+def added_channels(pad: ir.Node) -> parameters.Widths | None:
+    """For a Pad that only adds channels of zeros."""
     widths = parameters.pad_widths(pad)
     if widths is None or parameters.pad_fill(pad) != 0 or len(widths) != IMAGE_RANK:
         return None
     others = {width for axis, width in enumerate(widths) if axis != CHANNEL_AXIS}
-    return widths[CHANNEL_AXIS] if others == {(0, 0)} and min(widths[CHANNEL_AXIS]) >= 0 else None
+    return widths[CHANNEL_AXIS] if others == {parameters.UNPADDED} and min(widths[CHANNEL_AXIS]) >= 0 else None
 
 
 def _channel_pad(node: ir.Node) -> Spelling | None:
@@ -202,7 +200,7 @@ def _channel_pad(node: ir.Node) -> Spelling | None:
     outputs = _channels(node.outputs[0])
 
     def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
-        return convolution.write(editor, operands[0], np.eye(outputs, _channels(x), -added[0])[:, :, None, None])
+        return convolution.write(editor, operands[0], np.eye(outputs, _channels(x), -added.before)[:, :, None, None])
 
     return Spelling(_pointwise(x, outputs), write)
 
@@ -216,14 +214,14 @@ def _reduction(node: ir.Node) -> Spelling | None:
     if axes == [CHANNEL_AXIS]:
         weight = np.full((1, _channels(x), 1, 1), 1 / _channels(x) if is_mean else 1)
         return Spelling(_pointwise(x, 1), lambda editor, operands: convolution.write(editor, operands[0], weight))
-    if axes == [2, 3] and is_mean:
+    if axes == [HEIGHT_AXIS, WIDTH_AXIS] and is_mean:
         return Spelling(_passes(x, 1), lambda editor, operands: editor.op("GlobalAveragePool", operands[0]), [x])
     return None
 
 
 def _resize(node: ir.Node) -> Spelling | None:
     """Whole factors, in the one way of writing them that the blocked kernel takes."""
-    if (scales := residency.whole_factors(node)) is None or nodes.opset(node) < 11:
+    if (scales := residency.whole_factors(node)) is None or nodes.opset(node) < since.RESIZE_MODES:
         return None
     coordinates = nodes.attribute(node, "coordinate_transformation_mode", "half_pixel")
     rounding = nodes.attribute(node, "nearest_mode", "round_prefer_floor")

@@ -100,7 +100,9 @@ def _connected(start: ir.Node, candidates: dict[ir.Node | None, int]) -> set[ir.
 
 
 def _last_length(value: ir.Value) -> Dim | None:
-    known = values.dims(value)
+    """None if the rank is not known. A scalar broadcasts as a length of 1 does."""
+    if (known := values.dims(value)) is None:
+        return None
     return known[-1] if known else 1
 
 
@@ -117,7 +119,7 @@ def _own_reach(node: ir.Node, rank: int) -> int | None:
         return None
     if op != "Conv":
         others = [value for value in nodes.present(node) if value not in along]
-        is_broadcast = all(values.dims(value) is not None and _last_length(value) == 1 for value in others)
+        is_broadcast = all(_last_length(value) == 1 for value in others)
         return 0 if is_broadcast and convolution.is_float(node.outputs[0]) else None
     conv = Convolution.of(node)
     if conv is None or (pads := conv.pads) is None or set(conv.strides) != {1} or conv.taps != conv.kernel[-1]:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.analysis.blocked import REORDER, SLOW_KERNELS, Kernel, Machine
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes
 from onnxfit.graph.tensors import Array
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
@@ -73,19 +73,25 @@ def _activation(node: ir.Node, context: Context) -> Decision:
     return Selection.replacing(node, write)
 
 
+def _kernel_within(pads: list[int]) -> tuple[int, ...]:
+    """The kernel that keeps the size of an image with these pads."""
+    top, left, bottom, right = pads
+    return top + 1 + bottom, left + 1 + right
+
+
 def _conv(node: ir.Node, context: Context) -> Decision:
     conv = Convolution.of(node)
     if conv is None or (shuffle := _shuffle_before(node)) is None:
         return None
     pads = conv.pads
-    keeps_size = values.dims(conv.x) is not None and pads is not None and conv.strides == conv.dilations == [1, 1]
-    if pads is None or not keeps_size or (pads[0] + pads[2] + 1, pads[1] + pads[3] + 1) != conv.kernel:
+    if pads is None or not conv.strides == conv.dilations == [1, 1] or _kernel_within(pads) != conv.kernel:
         return Declined(node, "it does not keep the size, or is dilated")
+    top, left, _, _ = pads
     size: int = nodes.attribute(shuffle, "blocksize")
     area = size * size
     coarse_pads = [-(-pad // size) for pad in pads]
-    rows = coarse_pads[0] + 1 + coarse_pads[2]
-    columns = coarse_pads[1] + 1 + coarse_pads[3]
+    coarse_top, coarse_left, _, _ = coarse_pads
+    rows, columns = _kernel_within(coarse_pads)
     coarse = Kernel(conv.inputs * area, conv.outputs * area, rows * columns)
     if conv.group != 1 or coarse.inputs * coarse.outputs * coarse.taps > _MOST_WEIGHTS:
         return None
@@ -106,9 +112,9 @@ def _conv(node: ir.Node, context: Context) -> Decision:
         fine = conv.weight()
         weight = np.zeros((coarse.outputs, coarse.inputs, rows, columns), np.float32)
         for (row, column), (down, across) in itertools.product(np.ndindex(size, size), np.ndindex(*conv.kernel)):
-            coarse_row, read_row = divmod(row + down - pads[0], size)
-            coarse_column, read_column = divmod(column + across - pads[1], size)
-            tap = weight[:, :, coarse_row + coarse_pads[0], coarse_column + coarse_pads[1]]
+            coarse_row, read_row = divmod(row + down - top, size)
+            coarse_column, read_column = divmod(column + across - left, size)
+            tap = weight[:, :, coarse_row + coarse_top, coarse_column + coarse_left]
             tap[np.ix_(written[:, row, column], read[:, read_row, read_column])] = fine[:, :, down, across]
         bias = _unpacked(shuffle, conv.bias())
         result = conv.rewritten(editor, nodes.required(shuffle), weight, bias, pads=coarse_pads)

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.analysis.blocked import NODE, PASS, REORDER, Kernel, Machine
+from onnxfit.ops.parameters import UNPADDED, Widths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
@@ -42,7 +43,7 @@ class _Axis:
     pieces: int
     stride: int
     dilation: int
-    pads: tuple[int, int]
+    pads: Widths
 
     @property
     def span(self) -> int:
@@ -62,14 +63,14 @@ class _Axis:
         return self.span * self.dilation // self.stride if self.pieces > 1 else 1
 
     @property
-    def shift_pads(self) -> tuple[int, int]:
+    def shift_pads(self) -> Widths:
         """Single taps give zeros where they read zeros, so the padding can wait until they are shifted."""
-        return self.pads if self.span == self.stride == 1 else (0, 0)
+        return self.pads if self.span == self.stride == 1 else UNPADDED
 
     @property
-    def first_pads(self) -> tuple[int, int]:
-        before, after = self.pads
-        return before - self.shift_pads[0], after - self.shift_pads[1] + self.filling * self.dilation
+    def first_pads(self) -> Widths:
+        after = self.pads.after - self.shift_pads.after + self.filling * self.dilation
+        return Widths(self.pads.before - self.shift_pads.before, after)
 
     @property
     def extra_positions(self) -> int:
@@ -85,7 +86,7 @@ def _factored(node: ir.Node, context: Context) -> Decision:
     most = _MOST_CHANNELS // conv.outputs
     choices = [
         [
-            _Axis(taps, pieces, conv.strides[index], conv.dilations[index], (pads[index], pads[index + 2]))
+            _Axis(taps, pieces, conv.strides[index], conv.dilations[index], Widths(pads[index], pads[index + 2]))
             for pieces in range(1, min(taps, most) + 1)
         ]
         for index, taps in enumerate(conv.kernel)
@@ -148,5 +149,5 @@ def _write(editor: Editor, conv: Convolution, axes: Sequence[_Axis]) -> ir.Value
     return convolution.write(editor, aligned, sums, conv.bias())
 
 
-def _listed(rows: tuple[int, int], columns: tuple[int, int]) -> list[int]:
-    return [rows[0], columns[0], rows[1], columns[1]]
+def _listed(rows: Widths, columns: Widths) -> list[int]:
+    return [rows.before, columns.before, rows.after, columns.after]

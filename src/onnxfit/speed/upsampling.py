@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfit.analysis.blocked import SLOW_KERNELS
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.ops import parameters, windows
+from onnxfit.ops import parameters, since, windows
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import weights
 from onnxfit.rewrite import build
@@ -19,9 +19,9 @@ from onnxfit.rewrite.lengths import Lengths, Sources
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import convolution, residency
+from onnxfit.speed.convolution import HEIGHT_AXIS, WIDTH_AXIS
 
 _TIME = 2
-_TO_THE_END = 2**63 - 1
 # With more channels the matrix product outweighs the scattering. With fewer outputs, the unfolding of a Conv does.
 _MOST_INPUTS = 128
 _FEWEST_PHASES = 32
@@ -71,7 +71,7 @@ def _by_phases(node: ir.Node, context: Context) -> Decision:
         woven = build.transpose(editor, apart, [0, 2, 1])
         whole = [known[0], outputs, (known[_TIME] + (taps - 1)) * stride]
         signal = editor.op("Reshape", woven, Lengths(editor, Sources([x], context.opset)).vector(whole))
-        span = Span(window.pad_before, -window.pad_after if window.pad_after else _TO_THE_END)
+        span = Span(window.pad_before, -window.pad_after if window.pad_after else parameters.TO_THE_END)
         return build.slice_(editor, signal, {_TIME: span})
 
     return Selection.replacing(node, write)
@@ -83,13 +83,16 @@ def _by_matrices(node: ir.Node, _: Context) -> Decision:
     if not residency.is_image(x) or nodes.attribute(node, "mode") != "linear":
         return None
     scales = parameters.resize_scales(node)
-    default = "half_pixel" if nodes.opset(node) >= 11 else "asymmetric"
+    default = "half_pixel" if nodes.opset(node) >= since.RESIZE_MODES else "asymmetric"
     coordinates = nodes.attribute(node, "coordinate_transformation_mode", default)
     if scales is None or scales[:2] != [1, 1] or min(scales) < 1 or coordinates not in _COORDINATES:
         return None
     if residency.whole_factors(node) is not None or nodes.attribute(node, "antialias"):
         return None
-    height, width, new_height, new_width = (convolution.length(v, axis) for v in (x, result) for axis in (2, 3))
+    height = convolution.length(x, HEIGHT_AXIS)
+    width = convolution.length(x, WIDTH_AXIS)
+    new_height = convolution.length(result, HEIGHT_AXIS)
+    new_width = convolution.length(result, WIDTH_AXIS)
     if height is None or width is None or new_height is None or new_width is None:
         return Declined(node, "its height or width is dynamic")
     work = height + width * height / new_height
@@ -98,8 +101,8 @@ def _by_matrices(node: ir.Node, _: Context) -> Decision:
         return None
 
     def write(editor: Editor) -> ir.Value:
-        across = np.ascontiguousarray(_interpolation(width, new_width, scales[3], coordinates).T)
-        down = _interpolation(height, new_height, scales[2], coordinates)
+        across = np.ascontiguousarray(_interpolation(width, new_width, scales[WIDTH_AXIS], coordinates).T)
+        down = _interpolation(height, new_height, scales[HEIGHT_AXIS], coordinates)
         return editor.op("MatMul", editor.constant(down), editor.op("MatMul", x, editor.constant(across)))
 
     return Selection.replacing(node, write)

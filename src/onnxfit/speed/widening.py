@@ -24,8 +24,7 @@ from onnxfit.speed.convolution import CHANNEL_AXIS, IMAGE_RANK, Convolution
 
 # The estimate includes the Convs at both ends, most of whose time stays the same.
 _CLEAR_GAIN = 0.98
-_POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
-_KEEP_ZEROS = ("Relu", "LeakyRelu", "PRelu", "Tanh", "HardSwish", "Gelu", "Add", "Sub", "Mul", *_POOLS)
+_KEEP_ZEROS = ("Relu", "LeakyRelu", "PRelu", "Tanh", "HardSwish", "Gelu", "Add", "Sub", "Mul", *residency.POOLS)
 # These give the added channels other values, but finite ones, which weights of zero then ignore.
 _KEEP_FINITE = ("Sigmoid", "HardSigmoid", "Clip")
 
@@ -107,7 +106,7 @@ class _Bundle:
             return machine.time_among_blocks(kernel) * convolution.positions(result)
         if op == "Pad":
             per_position = 0 if inputs == outputs else 2 * (REORDER + PASS) * outputs
-        elif (op in _POOLS and not machine.fills_blocks(width)) or (op == "PRelu" and width % ALIGNMENT):
+        elif (op in residency.POOLS and not machine.fills_blocks(width)) or (op == "PRelu" and width % ALIGNMENT):
             per_position = (2 * REORDER + SLOW_KERNELS.get(op, PASS)) * width
         else:
             per_position = PASS * machine.padded(width)
@@ -119,7 +118,7 @@ class _Bundle:
     def _pad_after(self, pad: ir.Node, width: int) -> int:
         added = spellings.added_channels(pad)
         assert added is not None
-        return self._width_of(pad.outputs[0], width) - self._width_of(nodes.required(pad), width) - added[0]
+        return self._width_of(pad.outputs[0], width) - self._width_of(nodes.required(pad), width) - added.before
 
     def widen(self, width: int, editor: Editor) -> None:
         graph = next(iter(self.members)).graph
@@ -142,7 +141,7 @@ class _Bundle:
             group = width if conv.is_depthwise else 1
             return conv.rewritten(editor, x, weight, _extended(conv.bias(), 0, outputs), group=group)
         if nodes.op(node) == "Pad" and (added := spellings.added_channels(node)) is not None:
-            return build.pad(editor, x, [(0, 0), (added[0], self._pad_after(node, width)), (0, 0), (0, 0)])
+            return build.pad(editor, x, [(0, 0), (added.before, self._pad_after(node, width)), (0, 0), (0, 0)])
         if (carrier := _resize(node)) is not None:
             return carrier.write(editor, x)
         for index, value in enumerate(node.inputs):

@@ -130,9 +130,9 @@ def test_a_quantized_softmax_over_long_rows_stays_in_float(length, runs_as, tmp_
 
 
 def test_declared_shapes_do_not_bring_in_the_slow_fusion(tmp_path):
-    text = """g (float[n,6,6] x) => (float[m,6,6] y) {
-        u = Relu(x)  a = Concat<axis=0>(x, u)  b = Concat<axis=0>(u, x)  r = Add(a, b)  y = LayerNormalization(r, $gain, $shift) }"""
-    original = parse(text, 17, **WEIGHTS)
+    text = f"""g (float[n,6,6] x) => (float[n,6,6] y) {{
+        u = Relu(x)  both = Concat<axis=0>(u, x)  n = Shape<end=1>(x)  a = Slice(both, $start, n, $start)  {NORMALIZED} }}"""
+    original = parse(text, 17, **WEIGHTS, start=[0])
     assert "SkipLayerNormalization" not in as_stock_session_runs(fit(original), tmp_path)
-    original.graph.value_info.extend(onnx.helper.make_tensor_value_info(name, 1, ["m", 6, 6]) for name in "ab")
+    original.graph.value_info.append(onnx.helper.make_tensor_value_info("a", onnx.TensorProto.FLOAT, ["n", 6, 6]))
     assert "SkipLayerNormalization" in as_stock_session_runs(fit(original), tmp_path)

@@ -27,7 +27,7 @@ CACHE = Path.home() / ".cache" / "onnxfit-bench"
 
 @dataclass(frozen=True)
 class Model:
-    """`inputs` maps a name to its dtype, its shape, and a `range` to draw from or a `value`."""
+    """`inputs` maps a name to its dtype, its shape, and a `range` to draw from or a `value`. With neither it is ones."""
 
     path: Path
     inputs: dict[str, Any]
@@ -36,12 +36,7 @@ class Model:
         if not self.inputs:
             return dict(draws.feeds_for(onnxfit.load(self.path)))
         rng = np.random.default_rng(0)
-        return {
-            name: np.asarray(
-                spec["value"] if "value" in spec else rng.uniform(*spec["range"], spec["shape"]), spec["dtype"]
-            )
-            for name, spec in self.inputs.items()
-        }
+        return {name: np.asarray(_contents(spec, rng), spec["dtype"]) for name, spec in self.inputs.items()}
 
     def pinned(self, feeds: dict[str, np.ndarray], destination: Path) -> Path:
         model = onnx.load(self.path)
@@ -50,6 +45,12 @@ class Model:
                 dim.dim_value = length
         onnx.save(model, destination)
         return destination
+
+
+def _contents(spec: dict[str, Any], rng: np.random.Generator) -> Any:
+    if "value" in spec:
+        return spec["value"]
+    return rng.uniform(*spec["range"], spec["shape"]) if "range" in spec else np.ones(spec["shape"])
 
 
 def public() -> list[Model]:

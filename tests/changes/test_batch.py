@@ -152,3 +152,13 @@ def test_random_indices_into_the_batch_stay_random():
     text = """g(float[1,3] x) => (float[1] y) {
         r = RandomUniform<shape=[1,2]>() i = Cast<to=7>(r) y = GatherND(x, i) }"""
     assert "RandomUniform" in ops(onnxfit.optimize(parse(text), batch=2, verify=False, only=[]))
+
+
+@pytest.mark.parametrize("size", [3, "n"])
+@pytest.mark.parametrize("opset", [7, 9, 10])
+def test_a_loop_of_an_old_opset_carries_a_state(opset, size):
+    text = "g(float[1,3,4] x) => (float[1,3,4] y, float top) { top = ReduceMax<keepdims=0>(x) y = Div(x, top) }"
+    model = parse(text, opset)
+    result = onnxfit.optimize(model, batch=size)
+    assert result.report.verification.status == "verified"
+    assert_each_sample_alone(model, result)

@@ -41,6 +41,7 @@ CASES = [
     (11, 13, "y = Hardmax<axis=2>(x)"),
     (11, 21, "a = ReduceMean<axes=[1], keepdims=0>(x) b = Unsqueeze<axes=[1]>(a) c, y = Split<axis=1>(x) "),
     (9, 13, 'y = Upsample<mode="linear">(x, $twice)'),
+    (9, 13, "y = MeanVarianceNormalization(x)"),
     (10, 19, "y = Resize(x, $half)"),
     (9, 17, "a = Clip<min=0.0>(x) b = Pad<pads=[0,0,1,0,0,0,0,2], value=1.5>(a) y = Slice<starts=[1], ends=[3], axes=[2]>(b)"),
 ]  # fmt: skip

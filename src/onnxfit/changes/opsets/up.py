@@ -14,7 +14,7 @@ from onnxfit.changes.opsets import splicing
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters, since
-from onnxfit.rewrite import build
+from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
 
 # The opsets at which an op's meaning changes although its old spelling stays valid.
@@ -133,6 +133,12 @@ def _group_norm(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
+def _state_axes(editor: Editor, node: ir.Node) -> bool:
+    """From opset 13 on, onnx's checker fails on a MeanVarianceNormalization that leaves them to the default."""
+    editor.set_attributes(node, axes=patterns.attribute_or_default(node, "axes"))
+    return False
+
+
 def _scan(_: Editor, node: ir.Node) -> bool:
     if nodes.opset(node) < since.SCAN_WITHOUT_BATCH:
         raise RefusedError(node, "has the batch axis of opset 8, which the converter would drop")
@@ -145,6 +151,7 @@ _OWN: dict[str, Callable[[Editor, ir.Node], bool]] = {
     **dict.fromkeys(families.RESIZE, _resize),
     "Clip": _clip,
     "GroupNormalization": _group_norm,
+    "MeanVarianceNormalization": _state_axes,
     "Pad": _pad,
     "Scan": _scan,
     "Split": _split,

@@ -162,3 +162,9 @@ def test_a_loop_of_an_old_opset_carries_a_state(opset, size):
     result = onnxfit.optimize(model, batch=size)
     assert result.report.verification.status == "verified"
     assert_each_sample_alone(model, result)
+
+
+@pytest.mark.parametrize("size", [3, "n"])
+def test_a_constant_is_repeated_in_an_opset_without_expand(size):
+    model = parse("g(float[1,3] x) => (float[1,5] y) { y = Concat<axis=1>(x, $token) }", 7, token=(1, 2))
+    assert_each_sample_alone(model, onnxfit.optimize(model, batch=size))

@@ -147,3 +147,10 @@ def test_a_misfit_behind_a_long_chain_is_refused():
     model = parse(f"g(float[1,4] x, float[1,4] v0) => (float[1,4] y) {{ {chain} y = Add(x, v1200) }}")
     with pytest.raises(onnxfit.UnmetError, match="lengths 6 and 4"):
         onnxfit.optimize(model, resize_input={"x": (1, 6)}, verify=False)
+
+
+def test_a_uniform_constant_grows_in_an_opset_without_expand():
+    text = "g(float[1,2,4] x) => (float[1,3,4] y) { y = Concat<axis=1>(x, $ones) }"
+    result = onnxfit.optimize(parse(text, 7, ones=np.ones((1, 1, 4), np.float32)), resize_input="1,2,6")
+    wider = parse(text.replace("4]", "6]"), 7, ones=np.ones((1, 1, 6), np.float32))
+    assert_same_outputs(wider, result.model)

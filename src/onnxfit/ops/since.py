@@ -1,6 +1,7 @@
 """The first opset in which each of these holds."""
 
 BROADCASTING_VARIADICS = 8  # Max, Min, Sum and Mean
+EXPAND = 8
 COMPRESS = 9
 SCAN_WITHOUT_BATCH = 9
 MOD = 10

@@ -22,6 +22,7 @@ from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
 
+_VARIES = "gives a shape that may differ from sample to sample; cut the model before it with --outputs"
 _MIXES = "mixes the samples, so its result for one depends on the others"
 
 
@@ -258,9 +259,7 @@ class Follower:
         results = nodes.results(node)
         for value in results:
             if (old := self._old[value]) is None or any(map(symbolic.depends_on_data, old)):
-                raise RefusedError(
-                    node, "gives a shape that may differ from sample to sample; cut the model before it with --outputs"
-                )
+                raise RefusedError(node, _VARIES)
         if not self.context.can_write("Loop"):
             raise RefusedError(node, "can take one sample at a time only, and the target has no Loop")
         rows = {}

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import values
 from onnxfit.graph.dims import Dim, Dims
+from onnxfit.ops import since
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
@@ -121,6 +122,10 @@ class Mover:
         return self.reshape(every, place.dims(long, self.count))
 
     def _expanded(self, x: ir.Value, after: Dims, axes: Sequence[int]) -> ir.Value:
-        result = self.editor.op("Expand", x, self.vector([d if axis in axes else 1 for axis, d in enumerate(after)]))
+        """`x` has length 1 on these axes."""
+        op = "Expand" if self.editor.opset >= since.EXPAND else "Tile"
+        if op == "Tile":  # it does not add axes
+            x = self.reshape(x, tuple(1 if axis in axes else dim for axis, dim in enumerate(after)))
+        result = self.editor.op(op, x, self.vector([dim if axis in axes else 1 for axis, dim in enumerate(after)]))
         values.record(result, after)
         return result

@@ -9,7 +9,7 @@ from onnxfit.changes import evaluation
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
-from onnxfit.ops import families, maps
+from onnxfit.ops import families, maps, since
 from onnxfit.ops.index_map import IndexMap, Label, Port
 from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
@@ -65,7 +65,7 @@ def _refit_label(
             raise _tied(node, value)
         if nodes.op(node) not in families.BROADCASTING:
             shape = [new if axis == port.axis else 1 for axis in range(len(values.known_dims(value)))]
-            single = editor.op("Expand", single, editor.integers(shape))
+            single = editor.op("Expand" if editor.opset >= since.EXPAND else "Tile", single, editor.integers(shape))
         editor.set_input(node, port.input, single)
 
 

@@ -123,3 +123,8 @@ def test_the_newest_opset_is_written_even_if_the_runtime_is_older():
     result = onnxfit.optimize(model_of("y = Softmax(x)", 13), opset=newest)
     assert result.model.opset_import[0].version == newest
     assert result.report.verification or result.report.verification.unchecked
+
+
+def test_mish_keeps_its_tail():
+    result = onnxfit.optimize(model_of("y = Mish(x)", 18), opset=17)
+    assert (ops(result), result.report.verification.status) == (["Softplus", "Tanh", "Mul"], "verified")

@@ -3,7 +3,7 @@ import importlib.util
 import numpy as np
 import pytest
 from support import quantized
-from support.models import declined, fit, ops
+from support.models import declined, fit, ops, parse
 
 import onnxfit
 from onnxfit.runtime.compilers import COMPILERS
@@ -87,3 +87,13 @@ def test_qualcomms_compiler_agrees(name):
     assert (assignment.partitions, assignment.ops_on_cpu) == (1, [])
     check = onnxfit.partition(repaired, target="qnn", check=True).report.check
     assert (check.partitions, check.differences) == (1, [])
+
+
+@pytest.mark.parametrize("op", ["Softplus", "Mish"])
+def test_a_decomposed_softplus_keeps_its_tail(op, tmp_path):
+    profile = tmp_path / "plain.toml"
+    profile.write_text('format_version = 1\ntakes_unlisted_ops = true\nwithout_ops = ["Softplus", "Mish"]\n')
+    model = parse(f"g (float[1,3,4,4] x) => (float[1,3,4,4] y) {{ y = {op} (x) }}")
+    result = onnxfit.optimize(model, target=profile, enable="decompose")
+    assert result.report.rolled_back == []
+    assert "Log" in ops(result)

@@ -71,7 +71,9 @@ class _Writer:
     def softplus(self) -> ir.Value:
         """In the form that cannot overflow."""
         decay = self("Exp", self("Mul", self("Abs", self.x), -1))
-        return self("Add", self("Relu", self.x), self("Log", self("Add", decay, 1)))
+        rounded = self("Add", decay, 1)
+        lost = self("Add", self("Sub", 1, rounded), decay)  # in the negative tail, this is the whole result
+        return self("Add", self("Relu", self.x), self("Add", self("Log", rounded), lost))
 
     def exponential_unit(self, alpha: float, divisor: float) -> ir.Value:
         negative = self("Exp", self("Div", self("Min", self.x, 0), divisor))
@@ -144,7 +146,7 @@ def _is_plain_norm(node: ir.Node) -> bool:
     return is_single and len(nodes.results(node)) == 1 and parameters.axis_of(node, -1) is not None
 
 
-_SOFTPLUS = "Abs Mul Exp Add Log Relu"
+_SOFTPLUS = "Abs Mul Exp Add Sub Log Relu"
 _EXPONENTIAL = "Min Div Exp Sub Mul Relu Add"
 
 RECIPES = {

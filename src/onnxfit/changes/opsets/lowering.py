@@ -57,7 +57,7 @@ class SpellOut(NodeOptimizer):
 
 
 def _recipe(node: ir.Node) -> Writer | None:
-    if node.op_type == "Mish":  # its recipe does without Softplus, which every opset has and is more precise
+    if node.op_type == "Mish":  # its definition is shorter than its recipe, and every opset has Softplus
         return None
     recipe = decompositions.RECIPES.get(node.op_type)
     if recipe is None or not recipe.applies(node) or values.dtype(node.inputs[0]) not in families.FLOATS:

@@ -29,6 +29,9 @@ from onnxfit.targets.partitioning import Placement
 from onnxfit.targets.target import Target
 
 _UNTOUCHED = advice.Past()
+# The shares on the device that a verdict asks for.
+_MOST_NODES = 0.75
+_HALF_THE_NODES = 0.5
 
 
 def as_loaded(source: ModelSource, shapes: Mapping[str, OpenShape], target: Target) -> ir.Model:
@@ -64,7 +67,8 @@ def predict(model: ir.Model, target: Target, past: advice.Past = _UNTOUCHED) -> 
         if part.device != partitioning.HOST
     ]
     on_host = {node for part in placed.parts if part.device == partitioning.HOST for node in part.nodes}
-    total, verdict = sum(map(cost.multiply_adds, model.graph)), _verdict(placed, target)
+    total = sum(map(cost.multiply_adds, model.graph))
+    verdict = _verdict(placed, target)
     causes = Counter(refusal.cause for refusal in placed.refused.values())
     if_static = None
     if verdict != "YES" and causes["dynamic shape"]:
@@ -96,9 +100,9 @@ def _verdict(placed: Placement, target: Target) -> str:
     """Each further partition costs copies to and from the device, unless it shares the CPU's memory."""
     count = min(len(placed.partitions), 1) if target.partitioning.shares_memory else len(placed.partitions)
     share = _node_share(placed)
-    if count == 1 and share > 0.75:
+    if count == 1 and share > _MOST_NODES:
         return "YES"
-    return "MAYBE" if (count == 1 and share > 0.5) or (count == 2 and share > 0.75) else "NO"
+    return "MAYBE" if (count == 1 and share > _HALF_THE_NODES) or (count == 2 and share > _MOST_NODES) else "NO"
 
 
 def _placed_units(placed: Placement) -> list[PlacedUnit]:
@@ -133,7 +137,8 @@ def checked(
             assignment = COMPILERS[target.compiler].assign(compiled, python)
     except RunError as error:
         return replace(report, check=CompilerCheck(None, 0, None, [], f"the model does not compile: {error}"))
-    differences, compared = [], 0
+    differences = []
+    compared = 0
     for unit in placed.graph.units:
         node = unit.node
         if nodes.op(node) in families.QDQ or (taken := assignment.taken.get(node.name or "")) is None:

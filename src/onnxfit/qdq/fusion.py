@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, normalize, values
+from onnxfit.ops import since
 from onnxfit.qdq import quantization, weights
 from onnxfit.qdq.constants import output_channel_axis
 from onnxfit.qdq.groups import Group
@@ -160,7 +161,7 @@ def _write(editor: Editor, group: Group, fused: str) -> ir.Value:
         attributes.pop("dilations", None)
     if node.op_type == "Softmax" and (schema := normalize.schema("Softmax", editor.opset)):
         attributes["opset"] = schema.since_version
-        attributes.setdefault("axis", -1 if editor.opset >= 13 else 1)
+        attributes.setdefault("axis", -1 if editor.opset >= since.SOFTMAX_ON_ONE_AXIS else 1)
     return _described(
         editor, editor.node(fused, inputs, attributes).outputs[0], like=(group.qs or [node])[0].outputs[0]
     )
@@ -194,7 +195,7 @@ def _four_bit_matmul(node: ir.Node) -> Decision:
         return Declined(node, "its block size is not a power of 2 from 16 to 256")
     if values.dtype(dq.inputs[1]) not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or weights.is_shared(b):
         return Declined(node, "its weight is shared, or its scales are neither float32 nor float16")
-    (depth, width) = shape
+    depth, width = shape
     offset = 8 if kind is ir.DataType.INT4 else 0
     blocks = -(-depth // block)
 

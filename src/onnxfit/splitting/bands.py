@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
-from onnxfit.ops import families, parameters, windows
+from onnxfit.ops import families, parameters, since, windows
 from onnxfit.ops.parameters import Span
 from onnxfit.ops.reach import POINTWISE
 from onnxfit.qdq import quantization
@@ -21,8 +21,6 @@ from onnxfit.rewrite.lengths import Lengths, Sources
 from onnxfit.splitting.locality import FILLS
 from onnxfit.splitting.regions import Region
 from onnxfit.splitting.rows import Layer
-
-_ALLOW_ZERO_OPSET = 14
 
 
 class Exactly(NamedTuple):
@@ -46,7 +44,7 @@ def is_writable(region: Region, sources: Sources, opset: int) -> bool:
         after = values.known_dims(node.outputs[0])
         if not all(map(sources.give, after)):
             return False
-        if nodes.op(node) in families.RESHAPING and opset < _ALLOW_ZERO_OPSET:
+        if nodes.op(node) in families.RESHAPING and opset < since.ALLOW_ZERO:
             before = values.known_dims(nodes.required(node))
             # There, a 0 in the shape copies the input's length at the same position.
             if not all(symbolic.never_zero(d) or before[axis : axis + 1] == (d,) for axis, d in enumerate(after)):
@@ -155,7 +153,7 @@ class BandWriter:
         shape[self._axis(layer)] = height
         stated = self._lengths.vector(shape)
         if op in families.RESHAPING:
-            may_be_empty = editor.opset >= _ALLOW_ZERO_OPSET and not all(map(symbolic.never_zero, shape))
+            may_be_empty = editor.opset >= since.ALLOW_ZERO and not all(map(symbolic.never_zero, shape))
             return [editor.op("Reshape", inputs[0], stated, allowzero=1 if may_be_empty else None)]
         changed = {"axes": None} if op in families.RESIZE else {}
         return editor.copy(node, [*inputs[:-1], stated], **changed).outputs

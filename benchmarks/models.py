@@ -27,7 +27,7 @@ CACHE = Path.home() / ".cache" / "onnxfit-bench"
 
 @dataclass(frozen=True)
 class Model:
-    """`inputs` maps a name to its dtype, its shape, and a `range` to draw from or a `value`. With neither it is ones."""
+    """`inputs` maps a name to its dtype, its shape, and a `range` to draw from or a `value`. Else it is ones."""
 
     path: Path
     inputs: dict[str, Any]

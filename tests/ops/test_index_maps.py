@@ -44,6 +44,7 @@ CASES = [
     case("Einsum", [f(2, 3, 4), f(4, 5)], 120, [0, 1, 2], equation="...i, ij"),
     case("GroupNormalization", [f(2, 4, 3, 5), f(4), f(4)], 0, [0], num_groups=2),
     case("RMSNormalization", [f(2, 3, 4), f(4)], 0, [0, 1]),
+    case("MeanVarianceNormalization", [f(2, 3, 4, 5)], 0, [1]),
     case("LayerNormalization", [f(2, 3, 4), f(3, 4)], 0, [0], outputs=3, axis=1),
     case("Attention", [f(2, 4, 3, 8), f(2, 2, 5, 8), f(2, 2, 5, 6), f(3, 5)], 1680, [0, 2]),
     case("Attention", [f(2, 3, 16), f(2, 3, 8), f(2, 3, 8)], 576, [0], q_num_heads=4, kv_num_heads=2, is_causal=1),

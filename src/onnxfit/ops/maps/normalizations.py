@@ -13,6 +13,7 @@ from onnxfit.ops.maps.reading import ANY_RANK, NOT_SCALAR, Describe, input_dims,
 
 _BATCH = 0
 _CHANNELS = 1
+_ALL_BUT_CHANNELS = (0, 2, 3)
 
 
 def _over_last_axes(node: ir.Node, type_from: int = 0) -> IndexMap | None:
@@ -60,6 +61,15 @@ def _over_image(node: ir.Node) -> IndexMap | None:
     return IndexMap({0: labels}, [labels], entire(*labels[1:]), pinned={_BATCH, _CHANNELS}, channels=_CHANNELS)
 
 
+def _over_listed_axes(node: ir.Node) -> IndexMap | None:
+    """MeanVarianceNormalization."""
+    if (x := input_dims(node, 0, NOT_SCALAR)) is None:
+        return None
+    labels = numbered(len(x))
+    axes = parameters.positive(nodes.attribute(node, "axes", _ALL_BUT_CHANNELS), len(x))
+    return IndexMap({0: labels}, [labels], entire(*axes), pinned=labels)
+
+
 def _batch_norm(node: ir.Node) -> IndexMap | None:
     x = input_dims(node, 0, NOT_SCALAR)
     if x is None or len(x) < 2 or len(node.outputs) > 1 or not parameters.is_inference_batch_norm(node):
@@ -81,6 +91,7 @@ MAPS: dict[str, Describe] = {
     **dict.fromkeys(("RMSNormalization", ":SimplifiedLayerNormalization"), partial(_over_last_axes, type_from=1)),
     **dict.fromkeys(microsoft("SkipLayerNormalization SkipSimplifiedLayerNormalization"), _after_skip),
     **dict.fromkeys(("InstanceNormalization", "GroupNormalization"), _over_image),
+    "MeanVarianceNormalization": _over_listed_axes,
     "BatchNormalization": _batch_norm,
     "LRN": _across_channels,
 }

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 
 from onnxfit.errors import UsageError
 
 # Any number of this many digits fits an int64.
 MOST_DIGITS = 18
+_NAMED_IN_A_LIST = 3
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes?)?")
 
 
@@ -61,6 +63,12 @@ def parse_numbers(text: str, separators: str = ",;") -> tuple[float, ...]:
 
 def parse_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def some(items: Sequence[str]) -> str:
+    """A list that stays short."""
+    rest = len(items) - _NAMED_IN_A_LIST
+    return ", ".join(items[:_NAMED_IN_A_LIST]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _parts(text: str, separators: str) -> list[str]:

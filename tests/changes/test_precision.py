@@ -151,3 +151,10 @@ def test_int32_ends_leave_no_int64():
     assert ops(result) == ["Max"]
     with pytest.raises(onnxfit.UnmetError, match="'y' cannot be proven to fit int32"):
         onnxfit.optimize(parse(text, low=np.int64(1)), output_type="int32")
+
+
+def test_a_clip_keeps_all_that_float16_holds_above_a_huge_lower_bound():
+    result = halved(model_of("a = MatMul(x, $w)  c = Clip(a, $fill, $big)  y = MatMul(c, $v)"), only=[])
+    (clip,) = (node for node in result.model.graph.node if node.op_type == "Clip")
+    (lower,) = (tensor for tensor in result.model.graph.initializer if tensor.name == clip.input[1])
+    assert onnx.numpy_helper.to_array(lower) == np.finfo(np.float16).min

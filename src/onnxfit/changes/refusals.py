@@ -29,9 +29,3 @@ def explained(change: str) -> Iterator[None]:
 
 def named(node: ir.Node) -> str:
     return f"{node.op_type} '{nodes.label(node)}'"
-
-
-def some(items: list[str], shown: int = 3) -> str:
-    """A list that stays short."""
-    rest = len(items) - shown
-    return ", ".join(items[:shown]) + (f" and {rest} more" if rest > 0 else "")

@@ -25,6 +25,7 @@ from onnxfit.runtime.compilers import COMPILERS
 from onnxfit.runtime.staging import runnable
 from onnxfit.shapes import declare
 from onnxfit.targets import partitioning
+from onnxfit.targets.conditions import DYNAMIC_SHAPE
 from onnxfit.targets.partitioning import Placement
 from onnxfit.targets.target import Target
 
@@ -71,7 +72,7 @@ def predict(model: ir.Model, target: Target, past: advice.Past = _UNTOUCHED) -> 
     verdict = _verdict(placed, target)
     causes = Counter(refusal.cause for refusal in placed.refused.values())
     if_static = None
-    if verdict != "YES" and causes["dynamic shape"]:
+    if verdict != "YES" and causes[DYNAMIC_SHAPE]:
         if_static = _verdict(partitioning.place(model.graph, target, as_if_static=True), target)
     return placed, PartitionReport(
         target=target.name,

@@ -14,10 +14,11 @@ import onnx_ir as ir
 from onnxfit import limits
 from onnxfit.graph import load, save
 from onnxfit.graph.load import ModelSource
+from onnxfit.quantities import some
 from onnxfit.report import Verification
 from onnxfit.runtime.staging import runnable
 from onnxfit.verifier.reference import Subject, UnverifiableError
-from onnxfit.verifier.verdicts import DIFFERS, SKIPPED, UNVERIFIED, VERIFIED, listed
+from onnxfit.verifier.verdicts import DIFFERS, SKIPPED, UNVERIFIED, VERIFIED
 
 _UNREADABLE_SUFFIXES = (*load.TEXT_SUFFIXES, ".ort")
 
@@ -57,5 +58,5 @@ def with_gaps(found: Verification, gaps: list[str]) -> Verification:
     if not gaps or found.status in (SKIPPED, DIFFERS):
         return found
     opening = "the result is unverified in part: " if found.status == VERIFIED else ""
-    message = f"{opening}{found.message.rstrip('.')}. Not checked: {listed(gaps)}"
+    message = f"{opening}{found.message.rstrip('.')}. Not checked: {some(gaps)}"
     return replace(found, status=UNVERIFIED, message=message, unchecked=[*gaps, *found.unchecked])

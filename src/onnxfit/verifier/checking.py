@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.layout import adapters
+from onnxfit.quantities import some
 from onnxfit.report import OutputCheck, Verification
 from onnxfit.runtime.base import OutOfMemoryError, RunError
 from onnxfit.runtime.isolated import IsolatedSession
@@ -109,7 +110,7 @@ class _Checker:
         agreement = self._agreement(doubts, checked.count - len(open_pieces))
         if not self._unchecked:
             return self._verdict(VERIFIED, agreement)
-        return self._verdict(UNVERIFIED, f"{agreement}. Not checked: {verdicts.listed(self._unchecked)}")
+        return self._verdict(UNVERIFIED, f"{agreement}. Not checked: {some(self._unchecked)}")
 
     def _chaotic(self, trial: Trial) -> set[str]:
         """The outputs that were drowned on every input so far, if measuring that again would take long."""
@@ -160,7 +161,7 @@ class _Checker:
         origin = self._reference.origin
         if not doubts:
             return f"the outputs agree on {origin}"
-        which = verdicts.listed([f"'{name}' ({doubt})" for name, doubt in doubts.items()])
+        which = some([f"'{name}' ({doubt})" for name, doubt in doubts.items()])
         findings = [f"on {origin}, there is no direct evidence for {which}"]
         if len(doubts) < len(self._outputs):
             findings.append("the other outputs agree")
@@ -179,7 +180,7 @@ class _Checker:
 
 def _described(trial: Trial) -> str:
     shapes = [f"{name}={','.join(map(str, array.shape))}" for name, array in trial.draw.feeds.items() if array.ndim]
-    return f"the input {verdicts.listed(shapes)}" if shapes else "its input"
+    return f"the input {some(shapes)}" if shapes else "its input"
 
 
 def _conditions(node: ir.Node) -> list[ir.Value]:

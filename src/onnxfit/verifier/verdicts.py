@@ -14,7 +14,6 @@ UNVERIFIED = "unverified"
 SKIPPED = "skipped"
 
 HOW = "Pass real inputs with --data FILE.npz."
-_NAMED_IN_MESSAGE = 3
 
 
 def output_check(name: str, judgements: Sequence[Judgement]) -> OutputCheck:
@@ -43,11 +42,6 @@ def verification(
 
 def with_reasons(kind: str, reasons: Mapping[str, str]) -> list[str]:
     return [f"{kind} '{name}' ({reason})" if kind else f"{name} ({reason})" for name, reason in reasons.items()]
-
-
-def listed(items: Sequence[str]) -> str:
-    rest = len(items) - _NAMED_IN_MESSAGE
-    return ", ".join(items[:_NAMED_IN_MESSAGE]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,11 +10,12 @@ import onnx_ir as ir
 from onnxfit.changes import folding
 from onnxfit.changes.batch.following import Follower
 from onnxfit.changes.batch.places import Place, UnknownLengthError
-from onnxfit.changes.refusals import named, some
+from onnxfit.changes.refusals import named
 from onnxfit.changes.request import OpenShape
 from onnxfit.errors import UnmetError
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
+from onnxfit.quantities import some
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context

@@ -13,11 +13,12 @@ import onnx_ir as ir
 
 from onnxfit.changes import folding, schemas
 from onnxfit.changes.opsets import down, lowering, up
-from onnxfit.changes.refusals import RefusedError, named, some
+from onnxfit.changes.refusals import RefusedError, named
 from onnxfit.cleanup.pools import SettleCeilMode
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, normalize
 from onnxfit.ops import since
+from onnxfit.quantities import some
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.optimizer import Context
 

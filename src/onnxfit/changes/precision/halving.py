@@ -17,11 +17,12 @@ from onnxfit.changes.precision import casts, hazards, running
 from onnxfit.changes.precision.casts import Form, Types
 from onnxfit.changes.precision.hazards import Hazard, Masks
 from onnxfit.changes.precision.running import Loss
-from onnxfit.changes.refusals import RefusedError, named, some
+from onnxfit.changes.refusals import RefusedError, named
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes, normalize, tensors, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
+from onnxfit.quantities import some
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Feeds, RunError
 from onnxfit.targets.half_precision import LARGEST
@@ -190,13 +191,23 @@ def _form(node: ir.Node) -> Form | None:
 
 
 def _apply(editor: Editor, chosen: Mapping[ir.Node, Form]) -> None:
+    for node in chosen:
+        if nodes.op(node) == "Clip":
+            _limit_bounds(editor, node)
     casts.apply(editor, _TYPES, chosen, _in_range)
     editor.finish()
     editor.restart()
 
 
+def _limit_bounds(editor: Editor, clip: ir.Node) -> None:
+    """A bound that float16 never reaches becomes its largest number, where a mask fill would become a smaller one."""
+    for index, bound in enumerate(clip.inputs):
+        number = values.scalar(bound) if index else None
+        if bound is not None and number is not None and abs(number) > LARGEST:
+            editor.set_input(clip, index, editor.before(clip).constant_like(bound, np.sign(number) * LARGEST))
+
+
 def _in_range(constant: Array) -> Array:
-    """Only mask fills and the bounds of a Clip are out of range here."""
-    is_bound = constant.max(initial=0) > LARGEST
-    limit = LARGEST if is_bound else _MASK_FILL
+    """Only mask fills, and what caps a mask from above, are out of range here."""
+    limit = LARGEST if constant.max(initial=0) > LARGEST else _MASK_FILL
     return np.where(np.abs(constant) > LARGEST, np.sign(constant) * limit, constant)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families
+from onnxfit.ops import families, since
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
@@ -21,7 +21,6 @@ from onnxfit.transformers.recognition import known_dims
 _SWAP_LAST_TWO = (0, 1, 3, 2)
 _REPEATED = Op("Reshape", Op("Expand", "shared", "shape").named("copies"), ...).named("repeated")
 _OPERAND = OneOf(_REPEATED, Op("Transpose", _REPEATED, perm=_SWAP_LAST_TWO).named("transposed"))
-_ALLOW_ZERO_OPSET = 14
 
 
 class ShareKeyHeads(Tunable, Optimizer):
@@ -81,7 +80,7 @@ def _product(node: ir.Node, context: Context) -> Decision:
     known = values.dims(left)
     if known is None or len(known) != 4 or known[1] != heads:
         return Declined(node, "the queries may have another number of heads")
-    if repeat.shape is not None and context.opset < _ALLOW_ZERO_OPSET:
+    if repeat.shape is not None and context.opset < since.ALLOW_ZERO:
         return Declined(node, "the Expand may stretch more than the heads")
 
     def write(editor: Editor) -> ir.Value:

@@ -126,9 +126,11 @@ def scaled(value: ir.Value) -> Scaled:
 
 
 def _scaling(node: ir.Node) -> Scaled:
-    if (pair := patterns.with_scalar(node)) is None or not 1 / _LARGEST_FACTOR < abs(pair[1]) < _LARGEST_FACTOR:
-        return Scaled(node.outputs[0], 1.0)
-    return Scaled(pair[0], pair[1] if nodes.op(node) == "Mul" else 1 / pair[1])
+    if (operands := patterns.with_scalar(node)) is not None:
+        tensor, number = operands
+        if 1 / _LARGEST_FACTOR < abs(number) < _LARGEST_FACTOR:
+            return Scaled(tensor, number if nodes.op(node) == "Mul" else 1 / number)
+    return Scaled(node.outputs[0], 1.0)
 
 
 def _scores(value: ir.Value, steps: int) -> Scores | None:

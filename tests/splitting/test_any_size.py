@@ -162,6 +162,35 @@ def test_nothing_quadratic_is_whole_in_attention(mask):
         assert_same_outputs(model, result.model, lengths=lengths)
 
 
+def decoder(depth):
+    """All layers share one causal mask. The first layer's keys come between its start and its first use."""
+    masking = "mask = Where (seen, $open, $shut)"
+    layers = (
+        f"""q{i} = MatMul (h{i}, $wq)  k{i} = MatMul (h{i}, $wk)  v{i} = MatMul (h{i}, $wv)
+        r{i} = Sin (k{i})  t{i} = Transpose <perm = [0,1,3,2]> (r{i})  w{i} = Tanh (v{i})
+        s{i} = MatMul (q{i}, t{i})  {"" if i else masking}
+        m{i} = Add (s{i}, mask)  p{i} = Softmax (m{i})  a{i} = MatMul (p{i}, w{i})
+        o{i} = MatMul (a{i}, $wo)  e{i} = Erf (o{i})  h{i + 1} = Add (h{i}, e{i})"""
+        for i in range(depth)
+    )
+    text = f"""g (float[B,2,S,8] h0) => (float[B,2,S,8] h{depth}) {{
+        n = Shape <start = 2, end = 3> (h0)  count = Squeeze (n)  r = Range ($zero, count, $one)
+        rows = Unsqueeze (r, $last)  seen = LessOrEqual (r, rows)
+        {" ".join(layers)} }}"""
+    weights = dict.fromkeys(["wq", "wk", "wv", "wo"], (8, 8))
+    return parse(text, zero=np.int64(0), one=np.int64(1), last=[1], open=0.0, shut=-1e9, **weights)
+
+
+@pytest.mark.parametrize("depth", [2, 12])
+def test_every_layer_of_a_decoder_is_split_and_its_mask_is_never_whole(depth):
+    model = decoder(depth)
+    result = least(model, (1, 2, 4096, 8), max_extra_work="25%")
+    assert len(result.report.regions) >= depth
+    assert result.report.memory_after.live_peak < 4096 * 4096
+    for lengths in ({"B": 1, "S": 1}, {"B": 2, "S": 333}):
+        assert_same_outputs(model, result.model, lengths=lengths)
+
+
 def test_a_batch_is_split_where_nothing_else_is_long():
     text = "g (float[B,4,64] x) => (float[B,4,2] y) { a = MatMul (x, $up)  s = Softmax <axis = 1> (a)  y = MatMul (s, $down) }"
     model = parse(text, up=(64, 2048), down=(2048, 2))

@@ -96,10 +96,35 @@ class Planner:
         fixed = (p for p, unit in enumerate(self.order) if unit not in self.row_map.layers and p not in self._bodies)
         self._floor = max([negligible, *(self.run.live[position] for position in fixed)])
         self._ending_at: dict[int, list[list[Choice]]] = {}
+        for start, stop in dict.fromkeys(self._bounds()):
+            if choices := self._choices(start, stop):
+                self._ending_at.setdefault(stop, []).append(choices)
+
+    def _bounds(self) -> Iterator[tuple[int, int]]:
+        """The start and the stop of each region that is worth pricing."""
         for stretch in self._local_stretches():
-            for start, stop in itertools.combinations(self._cuts(stretch), 2):
-                if choices := self._choices(start, stop):
-                    self._ending_at.setdefault(stop, []).append(choices)
+            most_cuts = max(_FEWEST_CUTS, math.isqrt(_PRICING_BUDGET // len(stretch)))
+            runs = list(self._longest_regions(stretch))
+            starts = [run.start for run in runs]
+            for run in runs:
+                if cuts := self._cuts(run, most_cuts):
+                    # A region may also end where the next one can first start.
+                    handovers = starts[bisect.bisect(starts, run.start) : bisect.bisect(starts, run.stop)]
+                    yield from itertools.combinations(sorted({*cuts, *handovers}), 2)
+
+    def _longest_regions(self, stretch: range) -> Iterator[range]:
+        """No region both writes a tensor and reads it whole, as attention reads its keys. These overlap."""
+        written_at: dict[ir.Value, int] = {}
+        start = stretch.start
+        for position in stretch:
+            unit = self.order[position]
+            whole = self.row_map.layers[unit].whole_reads
+            latest = max((written_at[value] for value in whole if value in written_at), default=-1)
+            if latest >= start:
+                yield range(start, position)
+                start = latest + 1
+            written_at.update(dict.fromkeys(unit.writes, position))
+        yield range(start, stretch.stop)
 
     def _local_stretches(self) -> Iterator[range]:
         for family, group in itertools.groupby(range(len(self.order)), lambda p: self.row_map.family(self.order[p])):
@@ -107,14 +132,13 @@ class Planner:
             if family is not None:
                 yield range(positions[0], positions[-1] + 1)
 
-    def _cuts(self, stretch: range) -> list[int]:
+    def _cuts(self, stretch: range, most: int) -> list[int]:
         """Where a region may start or end: the places that little is alive across."""
         hot = [position for position in stretch if self.run.live[position] > self._floor]
         if not hot:
             return []
         near = range(max(hot[0] - _APPROACH, stretch.start + 1), min(hot[-1] + _APPROACH + 1, stretch.stop))
         inner = [position for position in near if self.work.runs_alone[self.order[position]]]
-        most = max(_FEWEST_CUTS, math.isqrt(_PRICING_BUDGET // len(stretch)))
         if len(inner) > most:
             width = len(inner) / most
             groups = (inner[round(index * width) : round((index + 1) * width)] for index in range(most))

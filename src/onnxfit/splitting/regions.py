@@ -64,7 +64,7 @@ class Region:
             value: density.numerator * denominator // (density.denominator * numerator)
             for value, density in densities.items()
         }
-        self.whole_reads = [v for layer in layers for v in layer.unit.reads if v not in layer.cut.values()]
+        self.whole_reads = [value for layer in layers for value in layer.whole_reads]
         self.is_valid = bool(self.outputs) and written.keys().isdisjoint(self.whole_reads)
 
     @cached_property

@@ -52,6 +52,10 @@ class Layer:
     cut: dict[int, ir.Value]
     reach: Reach
 
+    @property
+    def whole_reads(self) -> list[ir.Value]:
+        return [value for value in self.unit.reads if value not in self.cut.values()]
+
 
 class _Lead(NamedTuple):
     unit: Unit

@@ -41,9 +41,9 @@ def recompute(
     position = {unit: index for index, unit in enumerate(units)}
     stretch = _stretches(row_map)
     extra = Effort()
-    done: set[Unit] = set()
+    unread: set[Unit] = set()
     for unit in reversed(units):
-        if unit not in row_map.layers or unit in done or len(unit.writes) != 1:
+        if unit not in row_map.layers or unit in unread or len(unit.writes) != 1:
             continue
         (value,) = unit.writes
         size = values.nominal_bytes(value)
@@ -55,12 +55,15 @@ def recompute(
         if is_wanted and effort.share_of(work.total) > most_work:
             continue
         readers = [reader for reader in row_map.readers(value) if stretch[reader] != stretch[unit]]
+        served = 0
         for _, group in itertools.groupby(readers, stretch.get):
             together = list(group)
             if all(reader in row_map.layers and value in row_map.layers[reader].cut.values() for reader in together):
                 _copy_for(editor, sorted(prefix.units, key=position.__getitem__), together)
                 extra += effort
-                done.update(prefix.units)
+                served += len(together)
+        if served == len(row_map.readers(value)):
+            unread.update(prefix.units)
     return extra
 
 
@@ -71,7 +74,7 @@ def _stretches(row_map: RowMap) -> dict[Unit, int]:
     family = None
     for unit in ordering.ordered(row_map):
         layer = row_map.layers.get(unit)
-        whole = () if layer is None else (value for value in unit.reads if value not in layer.cut.values())
+        whole = () if layer is None else layer.whole_reads
         writers = (row_map.graph.writer.get(value) for value in whole)
         if row_map.family(unit) != family or any(numbers.get(w) == current for w in writers if w is not None):
             current += 1

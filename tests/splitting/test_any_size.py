@@ -1,5 +1,7 @@
 """One file under a budget is right at every size: convolutions, statistics, Resizes, attention and bodies."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -254,3 +256,26 @@ def test_no_loops_unrolls_the_bands():
     assert {region.form for region in result.report.regions} == {"unrolled"}
     assert "Loop" not in ops(result)
     assert_same_outputs(model, result.model, lengths=IMAGES[2])
+
+
+def test_a_run_of_norms_is_recomputed_past_the_cap_only_on_request():
+    norm = "InstanceNormalization ({}, $gamma, $beta)".format
+    conv = f"Conv <{SAME}> ({{}}, $same)".format
+    text = f"""g (float[N,3,H,W] x) => (float[n,c,h,w] y) {{
+        a = Conv <{SAME}> (x, $u)  p = {conv("a")}  n = {norm("p")}  q = {conv("n")}  m = {norm("q")}  r = {conv("m")}
+        s = Add (p, r)  b = {norm("s")}  y = Conv (b, $w) }}"""
+    model = parse(text, **WEIGHTS, same=(32, 32, 3, 3))
+    usual = least(model, max_extra_work="25%")
+    advice = re.search(r"Try --max-extra-work (\d+%)", " ".join(usual.report.notes))
+    assert least(model, max_extra_work=advice[1]).report.regions
+    costly = least(model)
+    assert gain(costly) > 4
+    assert "This plan adds about" in " ".join(costly.report.notes)
+    for lengths in IMAGES:
+        assert_same_outputs(model, costly.model, lengths=lengths)
+
+
+def test_a_refusal_names_only_tensors_of_the_original():
+    model = image_model(STATISTICS["instance"])
+    with pytest.raises(onnxfit.UnmetError, match=r"a tensor on the way to 'b'.*--outputs b$"):
+        onnxfit.optimize(model, memory_budget="1KiB", max_shape=(1, 3, 192, 128), verify=False)

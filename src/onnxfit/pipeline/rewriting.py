@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -85,7 +85,7 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
         if isinstance(job.split, Ratio):
             split = splitters.by_ratio(driver, job.split)
         elif job.split is not None and size is not None:
-            split = splitters.to_budget(driver, job.split, size, notes)
+            split = splitters.to_budget(driver, replace(job.split, known_tensors=writers), size, notes)
         driver.run(job.optimizers)
     driver.refresh()
     declare.declare(model, allowance=declared, refine_outputs=bool(job.signature.shapes))

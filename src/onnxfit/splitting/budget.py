@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -18,11 +18,11 @@ from onnxfit.graph.dims import Dim
 from onnxfit.quantities import format_bytes
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting import placing, search, sliding, streaming, unrolled, variants
+from onnxfit.splitting import placing, sliding, streaming, unrolled, variants
 from onnxfit.splitting.loops import DYNAMIC_OPSET, SEQUENCE_OPSET, Join
 from onnxfit.splitting.options import Setting, Unrolled
 from onnxfit.splitting.planner import Choice, Plan, Planner
-from onnxfit.splitting.search import Candidate
+from onnxfit.splitting.search import Candidate, Search
 from onnxfit.splitting.sliding import Sliding
 
 # What `min` may add, and past which any plan says so.
@@ -48,9 +48,20 @@ class Budget:
     max_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     makes_unsigned: bool = False
     correction: float = 1.0
+    # The tensors of the user's own file, which are the only ones that a message may name.
+    known_tensors: Container[str] = frozenset()
 
     def is_met_by(self, graph: ir.Graph) -> bool:
         return self.limit is not None and self.correction * self.costs.run_bytes(graph) <= self.limit
+
+    def cheapest(self, candidates: Sequence[Candidate]) -> Candidate | None:
+        """Of those that are enough, which come in the order of their work."""
+        lowest = candidates[-1]
+        if self.limit is None:
+            limit = lowest.returned + _CLOSE_ENOUGH * (lowest.needs - lowest.returned)
+        else:
+            limit = self.limit / self.correction
+        return next((candidate for candidate in candidates if candidate.needs <= limit), None)
 
     @property
     def cap(self) -> float:
@@ -60,7 +71,7 @@ class Budget:
 
     def setting(self, model: ir.Model) -> Setting:
         lacks_sequences = self.join is not None and normalize.default_opset(model) < SEQUENCE_OPSET
-        return Setting(model, self.costs, Join.STACK if lacks_sequences else self.join)
+        return Setting(model, self.costs, Join.STACK if lacks_sequences else self.join, self.known_tensors)
 
 
 @dataclass(frozen=True)
@@ -101,21 +112,28 @@ def was_split(graph: ir.Graph) -> bool:
 def decide(editor: Editor, budget: Budget, notes: list[str]) -> Decision:
     """Leaves the model as it was."""
     setting = budget.setting(editor.model)
-    every = search.candidates(editor, setting, DEFAULT_EXTRA_WORK)
+    search = Search(editor, setting, DEFAULT_EXTRA_WORK)
+    if _calls_for_costly_plans(budget, search.candidates()):
+        search.go_past_the_cap()
+    every = search.candidates()
     allowed = [candidate for candidate in every if candidate.extra_work <= budget.cap]
     lowest = allowed[-1]
-    if budget.limit is None:
-        limit = lowest.returned + _CLOSE_ENOUGH * (lowest.needs - lowest.returned)
-    else:
-        limit = budget.limit / budget.correction
-    chosen = next((candidate for candidate in allowed if candidate.needs <= limit), lowest)
-    unsplit = budget.costs.run_bytes(editor.model.graph)
+    chosen = budget.cheapest(allowed)
     cause = _cause(lowest, every, setting)
+    if chosen is None:
+        unsplit = budget.costs.run_bytes(editor.model.graph)
+        return Decision(lowest, Shortfall(unsplit, math.ceil(budget.correction * lowest.needs), cause))
     if budget.limit is None and chosen.variant is None:
         notes.append(f"No split lowers this model's memory of about {format_bytes(chosen.needs)}{cause}.")
-    if chosen.needs <= limit:
-        return Decision(chosen, None)
-    return Decision(chosen, Shortfall(unsplit, math.ceil(budget.correction * lowest.needs), cause))
+    return Decision(chosen, None)
+
+
+def _calls_for_costly_plans(budget: Budget, candidates: Sequence[Candidate]) -> bool:
+    """They take long to find, and serve as the plan if the cap allows it, or else as advice."""
+    usual = budget.cheapest([candidate for candidate in candidates if candidate.extra_work <= DEFAULT_EXTRA_WORK])
+    if budget.limit is not None:
+        return usual is None
+    return usual is None or usual.variant is None or budget.cap > DEFAULT_EXTRA_WORK
 
 
 def _cause(lowest: Candidate, every: list[Candidate], setting: Setting) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -15,22 +15,27 @@ from onnxfit.splitting.planner import Plan, Summit
 
 @dataclass(frozen=True)
 class Obstacle:
-    """The largest whole tensor at the peak, and why it is whole. Only text, since the plan's nodes may be undone."""
+    """The largest whole tensor at the peak, and why it is whole. Only text, since the plan's nodes may be undone.
+
+    If a rewrite made the tensor, it is not `is_own`, and `tensor` is the next one of the user's that depends on it.
+    """
 
     tensor: str
     size: int
     reason: str
     is_output: bool
+    is_own: bool
 
     def __str__(self) -> str:
-        return f"the tensor '{self.tensor}' ({format_bytes(self.size)}), which {self.reason}"
+        which = "the tensor" if self.is_own else "a tensor on the way to"
+        return f"{which} '{self.tensor}' ({format_bytes(self.size)}), which {self.reason}"
 
 
 def named(node: ir.Node) -> str:
     return f"{node.op_type} '{nodes.label(node)}'"
 
 
-def of(plan: Plan, origins: Mapping[ir.Node, str]) -> Obstacle | None:
+def of(plan: Plan, origins: Mapping[ir.Node, str], known_tensors: Container[str]) -> Obstacle | None:
     """`origins` names the user's node for each that was written in its place."""
     summit = plan.summit
     if summit is None:
@@ -43,9 +48,22 @@ def of(plan: Plan, origins: Mapping[ir.Node, str]) -> Obstacle | None:
     if not whole:
         return None
     tensor = max(whole, key=values.nominal_bytes)
-    return Obstacle(
-        values.name(tensor), values.nominal_bytes(tensor), _reason(summit, tensor, origins), tensor.is_graph_output()
-    )
+    own = _next_known(tensor, known_tensors)
+    reason = _reason(summit, tensor, origins)
+    return Obstacle(values.name(own), values.nominal_bytes(tensor), reason, tensor.is_graph_output(), own is tensor)
+
+
+def _next_known(tensor: ir.Value, known_tensors: Container[str]) -> ir.Value:
+    reached = [tensor]
+    seen = {tensor}
+    for value in reached:
+        if value.name in known_tensors:
+            return value
+        following = (result for reader in value.consumers() for result in nodes.results(reader))
+        fresh = [result for result in dict.fromkeys(following) if result not in seen]
+        seen.update(fresh)
+        reached += fresh
+    return tensor
 
 
 def _reason(summit: Summit, tensor: ir.Value, origins: Mapping[ir.Node, str]) -> str:

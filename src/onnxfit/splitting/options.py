@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
@@ -48,6 +48,7 @@ class Setting:
     model: ir.Model
     costs: CostModel
     join: Join | None
+    known_tensors: Container[str]
 
     @property
     def opset(self) -> int:

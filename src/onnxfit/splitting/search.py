@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -23,6 +22,8 @@ from onnxfit.splitting.variants import Staged, Variant
 
 # In each round, the most that recomputing one tensor may add to the work. The cheap ones are tried alone first.
 _RECOMPUTING_ROUNDS = (0, 0.03, 0.15, 0.15)
+# For a budget that those do not meet. It takes several to get through a run of norms, each of which holds a tensor.
+_COSTLY_ROUNDS = (math.inf,) * 6
 # A region whose peak is this close to its plan's would be the next to set it.
 _NEAR_THE_PEAK = 0.8
 # Next to nothing, so that a model stays as it is wherever that is enough.
@@ -47,47 +48,61 @@ class Candidate:
     returned: int = 0
 
 
-class _Lowest(NamedTuple):
-    """Of all plans, and what sets its peak."""
+class Search:
+    """Leaves the model as it was. `usual_cap` is the extra work that a plan may add without being asked to."""
 
-    peak: int
-    obstacle: Obstacle | None
+    def __init__(self, editor: Editor, setting: Setting, usual_cap: float) -> None:
+        self._editor = editor
+        self._setting = setting
+        self._usual_cap = usual_cap
+        self._strategies = list(Strategy) if _has_outer_axis(editor.model) else [Strategy.LONG_AXIS]
+        self._total: Effort | None = None
+        self._found: list[Candidate] = []
+        self._lowest_peak = math.inf
+        self._obstacle: Obstacle | None = None
+        for strategy in self._strategies:
+            self._found += self._rounds(strategy, _RECOMPUTING_ROUNDS)
 
+    def candidates(self) -> list[Candidate]:
+        """From the most memory to the least, with ever more work by both measures: more memory never buys more work."""
+        return _undominated([*self._found, *_without_bands(self._setting, self._obstacle)], self._usual_cap)
 
-def candidates(editor: Editor, setting: Setting, usual_cap: float) -> list[Candidate]:
-    """From the most memory to the least, with ever more work by both measures: more memory never buys more work.
+    def go_past_the_cap(self) -> None:
+        """Recomputes at any cost. Only plans past the cap are added, so that those within it stay the same."""
+        for strategy in self._strategies:
+            self._found += [c for c in self._rounds(strategy, _COSTLY_ROUNDS) if c.extra_work > self._usual_cap]
 
-    What is recomputed is chosen for the lowest plan whose extra work is within `usual_cap`.
-    """
-    found: list[Candidate] = []
-    lowest: _Lowest | None = None
-    total = None
-    for strategy in Strategy if _has_outer_axis(editor.model) else [Strategy.LONG_AXIS]:
+    def _rounds(self, strategy: Strategy, rounds: Sequence[float]) -> list[Candidate]:
+        """Each round recomputes what the lowest affordable plan of the round before had to hold."""
+        editor = self._editor
+        found: list[Candidate] = []
         variant = Variant(strategy)
         added = None
-        for most_work in _RECOMPUTING_ROUNDS:
+        for most_work in rounds:
             variant = replace(variant, most_work=most_work)
-            staged = variants.stage(editor, setting, variant)
+            staged = variants.stage(editor, self._setting, variant)
             if staged.extra == added:  # nothing more could be recomputed
                 variants.undo(editor)
                 continue
             added = staged.extra
-            planner = Planner(editor.model.graph, setting, strategy, total)
-            total = planner.total
+            is_usual = most_work < math.inf
+            planner = Planner(editor.model.graph, self._setting, strategy, self._total)
+            total = self._total = planner.total
             plans = list(planner.frontier(math.inf))
             for plan in plans:
                 if plan.choices:
-                    found += _described(plan, variant, staged, setting, total)
-            if plans and (lowest is None or plans[-1].peak < lowest.peak):
-                lowest = _Lowest(plans[-1].peak, obstacles.of(plans[-1], staged.origins))
-            affordable = [plan for plan in plans if (plan.extra + staged.extra).share_of(total) <= usual_cap]
+                    found += _described(plan, variant, staged, self._setting, total)
+            if plans and is_usual and plans[-1].peak < self._lowest_peak:
+                self._lowest_peak = plans[-1].peak
+                self._obstacle = obstacles.of(plans[-1], staged.origins, self._setting.known_tensors)
+            counted = staged.extra if is_usual else Effort()
+            affordable = [plan for plan in plans if (plan.extra + counted).share_of(total) <= self._usual_cap]
             held = {values.name(value) for plan in affordable[-1:] for value in _held_near_the_peak(plan)}
             variants.undo(editor)
             if not held:
                 break
             variant = replace(variant, recomputed=variant.recomputed | held)
-    found += _without_bands(setting, None if lowest is None else lowest.obstacle)
-    return _undominated(found, usual_cap)
+        return found
 
 
 def _without_bands(setting: Setting, obstacle: Obstacle | None) -> Iterator[Candidate]:
@@ -127,7 +142,7 @@ def _has_outer_axis(model: ir.Model) -> bool:
 
 
 def _described(plan: Plan, variant: Variant, staged: Staged, setting: Setting, total: Effort) -> Iterator[Candidate]:
-    obstacle = obstacles.of(plan, staged.origins)
+    obstacle = obstacles.of(plan, staged.origins, setting.known_tensors)
     extra = plan.extra + staged.extra
     inside = {layer.unit.node for choice in plan.choices for layer in choice.region.layers}
     taken_apart = frozenset(node for node, written in staged.written.items() if not inside.isdisjoint(written))

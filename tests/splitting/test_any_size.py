@@ -106,6 +106,30 @@ def test_statistics_are_taken_across_bands_and_the_prefix_is_recomputed(middle):
         assert_same_outputs(model, result.model, lengths=lengths)
 
 
+SIGNAL_STATISTICS = {name: STATISTICS[name] for name in ("instance", "group", "channel attention")} | {
+    "mean without its axis": """p = ReduceMean <keepdims = 0> (a, $time)  g = Unsqueeze (p, $time)  b = Sub (a, g)""",
+}
+
+
+@pytest.mark.parametrize("middle", SIGNAL_STATISTICS.values(), ids=SIGNAL_STATISTICS)
+def test_statistics_of_a_signal_are_taken_in_blocks(middle):
+    text = f"""g (float[N,3,T] x) => (float[n,c,t] y) {{
+        a = Conv <strides = [2]> (x, $u)  {middle}  y = Conv <pads = [20,20]> (b, $w) }}"""
+    model = parse(text, 21, u=(32, 3, 3), v=(32, 32, 1), w=(8, 32, 41), gamma=(32,), beta=(32,), time=[2])
+    result = least(model, (1, 3, 200_000), only=[])
+    assert gain(result) > 3
+    for lengths in ({"N": 1, "T": 9}, {"N": 2, "T": 129}, {"N": 3, "T": 131}, {"N": 1, "T": 70_001}):
+        assert_same_outputs(model, result.model, lengths=lengths)
+
+
+def test_a_signal_that_may_be_empty_is_not_pooled():
+    text = (
+        f"g (float[N,3,T] x) => (float[n,c,t] y) {{ a = MatMul ($u, x)  {STATISTICS['instance']}  y = MatMul ($w, b) }}"
+    )
+    model = parse(text, 21, u=(32, 3), w=(2, 32), gamma=(32,), beta=(32,))
+    assert "AveragePool" not in ops(least(model, (1, 3, 200_000), only=[]))
+
+
 def test_a_large_mean_does_not_cancel_the_variance():
     text = "g (float[1,3,H,W] x) => (float[n,c,h,w] y) { a = Conv (x, $pick)  b = InstanceNormalization (a, $one, $zero)  y = Conv <pads = [4,4,4,4]> (b, $first) }"
     pick = np.eye(32, 3, dtype=np.float32)[np.arange(32) % 3].reshape(32, 3, 1, 1)

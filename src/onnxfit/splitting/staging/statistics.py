@@ -1,6 +1,6 @@
 """Takes statistics over a whole image in two stages: within each row, which is local, and then over the rows.
 
-What the first stage leaves is so small that a region can end there.
+What the first stage leaves is so small that a region can end there. A signal has no rows, and is taken in blocks.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import dims, nodes, values
 from onnxfit.ops import families, maps, parameters
 from onnxfit.ops.index_map import Combiner
 from onnxfit.qdq import quantization
@@ -19,6 +19,7 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.splitting.rows import RowMap
 
 _FIRST_SPATIAL = 2
+_SAMPLES_PER_BLOCK = 64
 _REDUCE_OPS = {
     Combiner.SUM: "ReduceSum",
     Combiner.MEAN: "ReduceMean",
@@ -33,6 +34,22 @@ def _is_plain_float(value: ir.Value) -> bool:
     return values.dtype(value) is ir.DataType.FLOAT and not quantization.dq_of(value)
 
 
+def _is_signal(x: ir.Value) -> bool:
+    """With at least one sample, since a pool takes no empty one."""
+    known = values.known_dims(x)
+    return len(known) == _FIRST_SPATIAL + 1 and all(map(dims.never_zero, known[1:]))
+
+
+def _mean_by_blocks(editor: Editor, signal: ir.Value, keeps: int = 1) -> ir.Value:
+    """The last block is filled up with zeros, which add nothing to the total."""
+    block = [_SAMPLES_PER_BLOCK]
+    pads = [0, _SAMPLES_PER_BLOCK - 1]
+    means = editor.op("AveragePool", signal, kernel_shape=block, strides=block, pads=pads, count_include_pad=1)
+    samples = editor.op("Gather", editor.op("Shape", signal), editor.integers([_FIRST_SPATIAL]))
+    blocks = editor.op("Div", editor.op("Cast", samples, to=ir.DataType.FLOAT), editor.constant_like(signal, block))
+    return editor.op("Div", build.reduce(editor, "ReduceSum", means, [_FIRST_SPATIAL], keeps), blocks)
+
+
 def _reduction(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
     x = nodes.required(node)
     rows = row_map.rows.get(x)
@@ -41,11 +58,14 @@ def _reduction(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
         return False
     combiner = described.whole.get(described.inputs[0][rows.axis], Combiner.NONE)
     axes = [axis for axis, label in enumerate(described.inputs[0]) if label in described.whole]
+    keeps = nodes.attribute(node, "keepdims", 1)
+    if combiner is Combiner.MEAN and axes == [_FIRST_SPATIAL] and _is_signal(x):
+        editor.replace_node(node, _mean_by_blocks(editor, x, keeps))
+        return True
     if combiner is Combiner.NONE or len(axes) < 2:
         return False
     within = node.op_type if nodes.op(node) in families.REDUCE else _REDUCE_OPS[combiner]
     per_row = build.reduce(editor, within, x, [axis for axis in axes if axis != rows.axis])
-    keeps = nodes.attribute(node, "keepdims", 1)
     editor.replace_node(node, build.reduce(editor, _REDUCE_OPS[combiner], per_row, axes, keeps))
     return True
 
@@ -89,14 +109,12 @@ def _normalization(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
     if norm is None or (rows := row_map.rows.get(norm.x)) is None or not _is_plain_float(norm.x):
         return False
     known = values.known_dims(norm.x)
-    within = [axis for axis in range(_FIRST_SPATIAL, len(known)) if axis != rows.axis]
     channels = known[1]
-    if rows.axis < _FIRST_SPATIAL or not within or not isinstance(channels, int):
+    if rows.axis < _FIRST_SPATIAL or not isinstance(channels, int):
         return False
-    mean = build.reduce(editor, "ReduceMean", norm.x, within)
-    per_row = _Moments(mean, _mean_square(editor, editor.op("Sub", norm.x, mean), within))
+    if (per_channel := _moments_by_channel(editor, norm.x, rows.axis)) is None:
+        return False
     by_group = editor.integers([0, norm.groups, channels // norm.groups])
-    per_channel = _merged(editor, per_row, rows.axis)
     moments = _merged(editor, _Moments(*(editor.op("Reshape", part, by_group) for part in per_channel)), 2)
 
     def for_each_channel(value: ir.Value) -> ir.Value:
@@ -118,6 +136,19 @@ def _normalization(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
         result = affine.outputs[0]
     editor.replace(result, editor.op("Add", editor.op("Mul", norm.x, factor), shift))
     return True
+
+
+def _moments_by_channel(editor: Editor, x: ir.Value, row_axis: int) -> _Moments | None:
+    if within := [axis for axis in range(_FIRST_SPATIAL, len(values.known_dims(x))) if axis != row_axis]:
+        mean = build.reduce(editor, "ReduceMean", x, within)
+        per_row = _Moments(mean, _mean_square(editor, editor.op("Sub", x, mean), within))
+        return _merged(editor, per_row, row_axis)
+    if not _is_signal(x):
+        return None
+    # Blocks differ in their counts, so the variance takes a pass of its own.
+    mean = _mean_by_blocks(editor, x)
+    centred = editor.op("Sub", x, mean)
+    return _Moments(mean, _mean_by_blocks(editor, editor.op("Mul", centred, centred)))
 
 
 def _per_channel_step(value: ir.Value) -> ir.Node | None:

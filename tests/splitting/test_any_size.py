@@ -188,9 +188,8 @@ def test_nothing_quadratic_is_whole_in_attention(mask):
         assert_same_outputs(model, result.model, lengths=lengths)
 
 
-def decoder(depth):
+def decoder(depth, masking="mask = Where (seen, $open, $shut)"):
     """All layers share one causal mask. The first layer's keys come between its start and its first use."""
-    masking = "mask = Where (seen, $open, $shut)"
     layers = (
         f"""q{i} = MatMul (h{i}, $wq)  k{i} = MatMul (h{i}, $wk)  v{i} = MatMul (h{i}, $wv)
         r{i} = Sin (k{i})  t{i} = Transpose <perm = [0,1,3,2]> (r{i})  w{i} = Tanh (v{i})
@@ -203,7 +202,7 @@ def decoder(depth):
         n = Shape <start = 2, end = 3> (h0)  count = Squeeze (n)  r = Range ($zero, count, $one)
         rows = Unsqueeze (r, $last)  seen = LessOrEqual (r, rows)
         {" ".join(layers)} }}"""
-    weights = dict.fromkeys(["wq", "wk", "wv", "wo"], (8, 8))
+    weights = dict.fromkeys(["wq", "wk", "wv", "wo"], (8, 8)) | {"by_distance": (5, 2), "far": np.int64(4)}
     return parse(text, zero=np.int64(0), one=np.int64(1), last=[1], open=0.0, shut=-1e9, **weights)
 
 
@@ -215,6 +214,16 @@ def test_every_layer_of_a_decoder_is_split_and_its_mask_is_never_whole(depth):
     assert result.report.memory_after.live_peak < 4096 * 4096
     for lengths in ({"B": 1, "S": 1}, {"B": 2, "S": 333}):
         assert_same_outputs(model, result.model, lengths=lengths)
+
+
+def test_a_bias_by_relative_position_is_never_whole():
+    steps = " ".join(f"d{i + 1} = Add (d{i}, $one)" for i in range(16))
+    bias = f"""d0 = Sub (r, rows)  {steps}  distance = Abs (d16)  bucket = Min (distance, $far)
+        by_head = Gather ($by_distance, bucket)  mask = Transpose <perm = [2,0,1]> (by_head)"""
+    model = decoder(2, bias)
+    result = least(model, (1, 2, 2048, 8), only=[])
+    assert result.report.memory_after.live_peak < 2048 * 2048
+    assert_same_outputs(model, result.model, lengths={"B": 2, "S": 333})
 
 
 def test_a_batch_is_split_where_nothing_else_is_long():

@@ -17,17 +17,20 @@ from onnxfit.splitting import ordering
 from onnxfit.splitting.pricing import Effort, Work
 from onnxfit.splitting.rows import RowMap
 
-_LONGEST_PREFIX = 16
-# How many times smaller the tensors have to be that are held instead: for any tensor, and for one like a mask.
-_WORTHWHILE = 2
-_BROADCAST = 8
+
+class _Kind(NamedTuple):
+    """Of prefix: the units that compute a tensor, from tensors that are `shrinkage` times smaller in all."""
+
+    shrinkage: int
+    most_units: int
+    may_multiply: bool
 
 
-class _Prefix(NamedTuple):
-    """The units that compute a tensor, in order, and the bytes of what they start from."""
-
-    units: list[Unit]
-    held: int
+# So cheap that it is not priced.
+_MASK = _Kind(shrinkage=8, most_units=16, may_multiply=False)
+# A bias by relative position comes from row and column numbers, through tensors that are themselves quadratic.
+_BIAS = _Kind(shrinkage=64, most_units=32, may_multiply=False)
+_LAYERS = _Kind(shrinkage=2, most_units=16, may_multiply=True)
 
 
 def recompute(
@@ -46,24 +49,24 @@ def recompute(
         if unit not in row_map.layers or unit in unread or len(unit.writes) != 1:
             continue
         (value,) = unit.writes
-        size = values.nominal_bytes(value)
-        is_wanted = value.name in wanted
-        prefix = _prefix(value, row_map, size // (_WORTHWHILE if is_wanted else _BROADCAST), may_multiply=is_wanted)
-        if size < smallest or prefix is None or value.is_graph_output():
+        if values.nominal_bytes(value) < smallest or value.is_graph_output():
             continue
-        effort = sum((work.effort[member] for member in prefix.units), Effort())
-        if is_wanted and effort.share_of(work.total) > most_work:
+        if value.name in wanted:
+            prefix = _affordable_prefix(value, row_map, work, most_work)
+        else:
+            prefix = _prefix(value, row_map, _MASK)
+        if prefix is None:
             continue
         readers = [reader for reader in row_map.readers(value) if stretch[reader] != stretch[unit]]
         served = 0
         for _, group in itertools.groupby(readers, stretch.get):
             together = list(group)
             if all(reader in row_map.layers and value in row_map.layers[reader].cut.values() for reader in together):
-                _copy_for(editor, sorted(prefix.units, key=position.__getitem__), together)
-                extra += effort
+                _copy_for(editor, sorted(prefix, key=position.__getitem__), together)
+                extra += _effort(prefix, work)
                 served += len(together)
         if served == len(row_map.readers(value)):
-            unread.update(prefix.units)
+            unread.update(prefix)
     return extra
 
 
@@ -83,15 +86,28 @@ def _stretches(row_map: RowMap) -> dict[Unit, int]:
     return numbers
 
 
-def _prefix(value: ir.Value, row_map: RowMap, most_held: int, *, may_multiply: bool) -> _Prefix | None:
+def _effort(prefix: list[Unit], work: Work) -> Effort:
+    return sum((work.effort[unit] for unit in prefix), Effort())
+
+
+def _affordable_prefix(value: ir.Value, row_map: RowMap, work: Work, most_work: float) -> list[Unit] | None:
+    for kind in (_BIAS, _LAYERS):
+        prefix = _prefix(value, row_map, kind)
+        if prefix is not None and _effort(prefix, work).share_of(work.total) <= most_work:
+            return prefix
+    return None
+
+
+def _prefix(value: ir.Value, row_map: RowMap, kind: _Kind) -> list[Unit] | None:
+    most_held = values.nominal_bytes(value) // kind.shrinkage
     units: list[Unit] = []
     needed = {value: values.nominal_bytes(value)}
     while sum(needed.values()) > most_held:
         largest = max(needed, key=needed.__getitem__)
         unit = row_map.graph.writer.get(largest)
-        if unit is None or unit not in row_map.layers or len(units) == _LONGEST_PREFIX:
+        if unit is None or unit not in row_map.layers or len(units) == kind.most_units:
             return None
-        if not may_multiply and cost.multiply_adds(unit.node):
+        if not kind.may_multiply and cost.multiply_adds(unit.node):
             return None
         units.append(unit)
         for read in unit.reads:
@@ -100,7 +116,7 @@ def _prefix(value: ir.Value, row_map: RowMap, most_held: int, *, may_multiply: b
                 needed[read] = values.nominal_bytes(read)
         for written in unit.writes:
             needed.pop(written, None)
-    return _Prefix(units, sum(needed.values()))
+    return units
 
 
 def _copy_for(editor: Editor, prefix: list[Unit], readers: list[Unit]) -> None:

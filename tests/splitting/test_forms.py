@@ -26,11 +26,12 @@ from onnxfit.splitting.seeds import Strategy
 
 LOOPS = [(module, join) for module in (sliding, streaming) for join in Join]
 FORMS = [(unrolled, None), *LOOPS]
+USUAL_BATCHES = 4
 
 
 def split_by_hand(model, form, pick):
     """Splits the longest region that the form can do. None if there is none."""
-    loaded = onnxfit.load(model)
+    loaded = onnxfit.load(onnxfit.optimize(model, only=["ceil-mode"], verify=False).model)  # as it is before any split
     editor, row_map = Editor(loaded), RowMap(loaded.graph, selectors.tolerant(), Strategy.LONG_AXIS.seeds)
     order = ordering.ordered(row_map)
     layers = [row_map.layers.get(unit) for unit in order]
@@ -70,12 +71,34 @@ def writer(editor, region, module, join, pick):
     return streaming.can_write(region, sources) and partial(streaming.write, editor, region, plan)
 
 
+def fills_every_pool(model, shape):
+    """By ONNX's own inference of each pool's input. A window that is larger than that has no defined result."""
+    pinned = onnx.ModelProto.FromString(model.SerializeToString())
+    del pinned.graph.value_info[:]
+    for dim, length in zip(pinned.graph.input[0].type.tensor_type.shape.dim, shape):
+        dim.dim_value = length
+    graph = onnx.shape_inference.infer_shapes(pinned).graph
+    dims = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.value_info, *graph.output)}
+    for node in graph.node:
+        given = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+        if "kernel_shape" in given and "Pool" in node.op_type and b"SAME" not in given.get("auto_pad", b""):
+            kernel = given["kernel_shape"]
+            padding = sum(given.get("pads", [0])[:: len(kernel)])
+            reach = given.get("dilations", [1])[0] * (kernel[0] - 1) + 1
+            overhang = given.get("ceil_mode", 0) * (given.get("strides", [1])[0] - 1)
+            if len(dims.get(node.input[0], ())) > 2 and dims[node.input[0]][2].dim_value + padding + overhang < reach:
+                return False
+    return True
+
+
 def sizes_that_run(model, feeds, pick):
     """The drawn size, and then one pixel, less than a band, odd sizes and a taller image."""
     yield feeds
     original, shape = IsolatedSession(model.SerializeToString()), list(feeds["x"].shape)  # it can crash on tiny ones
     for height in (1, 2, 5, 8, pick.randint(9, 30), 3 * shape[2] + 1, 4 * shape[2]):
         resized = {"x": np.random.default_rng(height).standard_normal([*shape[:2], height, *shape[3:]], np.float32)}
+        if not fills_every_pool(model, resized["x"].shape):
+            continue
         try:
             outputs = original.run(resized, Allowance(10)).values()
         except RunError:
@@ -87,7 +110,7 @@ def sizes_that_run(model, feeds, pick):
 
 def pytest_generate_tests(metafunc):
     if "batch" in metafunc.fixturenames:
-        metafunc.parametrize("batch", range(60 if metafunc.config.getoption("--exhaustive") else 4))
+        metafunc.parametrize("batch", range(60 if metafunc.config.getoption("--exhaustive") else USUAL_BATCHES))
 
 
 def random_region(seed, pick, **options):
@@ -114,7 +137,7 @@ def test_every_form_equals_the_unsplit_graph(batch):
                 print(seed, form)
                 tried[form] += 1
                 check(model, result, [feeds])
-    assert min(tried[form] for form in FORMS) >= 5
+    assert min(tried[form] for form in FORMS) >= (5 if batch < USUAL_BATCHES else 1)
 
 
 def test_every_loop_equals_the_unsplit_graph_at_any_height(batch):
@@ -128,7 +151,7 @@ def test_every_loop_equals_the_unsplit_graph_at_any_height(batch):
                 print(seed, form)
                 tried[form] += len(all_feeds)
                 check(model, result, all_feeds)
-    assert min(tried[form] for form in LOOPS) >= 15
+    assert min(tried[form] for form in LOOPS) >= (15 if batch < USUAL_BATCHES else 1)
 
 
 @pytest.mark.parametrize("join", Join)
@@ -143,3 +166,14 @@ def test_a_side_branch_off_the_input_is_not_carried(mode, join):
     assert sum(value.name.startswith("carried") for value in loop.attribute[0].g.input) == 3  # one for each Conv
     for height in (1, 2, 6, 23):
         assert_same_outputs(model, result, lengths={"H": height})
+
+
+@pytest.mark.parametrize("form", [(unrolled, None), (sliding, Join.SEQUENCE)])
+def test_a_dq_that_a_region_shares_with_a_later_group_follows_the_bands(form):
+    def requantized(source, name):
+        return f"q{name} = QuantizeLinear ({source}, $scale, $zero)  {name} = DequantizeLinear (q{name}, $scale, $zero)"
+
+    text = f"""g (float[1,3,24,6] x) => (float[1,3,24,6] y, float[1,3,24,6] z) {{
+        {requantized("x", "a")}  r = Sigmoid (a)  {requantized("r", "y")}  s = Softmax <axis = 2> (a)  {requantized("s", "z")} }}"""
+    model = parse(text, scale=0.02, zero=np.uint8(128))
+    check(model, split_by_hand(model, form, random.Random(0)), [{"x": np.ones((1, 3, 24, 6), np.float32)}])

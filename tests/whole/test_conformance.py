@@ -153,6 +153,8 @@ def fault_in_other_opsets(case):
         if isinstance(feeds[value.name], np.ndarray) and feeds[value.name].ndim < 2:
             model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(value.name), value.name))
             model.graph.input.remove(value)
+    if not is_valid(model):  # the constants can show a fault of the case's own, such as a Range of vectors
+        return "skipped"
     for step, version in enumerate((random.Random(case.name).choice((11, 13, 17)), 21)):
         try:
             model = onnxfit.optimize(model, opset=version, only=[], verify=False).model

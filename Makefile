@@ -13,7 +13,7 @@ demo: .venv/.run
 	$(BIN)/onnxfit optimize build/model.onnx build/fitted.onnx --max-shape 1,1080,1920,3 \
 		--memory-budget 96MiB --report build/report.html
 	$(BIN)/onnxfit verify build/model.onnx build/fitted.onnx --input-shape 1,720,1280,3
-	$(BIN)/onnxfit verify build/model.onnx build/fitted.onnx --input-shape 2,37,53,3
+	$(BIN)/onnxfit verify build/model.onnx build/fitted.onnx --input-shape 2,333,201,3
 
 test: .venv/.dev
 	$(PYTEST)

@@ -144,6 +144,8 @@ def test_operator_cases_keep_their_outputs(change, shard, request, record_proper
 
 def fault_in_other_opsets(case):
     """Goes down, and up again. A refusal has to come before anything is written, and is no fault."""
+    if case.name.startswith("test_affine_grid") and case.name.endswith("_expanded"):
+        return "skipped"  # it gives Range a vector, which the checker refuses once the shapes after an If are declared
     inputs, expected = ([as_array(item) for item in items] for items in case.data_sets[0])
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     feeds = dict(zip((value.name for value in model.graph.input), inputs))
@@ -153,8 +155,6 @@ def fault_in_other_opsets(case):
         if isinstance(feeds[value.name], np.ndarray) and feeds[value.name].ndim < 2:
             model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(value.name), value.name))
             model.graph.input.remove(value)
-    if not is_valid(model):  # the constants can show a fault of the case's own, such as a Range of vectors
-        return "skipped"
     for step, version in enumerate((random.Random(case.name).choice((11, 13, 17)), 21)):
         try:
             model = onnxfit.optimize(model, opset=version, only=[], verify=False).model

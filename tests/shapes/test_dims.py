@@ -121,6 +121,16 @@ def test_the_length_of_a_slice_of_a_dynamic_axis(start, end, step):
         assert dims.substitute(length, {Axis("x", 0): count}) == len(range(count)[start:end:step])
 
 
+@pytest.mark.parametrize(("size", "stride", "pad"), [(2, 2, 0), (3, 2, 0), (3, 2, 1), (4, 4, 0), (7, 3, 1), (3, 1, 0)])
+def test_the_length_of_a_pool_whose_window_may_not_fit(size, stride, pad):
+    pool = f"MaxPool <kernel_shape = [{size}], strides = [{stride}], pads = [{pad},{pad}]>"
+    model = parse(f"g (float[1,1,L] x) => (float[1,1,?] y) {{ y = {pool} (x) }}")
+    length = values.dims(onnxfit.load(model).graph.outputs[0])[2]
+    for count in range(max(size - 2 * pad - stride, 1), 12):
+        (y,) = run(model, {"x": np.ones((1, 1, count), np.float32)})
+        assert dims.substitute(length, {Axis("x", 2): count}) == y.shape[2]
+
+
 def test_tokens_keep_their_length_through_a_position_table_and_split_heads():
     model = parse(
         """g (float[B, S, 8] x) => (float[B, S, 8] y) {

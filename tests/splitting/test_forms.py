@@ -71,34 +71,12 @@ def writer(editor, region, module, join, pick):
     return streaming.can_write(region, sources) and partial(streaming.write, editor, region, plan)
 
 
-def fills_every_pool(model, shape):
-    """By ONNX's own inference of each pool's input. A window that is larger than that has no defined result."""
-    pinned = onnx.ModelProto.FromString(model.SerializeToString())
-    del pinned.graph.value_info[:]
-    for dim, length in zip(pinned.graph.input[0].type.tensor_type.shape.dim, shape):
-        dim.dim_value = length
-    graph = onnx.shape_inference.infer_shapes(pinned).graph
-    dims = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.value_info, *graph.output)}
-    for node in graph.node:
-        given = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-        if "kernel_shape" in given and "Pool" in node.op_type and b"SAME" not in given.get("auto_pad", b""):
-            kernel = given["kernel_shape"]
-            padding = sum(given.get("pads", [0])[:: len(kernel)])
-            reach = given.get("dilations", [1])[0] * (kernel[0] - 1) + 1
-            overhang = given.get("ceil_mode", 0) * (given.get("strides", [1])[0] - 1)
-            if len(dims.get(node.input[0], ())) > 2 and dims[node.input[0]][2].dim_value + padding + overhang < reach:
-                return False
-    return True
-
-
 def sizes_that_run(model, feeds, pick):
     """The drawn size, and then one pixel, less than a band, odd sizes and a taller image."""
     yield feeds
     original, shape = IsolatedSession(model.SerializeToString()), list(feeds["x"].shape)  # it can crash on tiny ones
     for height in (1, 2, 5, 8, pick.randint(9, 30), 3 * shape[2] + 1, 4 * shape[2]):
         resized = {"x": np.random.default_rng(height).standard_normal([*shape[:2], height, *shape[3:]], np.float32)}
-        if not fills_every_pool(model, resized["x"].shape):
-            continue
         try:
             outputs = original.run(resized, Allowance(10)).values()
         except RunError:
@@ -177,3 +155,57 @@ def test_a_dq_that_a_region_shares_with_a_later_group_follows_the_bands(form):
         {requantized("x", "a")}  r = Sigmoid (a)  {requantized("r", "y")}  s = Softmax <axis = 2> (a)  {requantized("s", "z")} }}"""
     model = parse(text, scale=0.02, zero=np.uint8(128))
     check(model, split_by_hand(model, form, random.Random(0)), [{"x": np.ones((1, 3, 24, 6), np.float32)}])
+
+
+# Each with whether rows can be carried through it, and the shortest height that gives it a row.
+SHORT_POOLS = {
+    "MaxPool <kernel_shape = [2,2], strides = [2,2]>": (True, 1),
+    "MaxPool <kernel_shape = [3,3], strides = [2,2]>": (True, 2),
+    "MaxPool <kernel_shape = [5,5], strides = [3,3], pads = [1,1,1,1]>": (True, 1),
+    "MaxPool <kernel_shape = [2,2], strides = [3,3], dilations = [2,2]>": (False, 1),
+    "AveragePool <kernel_shape = [4,4], strides = [4,4]>": (False, 1),
+    "AveragePool <kernel_shape = [2,2], strides = [2,2], count_include_pad = 1>": (False, 1),
+}
+
+
+def pooled_between_convolutions(pool, tail="y = Identity (c)"):
+    text = f"""g (float[1,3,H,W] x) => (float[n,k,h,w] y) {{
+        a = Conv <pads = [1,1,1,1]> (x, $same)  p = {pool} (a)  c = Conv <pads = [1,1,1,1]> (p, $same)  {tail} }}"""
+    return parse(text, same=(3, 3, 3, 3), twice=np.float32([1, 1, 2, 2]))
+
+
+def loop_ops(model):
+    (loop,) = (node for node in model.graph.node if node.op_type == "Loop")
+    return [node.op_type for node in loop.attribute[0].g.node]
+
+
+@pytest.mark.parametrize("form", LOOPS)
+@pytest.mark.parametrize("pool", SHORT_POOLS)
+def test_a_pool_whose_only_window_overhangs_is_split_right_or_left_out(pool, form):
+    can_carry, shortest = SHORT_POOLS[pool]
+    model = pooled_between_convolutions(pool)
+    result = split_by_hand(model, form, random.Random(0))
+    assert (pool.split()[0] in loop_ops(result)) == (can_carry or form[0] is sliding)
+    for height in (*range(shortest, 7), 30):
+        for width in (shortest, height, 9):
+            assert_same_outputs(model, result, lengths={"H": height, "W": width})
+
+
+def test_a_skip_proves_that_a_pool_has_whole_windows():
+    pool = "AveragePool <kernel_shape = [2,2], strides = [2,2]>"
+    model = pooled_between_convolutions(pool, "up = Resize (c, , $twice)  y = Concat <axis = 1> (a, up)")
+    result = split_by_hand(model, (streaming, Join.SEQUENCE), random.Random(0))
+    assert "AveragePool" in loop_ops(result)
+    for height in (2, 6, 30):
+        assert_same_outputs(model, result, lengths={"H": height, "W": 2})
+
+
+@pytest.mark.parametrize("join", Join)
+def test_padding_around_a_tensor_of_no_rows_is_all_zeros(join):
+    text = """g (float[1,3,H,6] x) => (float[n,c,h,w] y) {
+        a = Conv <pads = [1,1,1,1]> (x, $same)  p = MaxPool <kernel_shape = [3,1]> (a)  y = Pad (p, $widths) }"""
+    model = parse(text, same=(3, 3, 3, 3), widths=[0, 0, 2, 0, 0, 0, 1, 0])
+    result = split_by_hand(model, (streaming, join), random.Random(0))
+    assert "Pad" in loop_ops(result)
+    for height in (2, 3, 20):
+        assert_same_outputs(model, result, lengths={"H": height})

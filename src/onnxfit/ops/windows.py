@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
 
@@ -22,6 +23,24 @@ class Window:
     def output_length(self, length: Dim, ceil: bool = False) -> Dim:
         slack = self.stride - 1 if ceil else 0
         return (length + (self.pad_before + self.pad_after - self.size + slack)) // self.stride + 1
+
+    def may_not_fit(self, length: Dim) -> bool:
+        """Whether a dynamic length may be too short for one window, and still give a pool a row.
+
+        ONNX's inference and ONNX Runtime round a pool's length towards zero. So its first window may overhang
+        the padded input by less than a stride, where a convolution fails. No pool takes a length of 0.
+        """
+        too_short = self.size - self.pad_before - self.pad_after - 1
+        return self.stride > 1 and too_short > 0 and not symbolic.never_zero(self.output_length(length))
+
+    def pooled_length(self, length: Dim) -> Dim:
+        """Of a pool that rounds down."""
+        fitting = self.output_length(length)
+        if not self.may_not_fit(length):
+            return fitting
+        overhanging = symbolic.minimum(self.output_length(length, ceil=True), 1)
+        always_has_a_row = self.output_length(1, ceil=True) == 1 or symbolic.never_zero(overhanging)
+        return symbolic.maximum(fitting, 1 if always_has_a_row else overhanging)
 
     def starts_outside(self, position: int, length: int) -> bool:
         return position * self.stride >= length + self.pad_before

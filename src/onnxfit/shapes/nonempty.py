@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -13,20 +16,56 @@ from onnxfit.graph.dims import Axis, Dim
 _LONGEST_SEARCH = 256
 
 
+class _Positive(NamedTuple):
+    length: Dim
+
+    def fails(self, given: dict[Axis, int]) -> bool:
+        length = symbolic.substitute(self.length, given)
+        return isinstance(length, int) and length <= 0
+
+
+class _Matching(NamedTuple):
+    """Two lengths that a Concat needs to be equal. A runtime may pass over an empty operand."""
+
+    first: Dim
+    second: Dim
+
+    def fails(self, given: dict[Axis, int]) -> bool:
+        first, second = (symbolic.substitute(length, given) for length in self)
+        return isinstance(first, int) and isinstance(second, int) and first != second and min(first, second) > 0
+
+
+_Demand: TypeAlias = _Positive | _Matching
+
+
 def least_lengths(graph: ir.Graph) -> dict[Axis, int]:
     """For some axes of the inputs, a length below which every run fails. Shapes must be inferred."""
-    least: dict[Axis, int] = {}
-    required = (length for node in _always_run(graph) for length in _must_be_positive(node))
-    for length in dict.fromkeys(required):
-        for axis in _input_axes(length):
-            while least.get(axis, 0) < _LONGEST_SEARCH and _is_empty(length, axis, least.get(axis, 0)):
-                least[axis] = least.get(axis, 0) + 1
-    return least
+    found: list[_Demand] = []
+    for node in _always_run(graph):
+        found += map(_Positive, _must_be_positive(node))
+        found += _joined(node)
+    demands: dict[Axis, list[_Demand]] = defaultdict(list)
+    for demand in dict.fromkeys(found):
+        for axis in dict.fromkeys(axis for length in demand for axis in _input_axes(length)):
+            demands[axis].append(demand)
+    least = {axis: _first_to_meet(own, axis) for axis, own in demands.items()}
+    return {axis: length for axis, length in least.items() if length}
 
 
-def _is_empty(length: Dim, axis: Axis, axis_length: int) -> bool:
-    result = symbolic.substitute(length, {axis: axis_length})
-    return isinstance(result, int) and result <= 0
+def _first_to_meet(demands: list[_Demand], axis: Axis) -> int:
+    possible = (n for n in range(_LONGEST_SEARCH) if not any(demand.fails({axis: n}) for demand in demands))
+    return next(possible, _LONGEST_SEARCH)
+
+
+def _joined(node: ir.Node) -> Iterator[_Matching]:
+    """The skips of a U-Net match only where every pool has a whole window."""
+    if nodes.op(node) != "Concat" or not (after := values.dims(node.outputs[0])):
+        return
+    joined = nodes.attribute(node, "axis", 0) % len(after)
+    shapes = (known for value in node.inputs if (known := values.dims(value)) is not None)
+    for one, other in itertools.pairwise(shapes):
+        pairs = (pair for axis, pair in enumerate(zip(one, other)) if axis != joined)
+        yield from (_Matching(first, second) for first, second in pairs if first != second)
 
 
 def _always_run(graph: ir.Graph) -> Iterator[ir.Node]:

@@ -86,6 +86,14 @@ class BandLoop:
         not_below = lengths.maximum(self.editor, positions, self.lengths.write(0))
         return lengths.minimum(self.editor, not_below, self.lengths.write(count - 1))
 
+    def distance_outside(self, positions: ir.Value, count: Dim) -> ir.Value:
+        """0 within `count` rows. A pool can leave none, and then there is no nearest row to measure from."""
+        editor = self.editor
+        zero = self.lengths.write(0)
+        above = editor.op("Sub", zero, positions)
+        below = editor.op("Sub", positions, self.lengths.write(count - 1))
+        return lengths.maximum(editor, lengths.maximum(editor, above, below), zero)
+
     def pick(self, source: ir.Value, like: ir.Value, positions: ir.Value) -> ir.Value:
         """By Gather, which works at every opset and leaves the band's height known."""
         return self.editor.op("Gather", source, positions, axis=self.region.rows[like].axis)

@@ -200,10 +200,12 @@ class _Stream:
         length = self._region.rows[value].length
         held = self._held_rows(value)
         in_image = loop.positions(self.top(value) + held.start, len(held))
-        shift = editor.op("Sub", loop.clamped(in_image, length), in_image)
-        distance = editor.op("Abs", shift)
         if spare:
+            distance = loop.distance_outside(in_image, length)
             shift = editor.op("Mul", distance, loop.lengths.write(len(held)))
+        else:
+            shift = editor.op("Sub", loop.clamped(in_image, length), in_image)
+            distance = editor.op("Abs", shift)
         positions = loop.clamped(editor.op("Add", shift, loop.positions(0, len(held))), len(held) + len(spare))
         if self._plan.join is Join.STACK:
             return loop.pick(build.concat(editor, parts + spare, axis), value, positions)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
-from onnxfit.graph.dims import Axis, Dim, Dims, Kind
+from onnxfit.graph.dims import Axis, Dim, Kind
 from onnxfit.ops import families
 
 _LARGEST_STRIDE = 512
@@ -28,13 +28,11 @@ class Constraints:
     """`equations` are read off ops whose operands have to match. A `cache` is an axis that the graph appends to.
 
     `stride` is how far the graph shrinks a length, and so what the length may have to be a multiple of.
-    `pooled` are the lengths that pools give.
     """
 
     equations: list[Equation]
     caches: dict[Axis, Dim]  # with the length that is appended
     stride: int
-    pooled: list[Dim]
 
     @staticmethod
     def of(graph: ir.Graph) -> Constraints:
@@ -44,8 +42,7 @@ class Constraints:
         for node in nodes.walk(graph):
             if nodes.op(node) == "Concat":
                 caches.update(_appended(node))
-        pooled = dict.fromkeys(length for node in graph for length in _pooled(node))
-        return Constraints(list(equations), caches, _stride(graph), list(pooled))
+        return Constraints(list(equations), caches, _stride(graph))
 
 
 def input_axis(length: Dim) -> Axis | None:
@@ -85,11 +82,6 @@ def _matched(node: ir.Node) -> Iterator[tuple[Dim, Dim]]:
         left = 0 if nodes.attribute(node, "transA") else 1
         right = 1 if nodes.attribute(node, "transB") else 0
         yield shapes[0][left], shapes[1][right]
-
-
-def _pooled(node: ir.Node) -> Dims:
-    known = values.dims(node.outputs[0]) if nodes.op(node) in families.POOL else None
-    return () if known is None else tuple(length for length in known[2:] if not isinstance(length, int))
 
 
 def channels(value: ir.Value) -> int | None:

@@ -106,7 +106,7 @@ class _Explorer:
         if _Recipe(shapes, spread) in self._tried:
             return False
         self._tried.append(_Recipe(shapes, spread))
-        if not self._sizes.fills_every_pool(shapes) or self._estimator.footprint(shapes).bytes > self._most_bytes:
+        if self._estimator.footprint(shapes).bytes > self._most_bytes:
             return False
         turn = len(self.found.trials)
         settings = [turn, self._good_setting if turn else 1] if self._drawer.has_switches else [0]

@@ -49,7 +49,7 @@ class Sizes:
             for position, dim in enumerate(shape)
             if isinstance(dim, str)
         }
-        self._constraints = Constraints.of(graph) if self._labels else Constraints([], {}, 1, [])
+        self._constraints = Constraints.of(graph) if self._labels else Constraints([], {}, 1)
         self._fixed = {
             axis: count
             for value in nodes.fed_inputs(graph)
@@ -70,12 +70,6 @@ class Sizes:
             name: tuple(dim if isinstance(dim, int) else lengths[Axis(name, at)] for at, dim in enumerate(shape))
             for name, shape in self._declared.items()
         }
-
-    def fills_every_pool(self, shapes: Shapes) -> bool:
-        """ONNX defines no result for a window that is larger than its padded input. ONNX Runtime may make one up."""
-        lengths = {Axis(name, at): length for name, shape in shapes.items() for at, length in enumerate(shape)}
-        pooled = (symbolic.substitute(length, lengths) for length in self._constraints.pooled)
-        return not any(isinstance(length, int) and length <= 0 for length in pooled)
 
     def completed(self, given: Shapes) -> Shapes:
         """With shapes that fit these for the other inputs."""

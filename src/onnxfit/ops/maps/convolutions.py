@@ -58,7 +58,9 @@ def _length(node: ir.Node, index: int, window: Window | None, given: Dim | None)
     rounds_up = bool(nodes.attribute(node, "ceil_mode", 0))
     count = window.output_length(given, rounds_up)
     if not isinstance(count, int) or not isinstance(given, int):
-        return None if rounds_up and window.stride > 1 else count
+        if rounds_up and window.stride > 1:
+            return None
+        return window.pooled_length(given) if windows.is_pool(node) else count
     if given + window.pad_before + window.pad_after < window.size:
         return 1 if rounds_up and count == 1 else None
     if rounds_up and window.starts_outside(count - 1, given):
@@ -82,6 +84,8 @@ def _reach(node: ir.Node, index: int, window: Window | None, given: Dim | None) 
         return None
     reads = [Reach(window, direction).rows_read(range(count)) for count in counts]
     overhang = max(read.stop - length for read, length in zip(reads, samples))
+    if windows.is_pool(node) and not isinstance(given, int) and window.may_not_fit(given):
+        overhang = max(overhang, window.pad_after + 1)  # or more: any that passes the padding has the same border
     if reads[0].start >= 0 and overhang <= 0:
         return Reach(window, direction)
     return Reach(window, direction, _border(node, window, overhang))

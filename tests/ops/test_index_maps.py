@@ -56,6 +56,9 @@ CASES = [
     case("QLinearMatMul", [*q(3, 4), *q(4, 5), SCALE, ZERO], 60, [0]),
     case("QLinearConv", [*q(2, 3, 4, 4), *q(5, 3, 1, 1), SCALE, ZERO], 480, [0, 2, 3]),
     case("GatherND", [f(4, 5, 3), np.array([[0, 1], [3, 2]])], 0, [0, 1]),
+    case("GatherElements", [f(2, 3, 4), u(2, 3, 5).astype(np.int64) % 4], 0, [0, 1, 2], axis=-1),
+    case("GatherElements", [f(4, 4, 4), u(4, 4, 4).astype(np.int64) % 4], 0, [0, 1, 2], axis=1),
+    case("GatherElements", [f(5, 3, 4), u(2, 3, 4).astype(np.int64) % 3], 0, [1, 2], axis=1),
     case(MS + "MatMulNBits", [f(2, 3, 32), u(5, 2, 8), f(5, 2)], 960, [0, 1], K=32, N=5, bits=4, block_size=16),
     case(MS + "MultiHeadAttention", [f(2, 3, 8), f(2, 5, 8), f(2, 5, 12)], 600, [0, 1], num_heads=2),
     case(

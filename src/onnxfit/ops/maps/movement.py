@@ -93,15 +93,20 @@ def _gather(node: ir.Node) -> IndexMap | None:
 
 
 def _gather_elements(node: ir.Node) -> IndexMap | None:
-    """The data may be longer than the indices on any axis, so no axis runs in step."""
-    if (indices := input_dims(node, 1)) is None:
-        return None
-    if input_dims(node, 0, [len(indices)]) is None:
+    """The data may be longer than the indices on any axis, so one runs in step only if its lengths are equal."""
+    if (indices := input_dims(node, 1)) is None or (x := input_dims(node, 0, [len(indices)])) is None:
         return None
     labels = numbered(len(indices))
     (axis,) = parameters.positive([nodes.attribute(node, "axis", 0)], len(labels))
-    inputs = {0: labels, 1: labels}
-    return IndexMap(inputs, [labels], entire(*labels), lengths=dict(enumerate(indices)), respell=axis_attribute(axis))
+    picks: Labels = (*labels[:axis], "pick", *labels[axis + 1 :])
+    return IndexMap(
+        inputs={0: labels, 1: picks},
+        outputs=[picks],
+        whole=entire(axis, *(label for label, a, b in zip(labels, x, indices) if a != b)),
+        becomes={axis: "pick"},
+        lengths=dict(zip(picks, indices)),
+        respell=axis_attribute(axis),
+    )
 
 
 def _gather_points(node: ir.Node) -> IndexMap | None:

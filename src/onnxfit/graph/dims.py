@@ -140,6 +140,17 @@ def terms_of(dim: Dim) -> tuple[Term, ...]:
     return dim.terms if isinstance(dim, Symbol) else (Term((), dim),)
 
 
+def atoms_in(dim: Dim) -> list[Atom]:
+    """Each once, with those that the others are functions of."""
+    lengths = [dim]
+    found: dict[Atom, None] = {}
+    for length in lengths:
+        for atom in (atom for term in terms_of(length) for atom in term.atoms if atom not in found):
+            found[atom] = None
+            lengths += atom.arguments
+    return list(found)
+
+
 def _axis_atom(kind: Kind, axis: Axis, about: int | None) -> Atom:
     if about is None:
         about = STAND_IN_LENGTH if axis.position else 1
@@ -206,6 +217,12 @@ def broadcast(lengths: Iterable[Dim]) -> Dim:
     if len(kept) < 2:
         return kept[0] if kept else 1
     return _function(Kind.BROADCAST, *kept)
+
+
+def is_broadcast_from(length: Dim, part: Dim) -> bool:
+    """If so, the two are equal wherever `part` is not 1."""
+    atom = atom_of(length)
+    return atom is not None and atom.kind is Kind.BROADCAST and part in atom.arguments
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -335,6 +352,10 @@ def never_zero(dim: Dim) -> bool:
     if isinstance(dim, int):
         return dim != 0
     return _least(dim) > 0 or never_negative(dim - 1)
+
+
+def may_divide_by_zero(dim: Dim) -> bool:
+    return any(atom.kind is Kind.FLOOR and not never_zero(atom.arguments[1]) for atom in atoms_in(dim))
 
 
 def _is_never_one(length: Dim) -> bool:

@@ -101,13 +101,5 @@ def zero_is_copied(length: Dim, before: symbolic.Dims, axis: int) -> bool:
 
 
 def _input_axes(length: Dim) -> list[Axis]:
-    found = []
-    atoms = [atom for term in symbolic.terms_of(length) for atom in term.atoms]
-    seen = set(atoms)
-    for atom in atoms:
-        if atom.kind is symbolic.Kind.INPUT and atom.axis is not None:
-            found.append(atom.axis)
-        inner = [member for argument in atom.arguments for term in symbolic.terms_of(argument) for member in term.atoms]
-        atoms += [member for member in dict.fromkeys(inner) if member not in seen]
-        seen.update(inner)
-    return found
+    atoms = symbolic.atoms_in(length)
+    return [atom.axis for atom in atoms if atom.kind is symbolic.Kind.INPUT and atom.axis is not None]

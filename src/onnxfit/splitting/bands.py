@@ -70,6 +70,16 @@ def _states_its_shape(node: ir.Node) -> bool:
     return op in FILLS or op == "Reshape" or (op == "Squeeze" and not parameters.listed(node, "axes", 1))
 
 
+def _stated_shape(node: ir.Node) -> list[Dim]:
+    """A -1 that stands for a ratio of lengths stays. If both are 0, only the runtime knows what it comes to."""
+    shape = list(values.known_dims(node.outputs[0]))
+    asked = values.contents(node.inputs[1]) if nodes.attribute(node, "allowzero") else None
+    for axis, length in enumerate([] if asked is None else asked.tolist()):
+        if length == -1 and symbolic.may_divide_by_zero(shape[axis]):
+            shape[axis] = -1
+    return shape
+
+
 class BandWriter:
     """Writes at the editor's cursor. A Loop's body gets weights of its own, since it runs much faster on those."""
 
@@ -149,7 +159,7 @@ class BandWriter:
             return [build.resize(editor, node, inputs[0], scales)]
         if not _states_its_shape(node):
             return editor.copy(node, inputs).outputs
-        shape = list(values.known_dims(node.outputs[0]))
+        shape = _stated_shape(node)
         shape[self._axis(layer)] = height
         stated = self._lengths.vector(shape)
         if op in families.RESHAPING:

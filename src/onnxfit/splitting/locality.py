@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
-from onnxfit.ops import maps
+from onnxfit.ops import maps, reshapes
 from onnxfit.ops.index_map import IndexMap
 from onnxfit.ops.reach import POINTWISE, Reach
 from onnxfit.shapes import infer
@@ -22,6 +23,8 @@ class Local:
 
     inputs: dict[int, int]
     reach: Reach = POINTWISE
+    # Whether that holds only while the output has several rows.
+    needs_several_rows: bool = False
 
 
 def described(node: ir.Node) -> IndexMap | None:
@@ -37,8 +40,22 @@ def local_axes(node: ir.Node) -> dict[int, Local]:
     """By axis of the outputs: those along which a row depends on only a few rows of the inputs."""
     if (index_map := described(node)) is None:
         return {}
-    found = {axis: _along(node, index_map, axis) for axis in range(len(index_map.outputs[0]))}
+    axes = range(len(index_map.outputs[0]))
+    found = {axis: _along(node, index_map, axis) or _through_broadcast(node, axis) for axis in axes}
     return {axis: local for axis, local in found.items() if local is not None}
+
+
+def _through_broadcast(node: ir.Node, axis: int) -> Local | None:
+    """Masked scores have the length of tokens and mask broadcast together. A Reshape then names only the tokens'."""
+    if nodes.op(node) != "Reshape":
+        return None
+    length = values.known_dims(node.outputs[0])[axis]
+    before, after = (
+        tuple(length if symbolic.is_broadcast_from(other, length) else other for other in values.known_dims(value))
+        for value in (node.inputs[0], node.outputs[0])
+    )
+    sources = [source for source, target in reshapes.kept_axes(before, after).items() if target == axis]
+    return Local({0: sources[0]}, needs_several_rows=True) if sources and not isinstance(length, int) else None
 
 
 def _along(node: ir.Node, index_map: IndexMap, axis: int) -> Local | None:

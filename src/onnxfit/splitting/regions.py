@@ -53,8 +53,9 @@ class Region:
         self.rows = row_map.rows
         written = dict.fromkeys(value for layer in layers for value in layer.unit.writes)
         self.inputs = list(dict.fromkeys(v for layer in layers for v in layer.cut.values() if v not in written))
-        # The tensors whose lengths set all the others': the inputs, and those that are filled from nothing.
-        self.origins = self.inputs + [value for layer in layers if not layer.cut for value in layer.unit.writes]
+        # The tensors whose lengths set all the others': the inputs, and those that are told theirs.
+        told = (layer for layer in layers if not layer.cut or layer.needs_several_rows)
+        self.origins = self.inputs + [value for layer in told for value in layer.unit.writes]
         inside = {layer.unit for layer in layers}
         self.outputs = [v for v in written if v.is_graph_output() or not inside.issuperset(row_map.readers(v))]
         densities = {value: self.rows[value].density for value in (*self.inputs, *written)}

@@ -51,6 +51,7 @@ class Layer:
     unit: Unit
     cut: dict[int, ir.Value]
     reach: Reach
+    needs_several_rows: bool
 
     @property
     def whole_reads(self) -> list[ir.Value]:
@@ -126,7 +127,7 @@ class RowMap:
         whole = (_source(unit, i) for i, value in enumerate(unit.node.inputs) if value is not None and i not in cut)
         if any(value in found for value in whole):
             return []
-        self.layers[unit] = Layer(unit, cut, local.reach)
+        self.layers[unit] = Layer(unit, cut, local.reach, local.needs_several_rows)
         new = [value for value in found if value not in self.rows]
         self.rows.update(found)
         return new

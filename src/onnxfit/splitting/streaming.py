@@ -40,6 +40,8 @@ class Streaming:
 def can_write(region: Region, sources: Sources) -> bool:
     if region.delays is None or not region.delays.history or not bands.can_repad(region):
         return False
+    if any(layer.needs_several_rows for layer in region.layers):  # only a sliding window takes a short image whole
+        return False
     if any(layer.reach.border is Border.ZERO and _stored_zero(layer) is None for layer in region.layers):
         return False
     shapes = {values.known_dims(value) for value in (*region.delays.history, *region.inputs, *region.outputs)}

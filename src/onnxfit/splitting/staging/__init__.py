@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from onnxfit.rewrite.editor import Editor
 from onnxfit.splitting.rows import RowMap
-from onnxfit.splitting.staging import resizes, statistics, triangles
+from onnxfit.splitting.staging import distances, resizes, statistics, triangles
 
 # Rewrites the node at the editor's cursor, and says whether it did.
 Stager: TypeAlias = Callable[[Editor, ir.Node, RowMap], bool]
 
-STAGERS: dict[str, Stager] = {**statistics.STAGERS, **resizes.STAGERS, **triangles.STAGERS}
+STAGERS: dict[str, Stager] = {**statistics.STAGERS, **resizes.STAGERS, **triangles.STAGERS, **distances.STAGERS}

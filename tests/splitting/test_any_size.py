@@ -1,13 +1,18 @@
 """One file under a budget is right at every size: convolutions, statistics, Resizes, attention and bodies."""
 
+import json
 import re
 
 import numpy as np
 import onnx
 import pytest
-from support.models import assert_same_outputs, ops, parse, run
+from support.models import assert_same_outputs, declined, ops, parse, run
 
 import onnxfit
+from onnxfit.analysis.cost_models.onnxruntime_cpu import OnnxRuntimeCpu
+from onnxfit.qdq import selectors
+from onnxfit.qdq.units import UnitGraph
+from onnxfit.splitting.pricing import Work
 
 SAME = "pads = [1,1,1,1]"
 WEIGHTS = {
@@ -76,7 +81,7 @@ def test_a_largest_shape_that_does_not_fit_is_refused(shape, message):
 def test_positions_are_exact_past_what_float32_counts():
     text = "g (float[1,1,T] x) => (float[1,1,T] y) { a = Conv (x, $up)  r = Relu (a)  y = Conv (r, $down) }"
     model = parse(text, up=np.ones((3, 1, 1), np.float32), down=np.ones((1, 3, 1), np.float32))
-    result = least(model, (1, 1, 1 << 21), only=[], max_extra_work="300%")
+    result = least(model, (1, 1, 1 << 21), only=[])
     samples = (np.arange((1 << 24) + 4099) % 7).astype(np.float32).reshape(1, 1, -1)
     assert result.report.regions
     np.testing.assert_array_equal(run(result.model, {"x": samples})[0], 3 * samples)
@@ -188,7 +193,7 @@ def test_nothing_quadratic_is_whole_in_attention(mask):
         assert_same_outputs(model, result.model, lengths=lengths)
 
 
-def decoder(depth, masking="mask = Where (seen, $open, $shut)"):
+def decoder(depth, masking="seen = LessOrEqual (r, rows)  mask = Where (seen, $open, $shut)"):
     """All layers share one causal mask. The first layer's keys come between its start and its first use."""
     layers = (
         f"""q{i} = MatMul (h{i}, $wq)  k{i} = MatMul (h{i}, $wk)  v{i} = MatMul (h{i}, $wv)
@@ -200,7 +205,7 @@ def decoder(depth, masking="mask = Where (seen, $open, $shut)"):
     )
     text = f"""g (float[B,2,S,8] h0) => (float[B,2,S,8] h{depth}) {{
         n = Shape <start = 2, end = 3> (h0)  count = Squeeze (n)  r = Range ($zero, count, $one)
-        rows = Unsqueeze (r, $last)  seen = LessOrEqual (r, rows)
+        rows = Unsqueeze (r, $last)
         {" ".join(layers)} }}"""
     weights = dict.fromkeys(["wq", "wk", "wv", "wo"], (8, 8)) | {"by_distance": (5, 2), "far": np.int64(4)}
     return parse(text, zero=np.int64(0), one=np.int64(1), last=[1], open=0.0, shut=-1e9, **weights)
@@ -323,3 +328,54 @@ def test_a_chain_of_pools_is_carried_and_right_below_their_windows():
     assert result.report.verification.status == "verified"
     for height, width in ((1, 1), (3, 40), (15, 7), (16, 16), (100, 1)):
         assert_same_outputs(model, result.model, lengths={"N": 1, "H": height, "W": width})
+
+
+def test_attention_with_a_bias_is_fused_whole_and_not_in_bands():
+    model = decoder(2)
+    assert "MultiHeadAttention" in ops(onnxfit.optimize(model, target="cpu", verify=False))
+    result = least(model, (1, 2, 4096, 8), target="cpu", max_extra_work="25%")
+    assert "MultiHeadAttention" not in ops(result)
+    assert "each step would copy them" in declined(result, "fuse-attention")
+    assert_same_outputs(model, result.model, lengths={"B": 2, "S": 333})
+
+
+def test_a_slow_op_is_priced_by_its_elements():
+    def time_of(line):
+        model = onnxfit.load(parse(f"g (float[64,64] x, int64[64,64] i) => (float[a,b] y) {{ {line} }}", table=(9,)))
+        costs = OnnxRuntimeCpu(selectors.tolerant())
+        work = Work(UnitGraph(model.graph, costs.groups).units, costs)
+        return sum(effort.time for effort in work.effort.values())
+
+    assert time_of("y = Log (x)") > 10 * time_of("y = Relu (x)")
+    assert time_of("y = Gather ($table, i)") > 10 * time_of("y = Relu (x)")
+
+
+STANDARD_ATTENTION = {
+    "causal": ("[B,4,S,8]", "[B,4,T,8]", "y = Attention <is_causal = 1> (q, k, k)"),
+    "causal, with shared heads": (
+        "[B,S,32]",
+        "[B,T,16]",
+        "y = Attention <is_causal = 1, q_num_heads = 4, kv_num_heads = 2> (q, k, k)",
+    ),
+    "not masked": ("[B,4,S,8]", "[B,4,T,8]", "y = Attention (q, k, k)"),
+}
+
+
+@pytest.mark.parametrize(("query", "keys", "call"), STANDARD_ATTENTION.values(), ids=STANDARD_ATTENTION)
+def test_the_scores_inside_the_standard_attention_op_are_counted_and_split(query, keys, call):
+    model = parse(f"g (float{query} q, float{keys} k) => (float{query} y) {{ {call} }}", 23)
+    largest = {
+        name: json.loads(re.sub("[ST]", "2048", dims).replace("B", "1")) for name, dims in (("q", query), ("k", keys))
+    }
+    scores = 4 * 2048 * 2048 * 4
+    assert onnxfit.inspect(model, input_shape=largest, run=False).report.memory.session_estimate > scores
+    result = least(model, largest, max_extra_work="25%")
+    assert result.report.memory_after.session_estimate < scores / 4
+    for queries, seen in ((1, 1), (333, 333), (333, 40), (40, 333)):
+        assert_same_outputs(model, result.model, lengths={"B": 2, "S": queries, "T": seen})
+
+
+def test_causal_attention_over_a_cache_is_not_given_a_mask():
+    text = """g (float[1,4,S,8] q, float[1,4,P,8] past) => (float[1,4,S,8] y, float[1,4,T,8] k, float[1,4,T,8] v) {
+        y, k, v = Attention <is_causal = 1> (q, q, q, , past, past) }"""
+    assert "Where" not in ops(least(parse(text, 23), {"q": (1, 4, 2048, 8), "past": (1, 4, 16, 8)}))

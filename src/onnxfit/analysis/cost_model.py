@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnxfit.analysis import liveness
 from onnxfit.analysis.blocked import Machine
+from onnxfit.graph import nodes, values
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,20 @@ class TimeCosts:
     per_byte: float = 1.5
     per_node: float = 60_000
     # For each run of neighbouring elements that a Gather copies.
-    per_pick: float = 100
+    per_pick: float = 300
     # The share of a split's copies and extra nodes that is really paid. An accelerator compiles most of them away.
     split_overhead: float = 0.05
+    # For each element of the result, of ops that take much longer than their bytes do.
+    per_element: Mapping[str, float] = field(default_factory=dict)
+
+    def of_elements(self, node: ir.Node) -> float:
+        """What the node takes beside its multiply-adds and its bytes."""
+        op = nodes.op(node)
+        elements = sum(math.prod(values.nominal_shape(value)) for value in nodes.results(node))
+        if op != "Gather":
+            return self.per_element.get(op, 0) * elements
+        from_axis = values.nominal_shape(nodes.required(node))[nodes.attribute(node, "axis", 0) :]
+        return self.per_pick * elements / max(math.prod(from_axis[1:]), 1)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,8 @@ class Work:
         multiply_adds = cost.multiply_adds(unit.node)
         moved = sum(self.bytes[value] for value in (*unit.reads, *unit.writes) if not values.is_constant(value))
         moves_data = self.runs_alone[unit] and nodes.op(unit.node) != "Shape"
-        return Effort(multiply_adds + self.time.per_byte * moved * moves_data, multiply_adds)
+        other = self.time.per_byte * moved + self.time.of_elements(unit.node)
+        return Effort(multiply_adds + other * moves_data, multiply_adds)
 
 
 class Extra(NamedTuple):

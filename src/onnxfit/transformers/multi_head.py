@@ -52,8 +52,11 @@ class FuseAttention(Tunable, NodeOptimizer):
         if (attention := recognition.ending_at(node)) is None:
             return None
         masks = attention.scores.masks
-        if not self.quadratic and not all(_is_padding(nodes.required(mask.node, mask.position)) for mask in masks):
+        holds_scores = not all(_is_padding(nodes.required(mask.node, mask.position)) for mask in masks)
+        if holds_scores and not self.quadratic:
             return None
+        if holds_scores and attention.scores.keys.graph is not node.graph:
+            return Declined(attention.softmax, "its keys come from outside a body, and each step would copy them")
         if context.opset < _FIRST_OPSET or values.dtype(attention.values) is not ir.DataType.FLOAT:
             return Declined(attention.softmax, f"the fused op needs float32, and opset {_FIRST_OPSET} around it")
         if attention.scores.shape_readers:

@@ -13,11 +13,14 @@ import onnx_ir as ir
 from onnxfit.analysis import blocked, liveness
 from onnxfit.analysis.cost_model import Bands, CostModel, TimeCosts
 from onnxfit.analysis.liveness import Liveness
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, tags, values
-from onnxfit.ops import families, parameters, windows
+from onnxfit.ops import families, maps, parameters, windows
+from onnxfit.ops.maps import attention
 from onnxfit.qdq import quantization
 from onnxfit.qdq.groups import Group
 from onnxfit.qdq.units import Unit
+from onnxfit.shapes import infer
 
 _FUSED_ACTIVATIONS = frozenset({"Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "Tanh"})
 _KEEPS_BLOCKS = _FUSED_ACTIVATIONS | families.POOL | {"Conv", "Add", "GlobalAveragePool"}
@@ -25,6 +28,8 @@ _INTEGER_KERNELS = families.RESHAPING | {
     *("Conv", "MatMul", "Gemm", "Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "Softmax", "Where", "Split"),
     *("MaxPool", "AveragePool", "GlobalAveragePool", "Transpose", "Gather", "Slice"),
 }
+_MULTI_HEAD = "com.microsoft:MultiHeadAttention"
+_AFTER_THE_VALUES = 3
 # Float convolutions run on channels in blocks of 8, or of 16 with AVX-512.
 _CHANNEL_BLOCK = 16
 _FLOAT_BYTES = 4
@@ -40,10 +45,15 @@ _ENCLOSED_RETURN_FACTOR = 1.5
 _SESSION_BASE = 1 << 19
 # For each byte of a weight inside a subgraph, of which a session keeps the stored form as well.
 _BODY_WEIGHT_FACTOR = 1.3
+# In multiply-adds of a large MatMul, for each element of a float32 band that fits the cache, with AVX-512.
+_SLOW_OPS = {
+    **{"Where": 40, "Sign": 70, "GatherElements": 80},
+    **{"Sin": 140, "Cos": 140, "Log": 160, "Elu": 170, "Softplus": 1200, "Mish": 1200},
+}
 
 
 class OnnxRuntimeCpu(CostModel):
-    time = TimeCosts(split_overhead=1.0)
+    time = TimeCosts(split_overhead=1.0, per_element=_SLOW_OPS)
     gains_from_enclosure = True
     is_measurable = True
     blocked_machines = (blocked.AVX2, blocked.AVX512)
@@ -115,6 +125,8 @@ class OnnxRuntimeCpu(CostModel):
             return self._reordering(node)
         if op in families.SOFTMAX and not _is_over_last_axis(node):
             return 2 * self.size(node.outputs[0])  # it transposes the axis to the end and back
+        if op in ("Attention", _MULTI_HEAD):
+            return _held_scores(node)
         return _unfolded(node, _FLOAT_BYTES)
 
     def _reordering(self, conv: ir.Node) -> int:
@@ -131,6 +143,19 @@ class OnnxRuntimeCpu(CostModel):
 
 def _weight_bytes(graphs: list[ir.Graph]) -> int:
     return sum(values.nominal_bytes(value) for graph in graphs for value in graph.initializers.values())
+
+
+def _held_scores(node: ir.Node) -> int:
+    """Only MultiHeadAttention with no mask or cache works in blocks. A mask that is not yet floats is written out."""
+    described = maps.index_map(node) if infer.is_sound(node) else None
+    scores = None if described is None else attention.scores(node, described)
+    is_causal = nodes.attribute(node, "is_causal") or nodes.attribute(node, "unidirectional")
+    others = [value for value in node.inputs[_AFTER_THE_VALUES:] if value is not None and values.rank(value) != 1]
+    if scores is None or (nodes.op(node) == _MULTI_HEAD and not is_causal and not others):
+        return 0
+    batch, heads, queries, keys = map(symbolic.nominal, scores)
+    writes_mask = is_causal or any(values.dtype(value) not in families.FLOATS for value in others)
+    return _FLOAT_BYTES * batch * (heads + bool(writes_mask)) * queries * keys
 
 
 def _is_over_last_axis(softmax: ir.Node) -> bool:

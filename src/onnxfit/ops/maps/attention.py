@@ -184,6 +184,12 @@ def _grouped_query(node: ir.Node) -> IndexMap | None:
     )
 
 
+def scores(node: ir.Node, described: IndexMap) -> Dims | None:
+    """The dims of the scores of an attention op: batch, heads, queries and keys."""
+    lengths = tuple(length for label in _SCORES if (length := described.length(node, label)) is not None)
+    return lengths if len(lengths) == len(_SCORES) else None
+
+
 def _rotary(node: ir.Node, positions: int, tables: tuple[int, int]) -> IndexMap | None:
     """The angles are looked up by `positions` in two tables, or else the tables have a row for each token."""
     if (x := input_dims(node, 0, [3, 4])) is None:

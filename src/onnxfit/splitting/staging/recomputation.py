@@ -26,7 +26,7 @@ class _Kind(NamedTuple):
     may_multiply: bool
 
 
-# So cheap that it is not priced.
+# Not priced: a band's mask takes about what its scores save by staying in the cache, which is not priced either.
 _MASK = _Kind(shrinkage=8, most_units=16, may_multiply=False)
 # A bias by relative position comes from row and column numbers, through tensors that are themselves quadratic.
 _BIAS = _Kind(shrinkage=64, most_units=32, may_multiply=False)
@@ -59,14 +59,18 @@ def recompute(
             continue
         readers = [reader for reader in row_map.readers(value) if stretch[reader] != stretch[unit]]
         served = 0
+        copies = 0
         for _, group in itertools.groupby(readers, stretch.get):
             together = list(group)
             if all(reader in row_map.layers and value in row_map.layers[reader].cut.values() for reader in together):
                 _copy_for(editor, sorted(prefix, key=position.__getitem__), together)
-                extra += _effort(prefix, work)
+                copies += 1
                 served += len(together)
         if served == len(row_map.readers(value)):
             unread.update(prefix)
+            copies = max(copies - 1, 0)  # one takes the place of the original
+        if value.name in wanted:
+            extra += _effort(prefix, work) * copies
     return extra
 
 

@@ -14,7 +14,7 @@ from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.layout import detection
-from onnxfit.ops import families
+from onnxfit.ops import families, ranks
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 
@@ -65,7 +65,7 @@ def plan(model: ir.Model, request: Ends) -> list[Conversion]:
         if (old := values.dtype(value)) is None:
             continue
         name = values.name(value)
-        is_image = values.rank(value) in detection.IMAGE_RANKS
+        is_image = values.rank(value) in ranks.IMAGES
         if as_bytes and is_image and old in families.FLOATS:
             axis = _colour_axis(value) if request.output_alpha else None
             found.append(Conversion(name, True, old, _UINT8, request.output_range, axis))

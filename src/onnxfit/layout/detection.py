@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import maps, permutations
+from onnxfit.ops import maps, permutations, ranks
 from onnxfit.ops.index_map import IndexMap, Labels
 from onnxfit.shapes import infer
 
@@ -17,10 +17,6 @@ NCHW = "nchw"
 NHWC = "nhwc"
 UNKNOWN = "unknown"
 CONFLICTING = "conflicting"
-SEQUENCE_RANK = 3
-PICTURE_RANK = 4
-VOLUME_RANK = 5
-IMAGE_RANKS = (SEQUENCE_RANK, PICTURE_RANK, VOLUME_RANK)
 # Stands for an axis that is none of the tensor's whose layout is sought.
 _NEW = -1
 _MOST_STATES = 100_000
@@ -42,7 +38,7 @@ class _Reached(NamedTuple):
 def detect(value: ir.Value, *, is_input: bool) -> Detection:
     """Follows every path to an op that is channels-first by definition, and sees which axis is its channel axis."""
     rank = values.rank(value)
-    if rank is None or rank not in IMAGE_RANKS:
+    if rank is None or rank not in ranks.IMAGES:
         return Detection(UNKNOWN, [])
     evidence: dict[str, str] = {}
     queue = [_Reached(value, tuple(range(rank)))]
@@ -69,7 +65,7 @@ def _is_only_turned(value: ir.Value, rank: int) -> bool:
     """As converters from TensorFlow start a model, which may have no convolution."""
     readers = [node for node in value.consumers() if nodes.op(node) != "Shape"]
     perms = {permutations.perm_of(node) if nodes.op(node) == "Transpose" else None for node in readers}
-    return rank > SEQUENCE_RANK and perms == {permutations.to_channels_first(rank)}
+    return rank > ranks.SEQUENCE and perms == {permutations.to_channels_first(rank)}
 
 
 def _channel_axis(origin: tuple[int, ...], rank: int) -> int | None:

@@ -14,7 +14,7 @@ from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.layout import forms
 from onnxfit.layout.forms import Entry, ExtraForm, Form, Handler, Inputs, first
-from onnxfit.ops import families, parameters, windows
+from onnxfit.ops import families, parameters, ranks, windows
 from onnxfit.ops.permutations import Perm, permuted
 from onnxfit.qdq import quantization, weights
 from onnxfit.rewrite import build
@@ -23,9 +23,6 @@ from onnxfit.shapes import infer
 
 CONV_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
-_SEQUENCE_RANK = 3
-_IMAGE_RANK = 4
-_HIGHEST_CONV_RANK = 5
 # A channels-last accelerator runs these forms as they are, so it need not ask for them.
 _NATIVE_WHEN_CHANNELS_LAST = (ExtraForm.BATCH_NORM, ExtraForm.GLOBAL_POOL, ExtraForm.PRELU)
 
@@ -97,9 +94,9 @@ def _matmul(entry: Entry) -> Form[Perm] | None:
         return None
     if rank == 2:
         return _matrix_as_conv(entry)
-    if rank != _IMAGE_RANK and not _is_asked_for(entry, ExtraForm.SEQUENCE_CONV):
+    if rank != ranks.PICTURE and not _is_asked_for(entry, ExtraForm.SEQUENCE_CONV):
         return None
-    if entry.perm[1] != rank - 1 or rank > _HIGHEST_CONV_RANK:
+    if entry.perm[1] != rank - 1 or rank > ranks.VOLUME:
         return None
     if weights.channel_axis(weight) == 0 or _may_be_empty_image(entry):
         return None
@@ -198,7 +195,7 @@ def _layer_norm(entry: Entry) -> Form[Perm] | None:
         return None
     if not entry.context.can_write("Conv", "ReduceMean", "Sqrt", "Div"):
         return None
-    if rank == _SEQUENCE_RANK and _may_be_empty_image(entry):  # its means become Convs
+    if rank == ranks.SEQUENCE and _may_be_empty_image(entry):  # its means become Convs
         return None
     moved = sorted(map(entry.perm.index, range(axis, rank)))
 

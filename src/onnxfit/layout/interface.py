@@ -14,7 +14,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.layout import detection, frames
 from onnxfit.layout.adapters import Adapter, metadata, recorded
 from onnxfit.layout.detection import NCHW, NHWC
-from onnxfit.ops import families, permutations
+from onnxfit.ops import families, permutations, ranks
 from onnxfit.ops.permutations import Perm
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
@@ -101,18 +101,16 @@ def _images(
     kind = "input" if is_input else "output"
     found = []
     undecided = []
-    has_picture = is_input and any(
-        values.rank(value) in (detection.PICTURE_RANK, detection.VOLUME_RANK) for value in candidates
-    )
+    has_picture = is_input and any(values.rank(value) in (ranks.PICTURE, ranks.VOLUME) for value in candidates)
     for value in candidates:
         name = values.name(value)
         if name not in wanted and ALL not in wanted:
             continue
-        if (rank := values.rank(value)) not in detection.IMAGE_RANKS:
+        if (rank := values.rank(value)) not in ranks.IMAGES:
             if name in wanted:
                 raise UsageError(f"{kind} '{name}' has no layout: it needs rank 3, 4 or 5, and has {rank}")
             continue
-        if has_picture and rank == detection.SEQUENCE_RANK and name not in wanted:
+        if has_picture and rank == ranks.SEQUENCE and name not in wanted:
             continue  # a side input, such as a sound or a list of boxes
         detected = detection.detect(value, is_input=is_input)
         layout = request.current_layout.get(name) or request.current_layout.get(ALL) or detected.layout
@@ -125,7 +123,7 @@ def _images(
                 f"state it with --current-layout {name}=nchw or --current-layout {name}=nhwc"
             )
         )
-        if name in wanted or layout == detection.CONFLICTING or (is_input and rank == detection.PICTURE_RANK):
+        if name in wanted or layout == detection.CONFLICTING or (is_input and rank == ranks.PICTURE):
             raise undecided[-1]
     if wanted and not found:
         raise (undecided[0] if undecided else UsageError(f"the model has no image {kind}, one of rank 3, 4 or 5"))

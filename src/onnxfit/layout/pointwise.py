@@ -8,13 +8,12 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.layout import equivalents
-from onnxfit.ops import families
+from onnxfit.ops import families, ranks
 from onnxfit.qdq import weights
 from onnxfit.rewrite import biases, build, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 
-_IMAGE_RANK = 4
 _LONGEST_SEARCH = 16
 
 
@@ -37,7 +36,7 @@ def _pooled_matmul(node: ir.Node, context: Context) -> Decision:
     weight = nodes.required(node, 1)
     pixel = values.dims(x)
     matrix = values.static_shape(weight)
-    if pixel is None or len(pixel) != _IMAGE_RANK or pixel[1:3] != (1, 1) or matrix is None or len(matrix) != 2:
+    if pixel is None or len(pixel) != ranks.PICTURE or pixel[1:3] != (1, 1) or matrix is None or len(matrix) != 2:
         return None
     if not values.is_constant(weight) or 0 in matrix or not _was_channels_first(x):
         return None
@@ -64,7 +63,7 @@ def _was_channels_first(value: ir.Value) -> bool:
     for _ in range(_LONGEST_SEARCH):
         if (turn := nodes.source(value, "Transpose", *families.RESHAPING)) is not None:
             before = values.dims(turn.inputs[0])
-            return before is not None and len(before) == _IMAGE_RANK and before[2:] == (1, 1)
+            return before is not None and len(before) == ranks.PICTURE and before[2:] == (1, 1)
         step = nodes.source(value, *families.ELEMENTWISE)
         variables = [] if step is None else [x for x in nodes.present(step) if not values.is_constant(x)]
         if not variables:

@@ -19,7 +19,6 @@ from onnxfit.shapes import infer
 CHANNEL_AXIS = 1
 HEIGHT_AXIS = 2
 WIDTH_AXIS = 3
-IMAGE_RANK = 4
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from onnxfit.analysis.blocked import Machine
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, parameters, since
+from onnxfit.ops import families, parameters, ranks, since
 from onnxfit.rewrite import patterns
 from onnxfit.shapes import infer
 from onnxfit.speed import convolution, pricing
-from onnxfit.speed.convolution import CHANNEL_AXIS, IMAGE_RANK, Convolution
+from onnxfit.speed.convolution import CHANNEL_AXIS, Convolution
 
 ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "com.microsoft:Gelu")
 POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
@@ -35,7 +35,7 @@ def is_image(value: ir.Value) -> bool:
     """
     if nodes.source(value, *families.DEQUANTIZE) is not None:
         return False
-    has_form = values.rank(value) == IMAGE_RANK and convolution.length(value) is not None
+    has_form = values.rank(value) == ranks.PICTURE and convolution.length(value) is not None
     return has_form and convolution.is_float(value) and not values.is_constant(value)
 
 

@@ -10,13 +10,13 @@ import onnx_ir as ir
 
 from onnxfit.analysis.blocked import PASS, Machine
 from onnxfit.graph import nodes
-from onnxfit.ops import since
+from onnxfit.ops import ranks, since
 from onnxfit.rewrite import lengths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import pricing, stretches
-from onnxfit.speed.convolution import HEIGHT_AXIS, IMAGE_RANK, WIDTH_AXIS
+from onnxfit.speed.convolution import HEIGHT_AXIS, WIDTH_AXIS
 from onnxfit.speed.stretches import ROWS, Stretch
 
 # What one thread may lose, as a share of its time, so that several can gain.
@@ -42,7 +42,7 @@ class FoldRows(Tunable, Optimizer):
         if self.rows < 2 or not pricing.machines(context):
             return
         for member in nodes.graphs(graph):
-            for stretch in stretches.stretches(member, IMAGE_RANK):
+            for stretch in stretches.stretches(member, ranks.PICTURE):
                 work = min(_work(stretch, machine) for machine in pricing.machines(context))
                 if work * stretch.length < _LEAST_WORK:
                     continue

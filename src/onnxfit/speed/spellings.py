@@ -12,11 +12,11 @@ import onnx_ir as ir
 from onnxfit.analysis.blocked import ALIGNMENT, NODE, PASS, Kernel
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.ops import families, parameters, since
+from onnxfit.ops import families, parameters, ranks, since
 from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.speed import convolution, residency
-from onnxfit.speed.convolution import CHANNEL_AXIS, HEIGHT_AXIS, IMAGE_RANK, WIDTH_AXIS
+from onnxfit.speed.convolution import CHANNEL_AXIS, HEIGHT_AXIS, WIDTH_AXIS
 from onnxfit.speed.pricing import Time
 
 # Beyond these, the two terms of a spelled PRelu would cancel too many digits.
@@ -58,7 +58,7 @@ def per_channel(constant: ir.Value, x: ir.Value) -> Array | None:
     shape = values.static_shape(constant)
     if shape is None or not values.is_constant(constant) or not patterns.keeps_shape(x, constant):
         return None
-    aligned = (1,) * (IMAGE_RANK - len(shape)) + shape
+    aligned = (1,) * (ranks.PICTURE - len(shape)) + shape
     if math.prod(shape) != aligned[CHANNEL_AXIS]:
         return None
     return convolution.constant(constant).reshape(-1) * np.ones(_channels(x))
@@ -187,7 +187,7 @@ def _square(node: ir.Node) -> Spelling | None:
 def added_channels(pad: ir.Node) -> parameters.Widths | None:
     """For a Pad that only adds channels of zeros."""
     widths = parameters.pad_widths(pad)
-    if widths is None or parameters.pad_fill(pad) != 0 or len(widths) != IMAGE_RANK:
+    if widths is None or parameters.pad_fill(pad) != 0 or len(widths) != ranks.PICTURE:
         return None
     others = {width for axis, width in enumerate(widths) if axis != CHANNEL_AXIS}
     return widths[CHANNEL_AXIS] if others == {parameters.UNPADDED} and min(widths[CHANNEL_AXIS]) >= 0 else None

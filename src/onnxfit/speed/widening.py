@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfit.analysis.blocked import ALIGNMENT, PASS, REORDER, SLOW_KERNELS, Kernel, Machine
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.ops import families
+from onnxfit.ops import families, ranks
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
@@ -20,7 +20,7 @@ from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
 from onnxfit.speed import convolution, pricing, residency, spellings
 from onnxfit.speed.carriers import Carrier
-from onnxfit.speed.convolution import CHANNEL_AXIS, IMAGE_RANK, Convolution
+from onnxfit.speed.convolution import CHANNEL_AXIS, Convolution
 
 # The estimate includes the Convs at both ends, most of whose time stays the same.
 _CLEAR_GAIN = 0.98
@@ -156,7 +156,7 @@ def _extended(array: Array, axis: int, length: int) -> Array:
 
 
 def _is_end(node: ir.Node) -> bool:
-    if not infer.is_sound(node) or values.rank(nodes.operand(node, 0)) != IMAGE_RANK or not residency.images(node):
+    if not infer.is_sound(node) or values.rank(nodes.operand(node, 0)) != ranks.PICTURE or not residency.images(node):
         return False
     if (conv := Convolution.of(node)) is not None:
         return conv.group == 1 and not conv.is_shared

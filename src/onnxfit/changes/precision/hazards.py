@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit.changes.precision import casts
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, parameters
+from onnxfit.ops import families, parameters, ranks
 from onnxfit.targets.half_precision import LARGEST
 
 # Real inputs may give larger numbers than those that were tried.
@@ -20,7 +20,6 @@ _HEADROOM = 8
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 # From here on, adding 1 to a float16 changes nothing.
 _LONGEST_SUM = 2048
-_IMAGE_RANK = 4
 
 _SUMS = frozenset({"CumSum", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp"})
 _MEANS = frozenset({"ReduceMean", "GlobalAveragePool"})
@@ -159,4 +158,4 @@ def _counting(members: list[ir.Node], sizes: Mapping[ir.Value, float]) -> Iterat
 def _is_accumulator(cast: ir.Node) -> bool:
     """Pixels that arrive as int32, and the sums of integer layers, are measurements and not counts."""
     x = cast.inputs[0]
-    return values.rank(x) == _IMAGE_RANK or nodes.source(x, "MatMulInteger", "ConvInteger") is not None
+    return values.rank(x) == ranks.PICTURE or nodes.source(x, "MatMulInteger", "ConvInteger") is not None

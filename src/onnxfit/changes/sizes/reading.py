@@ -12,8 +12,7 @@ from onnxfit.changes.request import OpenShape
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis
-
-_IMAGE_RANK = 4
+from onnxfit.ops import ranks
 
 
 @dataclass
@@ -53,7 +52,7 @@ def read(model: ir.Model, shapes: Mapping[str, OpenShape], new_batch: int | str 
 
 def _starts_with_batch(model: ir.Model, length: int, rank: int) -> bool:
     """Below the rank of a batch of images, a first axis longer than 1 may be channels or time."""
-    return rank > 1 and length == batch.first_length(model) and (length == 1 or rank >= _IMAGE_RANK)
+    return rank > 1 and length == batch.first_length(model) and (length == 1 or rank >= ranks.PICTURE)
 
 
 def _only_fitting(inputs: Mapping[str, ir.Value], shape: OpenShape) -> str:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
-from onnxfit.ops import parameters
+from onnxfit.ops import parameters, ranks
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import build, lengths
 from onnxfit.rewrite.editor import Editor
@@ -22,7 +22,6 @@ from onnxfit.splitting.loops import DYNAMIC_OPSET
 from onnxfit.splitting.rows import RowMap
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
-_IMAGE_RANKS = (3, 4, 5)
 
 
 def _resize(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
@@ -32,7 +31,7 @@ def _resize(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
     after = values.dims(node.outputs[0])
     if rows is None or before is None or after is None or rows.axis in locality.local_axes(node):
         return False
-    if editor.opset < DYNAMIC_OPSET or len(before) not in _IMAGE_RANKS or before[:2] != after[:2] or rows.axis < 2:
+    if editor.opset < DYNAMIC_OPSET or len(before) not in ranks.IMAGES or before[:2] != after[:2] or rows.axis < 2:
         return False
     if values.dtype(x) is not ir.DataType.FLOAT or quantization.dq_of(x) or not _is_separable(node):
         return False
@@ -98,7 +97,7 @@ class _Separated:
         return self._resized(column, self._is_rows, **changed)
 
     def _resized_across(self, band: ir.Value) -> ir.Value:
-        return self._resized(band, ~self._is_rows) if len(self._dims) > _IMAGE_RANKS[0] else band
+        return self._resized(band, ~self._is_rows) if len(self._dims) > ranks.SEQUENCE else band
 
     def _resized(self, x: ir.Value, along: np.ndarray, **changed: object) -> ir.Value:
         """The node's Resize on just these axes. Sizes are the node's own, but for the axes where a column has 1."""

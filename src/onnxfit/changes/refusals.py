@@ -15,7 +15,7 @@ class RefusedError(UnmetError):
     """Names the node at fault. `reason` continues a sentence that starts with the node."""
 
     def __init__(self, node: ir.Node, reason: str) -> None:
-        super().__init__(f"{named(node)} {reason}")
+        super().__init__(f"{nodes.named(node)} {reason}")
 
 
 @contextmanager
@@ -25,7 +25,3 @@ def explained(change: str) -> Iterator[None]:
         yield
     except RefusedError as error:
         raise UnmetError(f"{change} is not possible: {error}") from error
-
-
-def named(node: ir.Node) -> str:
-    return f"{node.op_type} '{nodes.label(node)}'"

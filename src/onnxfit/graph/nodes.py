@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -31,6 +31,11 @@ def label(node: ir.Node) -> str:
     return node.name or next((output.name for output in node.outputs if output.name), node.op_type)
 
 
+def named(node: ir.Node) -> str:
+    """For a message, such as Conv 'stem'."""
+    return f"{node.op_type} '{label(node)}'"
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.data.get(name)
     return default if found is None else found.value
@@ -44,7 +49,7 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 
 def required(node: ir.Node, index: int = 0) -> ir.Value:
     if (value := operand(node, index)) is None:
-        raise ValueError(f"{node.op_type} '{label(node)}' lacks input {index}")
+        raise ValueError(f"{named(node)} lacks input {index}")
     return value
 
 
@@ -74,6 +79,18 @@ def before_copies(value: ir.Value) -> ir.Value:
     while (copy := source(value, "Identity")) is not None:
         value = required(copy)
     return value
+
+
+def downstream(start: Iterable[ir.Value]) -> Iterator[ir.Value]:
+    """These values and all that depend on them, the nearest first."""
+    reached = list(start)
+    seen = set(reached)
+    for value in reached:
+        yield value
+        following = (result for reader in value.consumers() for result in results(reader))
+        fresh = [result for result in dict.fromkeys(following) if result not in seen]
+        seen.update(fresh)
+        reached += fresh
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -70,16 +71,11 @@ def _in_users_terms(finding: Finding, node: ir.Node, past: Past) -> Finding:
     """A node that onnxfit made goes by the source model's node whose result it helps to compute."""
     if not past.writers:
         return finding
-    queue = [node]
-    for current in queue:
-        for value in nodes.results(current):
-            if (source := past.writers.get(values.name(value))) is not None:
-                if current is node and source.op == node.op_type:
-                    return replace(finding, node=source.label)
-                reason = f"it now needs a {node.op_type}, and {finding.reason}"
-                return Finding(source.label, source.op, reason, finding.fix)
-            if len(queue) < _LONGEST_SEARCH:
-                queue += [reader for reader in value.consumers() if reader not in queue]
+    for value in itertools.islice(nodes.downstream(nodes.results(node)), _LONGEST_SEARCH):
+        if (source := past.writers.get(values.name(value))) is not None:
+            if value.producer() is node and source.op == node.op_type:
+                return replace(finding, node=source.label)
+            return Finding(source.label, source.op, f"it now needs a {node.op_type}, and {finding.reason}", finding.fix)
     return finding
 
 

@@ -153,7 +153,7 @@ def assume(editor: Editor, size: PlannedSize) -> str | None:
     problem = f"the lengths of '{unknown[0].name}' are known only at run time"
     random = next((node for node in nodes.walk(model.graph) if families.is_random(node)), None)
     if size.data is None and random is not None:
-        raise UnmetError(f"{problem}, and {random.op_type} '{nodes.label(random)}' may make them random. {advice}")
+        raise UnmetError(f"{problem}, and {nodes.named(random)} may make them random. {advice}")
     try:
         infer.assume_lengths(model, _observed(editor, unknown, size.feeds(model)))
         source = "were taken from a run on " + (f"drawn inputs. {advice}" if size.data is None else "the data")

@@ -136,6 +136,4 @@ def _check_pins(model: ir.Model) -> None:
         shapes = " and ".join(
             str(list(s)) for value in node.inputs[:2] if (s := values.static_shape(value)) is not None
         )
-        raise UsageError(
-            f"the model cannot run on these input shapes: {node.op_type} '{nodes.label(node)}' gets {shapes}"
-        )
+        raise UsageError(f"the model cannot run on these input shapes: {nodes.named(node)} gets {shapes}")

@@ -48,8 +48,3 @@ def loop(editor: Editor, body: ir.Graph, steps: ir.Value, carried: Sequence[ir.V
     editor.tag(node, {tags.LOOP: tag})
     _idle, *results = node.outputs
     return LoopResults(results[: len(carried)], results[len(carried) :])
-
-
-def new_loop(editor: Editor, body: ir.Graph, steps: int, carried: Sequence[ir.Value], tag: str) -> list[ir.Value]:
-    """A Loop of a fixed number of steps. Returns the scan outputs."""
-    return loop(editor, body, editor.constant(steps, np.int64), carried, tag).stacked

@@ -131,9 +131,9 @@ def decide(editor: Editor, budget: Budget, notes: list[str]) -> Decision:
 def _calls_for_costly_plans(budget: Budget, candidates: Sequence[Candidate]) -> bool:
     """They take long to find, and serve as the plan if the cap allows it, or else as advice."""
     usual = budget.cheapest([candidate for candidate in candidates if candidate.extra_work <= DEFAULT_EXTRA_WORK])
-    if budget.limit is not None:
-        return usual is None
-    return usual is None or usual.variant is None or budget.cap > DEFAULT_EXTRA_WORK
+    if usual is None:
+        return True
+    return budget.limit is None and (usual.variant is None or budget.cap > DEFAULT_EXTRA_WORK)
 
 
 def _cause(lowest: Candidate, every: list[Candidate], setting: Setting) -> str:

@@ -31,10 +31,6 @@ class Obstacle:
         return f"{which} '{self.tensor}' ({format_bytes(self.size)}), which {self.reason}"
 
 
-def named(node: ir.Node) -> str:
-    return f"{node.op_type} '{nodes.label(node)}'"
-
-
 def of(plan: Plan, origins: Mapping[ir.Node, str], known_tensors: Container[str]) -> Obstacle | None:
     """`origins` names the user's node for each that was written in its place."""
     summit = plan.summit
@@ -48,27 +44,14 @@ def of(plan: Plan, origins: Mapping[ir.Node, str], known_tensors: Container[str]
     if not whole:
         return None
     tensor = max(whole, key=values.nominal_bytes)
-    own = _next_known(tensor, known_tensors)
+    own = next((value for value in nodes.downstream([tensor]) if value.name in known_tensors), tensor)
     reason = _reason(summit, tensor, origins)
     return Obstacle(values.name(own), values.nominal_bytes(tensor), reason, tensor.is_graph_output(), own is tensor)
 
 
-def _next_known(tensor: ir.Value, known_tensors: Container[str]) -> ir.Value:
-    reached = [tensor]
-    seen = {tensor}
-    for value in reached:
-        if value.name in known_tensors:
-            return value
-        following = (result for reader in value.consumers() for result in nodes.results(reader))
-        fresh = [result for result in dict.fromkeys(following) if result not in seen]
-        seen.update(fresh)
-        reached += fresh
-    return tensor
-
-
 def _reason(summit: Summit, tensor: ir.Value, origins: Mapping[ir.Node, str]) -> str:
     def name(unit: Unit) -> str:
-        return origins.get(unit.node) or named(unit.node)
+        return origins.get(unit.node) or nodes.named(unit.node)
 
     planner = summit.planner
     if tensor.is_graph_output():

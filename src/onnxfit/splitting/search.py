@@ -60,12 +60,14 @@ class Search:
         self._found: list[Candidate] = []
         self._lowest_peak = math.inf
         self._obstacle: Obstacle | None = None
+        self._can_enclose = _can_enclose(setting)
         for strategy in self._strategies:
             self._found += self._rounds(strategy, _RECOMPUTING_ROUNDS)
+        self._found += self._without_bands()
 
     def candidates(self) -> list[Candidate]:
         """From the most memory to the least, with ever more work by both measures: more memory never buys more work."""
-        return _undominated([*self._found, *_without_bands(self._setting, self._obstacle)], self._usual_cap)
+        return _undominated(self._found, self._usual_cap)
 
     def go_past_the_cap(self) -> None:
         """Recomputes at any cost. Only plans past the cap are added, so that those within it stay the same."""
@@ -91,7 +93,7 @@ class Search:
             plans = list(planner.frontier(math.inf))
             for plan in plans:
                 if plan.choices:
-                    found += _described(plan, variant, staged, self._setting, total)
+                    found += _described(plan, variant, staged, self._setting, total, self._can_enclose)
             if plans and is_usual and plans[-1].peak < self._lowest_peak:
                 self._lowest_peak = plans[-1].peak
                 self._obstacle = obstacles.of(plans[-1], staged.origins, self._setting.known_tensors)
@@ -104,13 +106,13 @@ class Search:
             variant = replace(variant, recomputed=variant.recomputed | held)
         return found
 
-
-def _without_bands(setting: Setting, obstacle: Obstacle | None) -> Iterator[Candidate]:
-    graph = setting.model.graph
-    plain = Candidate(None, 0, frozenset(), False, setting.costs.run_bytes(graph), 0, 0, obstacle)
-    yield plain
-    if _can_enclose(setting):
-        yield replace(plain, is_enclosed=True, needs=setting.costs.enclosed_bytes(graph), extra_work=_ENCLOSURE_WORK)
+    def _without_bands(self) -> Iterator[Candidate]:
+        graph = self._setting.model.graph
+        costs = self._setting.costs
+        plain = Candidate(None, 0, frozenset(), False, costs.run_bytes(graph), 0, 0, self._obstacle)
+        yield plain
+        if self._can_enclose:
+            yield replace(plain, is_enclosed=True, needs=costs.enclosed_bytes(graph), extra_work=_ENCLOSURE_WORK)
 
 
 def _can_enclose(setting: Setting) -> bool:
@@ -141,7 +143,9 @@ def _has_outer_axis(model: ir.Model) -> bool:
     )
 
 
-def _described(plan: Plan, variant: Variant, staged: Staged, setting: Setting, total: Effort) -> Iterator[Candidate]:
+def _described(
+    plan: Plan, variant: Variant, staged: Staged, setting: Setting, total: Effort, can_enclose: bool
+) -> Iterator[Candidate]:
     obstacle = obstacles.of(plan, staged.origins, setting.known_tensors)
     extra = plan.extra + staged.extra
     inside = {layer.unit.node for choice in plan.choices for layer in choice.region.layers}
@@ -149,7 +153,7 @@ def _described(plan: Plan, variant: Variant, staged: Staged, setting: Setting, t
     own_weights = sum(_weight_bytes(choice.region.whole_reads) for choice in plan.choices)
     returned = sum(choice.option.returned for choice in plan.choices)
     graph = setting.model.graph
-    for is_enclosed in (False, True) if _can_enclose(setting) else (False,):
+    for is_enclosed in (False, True) if can_enclose else (False,):
         weights = own_weights + is_enclosed * _weight_bytes(list(graph.initializers.values()))
         needs = setting.costs.banded_bytes(Bands(plan.peak, _outer_peak(plan), returned, weights, is_enclosed))
         yield Candidate(

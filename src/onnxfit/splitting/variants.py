@@ -12,7 +12,6 @@ from onnxfit.analysis import liveness
 from onnxfit.graph import nodes, values
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import infer
-from onnxfit.splitting import obstacles
 from onnxfit.splitting.options import Setting
 from onnxfit.splitting.pricing import Effort, Work
 from onnxfit.splitting.rows import RowMap
@@ -57,7 +56,7 @@ def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
         for node in reversed(list(graph)):  # so that each one still reads the tensors that have rows
             if nodes.op(node) in STAGERS and (only is None or node in only) and _largest(node) >= smallest:
                 known = len(editor.added)
-                name = obstacles.named(node)
+                name = nodes.named(node)
                 if infer.is_sound(node) and STAGERS[nodes.op(node)](editor.before(node), node, row_map):
                     written[node] = editor.added[known:]
                     origins.update(dict.fromkeys(written[node], name))

@@ -71,7 +71,7 @@ def place(graph: ir.Graph, target: Target, *, as_if_static: bool = False) -> Pla
         above = (stopped[producer] for producer in units.producers[unit] if producer in stopped)
         if (stop := unit.node if nodes.op(unit.node) in rules.stop_ops else next(above, None)) is not None:
             stopped[unit] = stop
-            refused[unit] = Objection("stop op", f"{target.name} stops at {stop.op_type} '{nodes.label(stop)}'")
+            refused[unit] = Objection("stop op", f"{target.name} stops at {nodes.named(stop)}")
             continue
         found = [r for r in target.refusals(unit.node, unit.group) if not as_if_static or r.cause != DYNAMIC_SHAPE]
         if found and unit.node not in folded:

@@ -168,7 +168,7 @@ class Target:
             if reason := self.refusal(member):
                 return [
                     *found,
-                    Objection("subgraph", f"its body holds {member.op_type} '{nodes.label(member)}': {reason}"),
+                    Objection("subgraph", f"its body holds {nodes.named(member)}: {reason}"),
                 ]
         return found
 

@@ -30,7 +30,7 @@ class Branch:
 
     @property
     def label(self) -> str:
-        return f"the {self.attribute.replace('_', ' ')} of {self.node.op_type} '{nodes.label(self.node)}'"
+        return f"the {self.attribute.replace('_', ' ')} of {nodes.named(self.node)}"
 
     @property
     def path(self) -> list[Branch]:

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from onnxfit.changes import folding
 from onnxfit.changes.batch.following import Follower
 from onnxfit.changes.batch.places import Place, UnknownLengthError
-from onnxfit.changes.refusals import named
 from onnxfit.changes.request import OpenShape
 from onnxfit.errors import UnmetError
 from onnxfit.graph import dims as symbolic
@@ -82,7 +81,9 @@ def change(context: Context, size: int | str, notes: list[str]) -> Axes:
     editor.finish()
     editor.restart()
     if follower.looped:
-        notes.append(f"{some(list(map(named, follower.looped)))} can take one sample only, and now run in a Loop.")
+        notes.append(
+            f"{some(list(map(nodes.named, follower.looped)))} can take one sample only, and now run in a Loop."
+        )
     return Axes(exported, {values.name(value): axis for value, axis in inputs.items()}, outputs)
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxfit.changes import folding, schemas
 from onnxfit.changes.opsets import down, lowering, up
-from onnxfit.changes.refusals import RefusedError, named
+from onnxfit.changes.refusals import RefusedError
 from onnxfit.cleanup.pools import SettleCeilMode
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, normalize
@@ -45,7 +45,9 @@ def convert(context: Context, version: int) -> list[str]:
     editor = driver.editor
     editor.opset = version
     everything = list(nodes.walk(model.graph))
-    doubtful = [named(node) for node in everything if version < present and down.differs_when_empty(node, version)]
+    doubtful = [
+        nodes.named(node) for node in everything if version < present and down.differs_when_empty(node, version)
+    ]
     for node in everything:
         if node.graph is None:
             continue

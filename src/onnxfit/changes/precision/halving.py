@@ -17,7 +17,7 @@ from onnxfit.changes.precision import casts, hazards, running
 from onnxfit.changes.precision.casts import Form, Types
 from onnxfit.changes.precision.hazards import Hazard, Masks
 from onnxfit.changes.precision.running import Loss
-from onnxfit.changes.refusals import RefusedError, named
+from onnxfit.changes.refusals import RefusedError
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes, normalize, tensors, values
 from onnxfit.graph.tensors import Array
@@ -151,7 +151,8 @@ def _too_lossy(loss: Loss, bound: float, culprits: list[ir.Node]) -> UnmetError:
     change = f"by {loss.error:.2%}" if np.isfinite(loss.error) else "in shape, or to NaN or infinity"
     return UnmetError(
         f"float16 changes output '{loss.output}' {change}, past the bound of {bound:.2%}, and it does not help to keep "
-        f"{some(list(map(named, culprits)))} in float32. Pass real inputs with --data, or allow more with --max-error"
+        f"{some(list(map(nodes.named, culprits)))} in float32. "
+        "Pass real inputs with --data, or allow more with --max-error"
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnxfit.changes import folding
-from onnxfit.changes.refusals import RefusedError, named
+from onnxfit.changes.refusals import RefusedError
 from onnxfit.changes.sizes import constants, operands, parts
 from onnxfit.changes.sizes.parts import Part, Parts, Precedents
 from onnxfit.cleanup.folding import FoldConstants
@@ -143,7 +143,7 @@ class _Walk:
 
     def _update(self, node: ir.Node, twin: ir.Node, first: list[Parts]) -> list[Parts]:
         def assume(what: str) -> None:
-            if (sentence := f"{named(node)} {what}") not in self.resized.assumptions:
+            if (sentence := f"{nodes.named(node)} {what}") not in self.resized.assumptions:
                 self.resized.assumptions.append(sentence)
 
         before = _spelling(node)

@@ -27,8 +27,8 @@ from onnxfit.splitting.streaming import Streaming
 _PASSES_PER_CARRY = 4
 # Its last rows are also sliced off, and handed to the next step.
 _PASSES_PER_STATE = 4
-# Those nodes, and the ones that find its rows outside the image.
-_NODES_PER_CARRY = 17
+# Those nodes, and the ones that ask whether it has rows outside the image.
+_NODES_PER_CARRY = 10
 # How often an output is there at once while its bands are joined.
 _COPIES_HELD = {Join.SEQUENCE: 2, Join.STACK: 3}
 # The copies of a carried tensor's state that are alive at once: given, returned, and kept by the Loop.

@@ -195,26 +195,35 @@ class _Stream:
         return extended
 
     def _with_outside_replaced(self, value: ir.Value, parts: list[ir.Value], spare: list[ir.Value]) -> ir.Value:
-        """Rows outside the image take the spare row if there is one, and else the nearest inside."""
         loop = self._loop
         editor = loop.editor
-        axis = self._region.rows[value].axis
+        if self._plan.join is Join.STACK:
+            return self._picked_from_inside(value, parts, spare)
+        # Only the steps at the image's two ends need the second copy, and the positions for it.
+        held = self._held_rows(value)
+        top = loop.lengths.write(self.top(value))
+        starts_above = editor.op("Less", top, loop.lengths.write(-held.start))
+        ends_below = editor.op("Greater", top, loop.lengths.write(self._region.rows[value].length - held.stop))
+        at_an_end = editor.op("Or", starts_above, ends_below)
+        then_branch = editor.new_graph("at_an_end")
+        editor.add_output(then_branch, self._picked_from_inside(value, parts, spare))
+        else_branch = editor.new_graph("inside")
+        editor.add_output(else_branch, build.concat(editor, parts, self._region.rows[value].axis))
+        return loop.inside().op("If", at_an_end, then_branch=then_branch, else_branch=else_branch)
+
+    def _picked_from_inside(self, value: ir.Value, parts: list[ir.Value], spare: list[ir.Value]) -> ir.Value:
+        """Rows outside the image take the spare row if there is one, and else the nearest inside.
+
+        This may write into a branch, so it asks only for lengths that the Loop already has.
+        """
+        loop = self._loop
+        editor = loop.editor
         length = self._region.rows[value].length
         held = self._held_rows(value)
-        in_image = loop.positions(self.top(value) + held.start, len(held))
+        in_image = editor.op("Add", loop.positions(self.top(value), len(held)), loop.lengths.write(held.start))
         if spare:
-            distance = loop.distance_outside(in_image, length)
-            shift = editor.op("Mul", distance, loop.lengths.write(len(held)))
+            shift = editor.op("Mul", loop.distance_outside(in_image, length), loop.lengths.write(len(held)))
         else:
             shift = editor.op("Sub", loop.clamped(in_image, length), in_image)
-            distance = editor.op("Abs", shift)
         positions = loop.clamped(editor.op("Add", shift, loop.positions(0, len(held))), len(held) + len(spare))
-        if self._plan.join is Join.STACK:
-            return loop.pick(build.concat(editor, parts + spare, axis), value, positions)
-        # Only the steps at the image's two ends need the second copy.
-        at_an_end = editor.op("Cast", editor.op("ReduceMax", distance, keepdims=0), to=int(ir.DataType.BOOL))
-        then_branch = editor.new_graph("at_an_end")
-        editor.add_output(then_branch, loop.pick(build.concat(editor, parts + spare, axis), value, positions))
-        else_branch = editor.new_graph("inside")
-        editor.add_output(else_branch, build.concat(editor, parts, axis))
-        return loop.inside().op("If", at_an_end, then_branch=then_branch, else_branch=else_branch)
+        return loop.pick(build.concat(editor, parts + spare, self._region.rows[value].axis), value, positions)

@@ -189,3 +189,12 @@ def test_no_conv_is_put_between_a_dq_and_a_q():
         target="cpu",
     )
     assert ops(result) == ["DQ", "PRelu", "Q"]
+
+
+def test_a_conv_that_only_enters_blocks_can_be_forbidden():
+    body = "t = ConvTranspose (a, $w)  b = Concat <axis = 1> (a, t)"
+    allowed, forbidden = (
+        between_convs(body, after=32, w=(16, 16, 1, 1), options={"blocked-cut": {"enters": enters}})
+        for enters in (True, False)
+    )
+    assert (ops(allowed).count("Conv"), ops(forbidden).count("Conv")) == (3, 2)

@@ -54,6 +54,18 @@ def test_a_model_that_bands_cannot_lower_is_still_enclosed():
     assert "now needs Loop" in " ".join(result.report.notes)
 
 
+def test_carried_bands_get_no_conv_that_only_enters_the_blocked_layout():
+    deep = "  ".join(f"c{i + 1} = Conv <pads = [1,1,1,1]> (c{i}, $v)" for i in range(12))
+    text = f"""g (float[1,3,H,W] x) => (float[n,c,h,w] y) {{ c0 = Conv (x, $u)  {deep}  t = ConvTranspose (c12, $s)
+        joined = Concat <axis = 1> (c0, t)  d = Conv <pads = [1,1,1,1]> (joined, $e)  y = Conv (d, $w) }}"""
+    model = parse(text, u=(32, 3, 1, 1), v=(32, 32, 3, 3), s=(32, 32, 1, 1), e=(32, 64, 3, 3), w=(2, 32, 1, 1))
+    whole = fit_once(model, target="cpu")
+    split = fit_once(model, target="cpu", memory_budget="min", max_shape=(1, 3, 512, 512))
+    assert [region.form for region in split.report.regions] == ["loop-carry"]
+    assert "blocked-cut" in [record.name for record in whole.report.passes if record.applied]
+    assert "blocked-cut" not in [record.name for record in split.report.passes if record.applied]
+
+
 def fit_once(model, **options):
     result = onnxfit.optimize(model, verify=False, **options)
     assert_same_outputs(model, result.model)

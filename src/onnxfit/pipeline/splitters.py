@@ -23,6 +23,7 @@ from onnxfit.report import SplitRegion
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Optimizer, Selection, Stage
+from onnxfit.speed.blocking import BlockedCut
 from onnxfit.splitting import budget, channels, enclosure, ratio
 from onnxfit.splitting.budget import DEFAULT_EXTRA_WORK, Budget, Decision, Shortfall
 from onnxfit.splitting.loops import Join
@@ -111,8 +112,11 @@ class Split:
 
 
 def before_split(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-    """Fusions hide structure from the planner, so they wait. Attention that holds no scores needs no split."""
-    early = [optimizer for optimizer in optimizers if optimizer.stage < Stage.FUSION]
+    """Fusions hide structure from the planner, so they wait. Attention that holds no scores needs no split.
+
+    Bands leave the blocked layout wherever they are cut or joined, so the Convs that only enter it wait too.
+    """
+    early = [replace(o, enters=False) if isinstance(o, BlockedCut) else o for o in optimizers if o.stage < Stage.FUSION]
     return early + [replace(o, quadratic=False) for o in optimizers if isinstance(o, FuseAttention)]
 
 

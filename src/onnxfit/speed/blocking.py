@@ -29,7 +29,7 @@ _BLOCKED = SINK
 class BlockedCut(Tunable, Optimizer):
     """Respells PRelu, affine ops, channel Pads and means as Convs, where that saves reorders into blocked layout.
 
-    `keep` names ops that are left as they are.
+    `keep` names ops that are left as they are. `enters` lets it add Convs that only take a tensor into blocks.
     """
 
     name = "blocked-cut"
@@ -38,6 +38,7 @@ class BlockedCut(Tunable, Optimizer):
     variants = ({"keep": ("Add", "Sub", "Mul", "Div", "Pad")},)
 
     keep: tuple[str, ...] = ()
+    enters: bool = True
 
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
         for member in nodes.graphs(graph) if pricing.machines(context) else ():
@@ -47,7 +48,9 @@ class BlockedCut(Tunable, Optimizer):
                 for node in member
                 if node not in gates and nodes.op(node) not in self.keep and (offer := _offer(node)) is not None
             }
-            choices = [_Cut(member, machine, offers, gates).choose() for machine in pricing.machines(context)]
+            choices = [
+                _Cut(member, machine, offers, gates, self.enters).choose() for machine in pricing.machines(context)
+            ]
             spelled = set.intersection(*(choice.spelled for choice in choices))
             entered = set.intersection(*(choice.entered for choice in choices))
             spelled -= {node for node in spelled if _follows_affine(node, spelled)}
@@ -99,9 +102,10 @@ class _Cut:
     """Each node ends on the plain side or the blocked one. A tensor that is needed on both costs one reorder."""
 
     def __init__(
-        self, graph: ir.Graph, machine: Machine, offers: Mapping[ir.Node, Spelling], gates: set[ir.Node]
+        self, graph: ir.Graph, machine: Machine, offers: Mapping[ir.Node, Spelling], gates: set[ir.Node], enters: bool
     ) -> None:
         self._machine = machine
+        self._enters = enters
         self._network = Network()
         self._writes: dict[ir.Node | None, int] = {}
         self._reads: dict[ir.Node, int] = {}
@@ -150,7 +154,8 @@ class _Cut:
         self._network.edge(_PLAIN, vertex, blocked_time)
         self._network.edge(vertex, _BLOCKED, _plain_time(node))
         for value in followed:
-            entering = NODE + PASS * convolution.elements(value) if spellings.can_scale(value) else None
+            can_enter = self._enters and spellings.can_scale(value)
+            entering = NODE + PASS * convolution.elements(value) if can_enter else None
             self._network.edge(self._side_of(value), vertex, entering)
             self._followed.append(_Operand(node, value))
 

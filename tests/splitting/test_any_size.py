@@ -313,6 +313,22 @@ def test_a_run_of_norms_is_recomputed_past_the_cap_only_on_request():
         assert_same_outputs(model, costly.model, lengths=lengths)
 
 
+def test_a_recomputed_skip_is_in_a_region_where_no_optimizer_merges_it_back():
+    blocks = " ".join(
+        f"""c{i} = Conv <{SAME}> (s{i}, $same)  r{i} = Relu (c{i})  d{i} = Conv <{SAME}> (r{i}, $same)
+        p{i} = GlobalAveragePool (d{i})  m{i} = Mul (d{i}, p{i})  s{i + 1} = Add (s{i}, m{i})"""
+        for i in range(3)
+    )
+    text = f"""g (float[N,3,H,W] x) => (float[n,c,h,w] y) {{
+        s0 = Conv <{SAME}> (x, $u)  {blocks}  b = Add (s3, s0)  y = Conv (b, $w) }}"""
+    model = parse(text, **WEIGHTS, same=(32, 32, 3, 3))
+    result = least(model, max_extra_work="25%")
+    one_tensor = 4 * 32 * 192 * 128
+    assert result.report.memory_after.live_peak < 3.5 * one_tensor  # the skip would be a fourth
+    for lengths in IMAGES:
+        assert_same_outputs(model, result.model, lengths=lengths)
+
+
 def test_a_refusal_names_only_tensors_of_the_original():
     model = image_model(STATISTICS["instance"])
     with pytest.raises(onnxfit.UnmetError, match=r"a tensor on the way to 'b'.*--outputs b$"):

@@ -175,8 +175,8 @@ def _planned_again(editor: Editor, setting: Setting, candidate: Candidate) -> Pl
     variant = candidate.variant
     assert variant is not None
     for only in (candidate.taken_apart, None):
-        variants.stage(editor, setting, variant, only)
-        plan = Planner(editor.model.graph, setting, variant.strategy).within(candidate.peak)
+        staged = variants.stage(editor, setting, variant, only)
+        plan = Planner(editor.model.graph, setting, variant.strategy, staged.repeats).within(candidate.peak)
         if plan is not None and (only is None or plan.extra.multiply_adds <= candidate.extra_multiply_adds):
             return plan
         variants.undo(editor)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -71,10 +72,19 @@ class _Step(NamedTuple):
 
 
 class Planner:
-    """For one graph, which runs `runs` times. Work is weighed against `total`, by default this graph's own."""
+    """For one graph, which runs `runs` times. Work is weighed against `total`, by default this graph's own.
+
+    Every plan has the `repeats` inside regions. Outside, an optimizer would merge each with the node that it repeats.
+    """
 
     def __init__(
-        self, graph: ir.Graph, setting: Setting, strategy: Strategy, total: Effort | None = None, runs: int = 1
+        self,
+        graph: ir.Graph,
+        setting: Setting,
+        strategy: Strategy,
+        repeats: Container[ir.Node] = (),
+        total: Effort | None = None,
+        runs: int = 1,
     ) -> None:
         self.row_map = RowMap(graph, setting.costs.groups, strategy.seeds)
         self.order = ordering.ordered(self.row_map)
@@ -84,10 +94,13 @@ class Planner:
         self._setting = setting
         self._runs = runs
         self._between = self.run.between()
+        self._must_split = {
+            position for position, unit in enumerate(self.order) if unit.node in repeats and unit in self.row_map.layers
+        }
         negligible = _NEGLIGIBLE_SHARE * self.run.peak
         self._bodies = {
             position: [
-                Planner(body, setting, strategy, self.total, runs * infer.nominal_trips(unit.node))
+                Planner(body, setting, strategy, repeats, self.total, runs * infer.nominal_trips(unit.node))
                 for body in nodes.bodies(unit.node)
             ]
             for position, unit in enumerate(self.order)
@@ -134,7 +147,9 @@ class Planner:
 
     def _cuts(self, stretch: range, most: int) -> list[int]:
         """Where a region may start or end: the places that little is alive across."""
-        hot = [position for position in stretch if self.run.live[position] > self._floor]
+        hot = [
+            position for position in stretch if self.run.live[position] > self._floor or position in self._must_split
+        ]
         if not hot:
             return []
         near = range(max(hot[0] - _APPROACH, stretch.start + 1), min(hot[-1] + _APPROACH + 1, stretch.stop))
@@ -146,7 +161,7 @@ class Planner:
         return [stretch.start, *inner, stretch.stop]
 
     def _choices(self, start: int, stop: int) -> list[Choice]:
-        unsplit = max(self.run.live[start:stop])
+        unsplit = max(self.run.live[start:stop]) if self._must_split.isdisjoint(range(start, stop)) else math.inf
         if unsplit <= max(self._floor, self._between[start], self._between[stop]):
             return []
         region = Region(self.row_map, [self.row_map.layers[unit] for unit in self.order[start:stop]])
@@ -172,7 +187,8 @@ class Planner:
     def _cheapest(self, limit: int) -> Plan | None:
         best = [_Step(0.0, 0, None)]
         for position, live in enumerate(self.run.live):
-            step = _Step(best[-1].share if live <= limit else math.inf, position, None)
+            can_stay_whole = live <= limit and position not in self._must_split
+            step = _Step(best[-1].share if can_stay_whole else math.inf, position, None)
             for start, last in self._ways_to_end(position, limit):
                 if (share := best[start].share + last.extra.share_of(self.total)) < step.share:
                     step = _Step(share, start, last)
@@ -203,8 +219,8 @@ class Planner:
                 yield position, replace(inner, peak=outside + inner.peak)
 
     def frontier(self, most_extra_work: float) -> Iterator[Plan]:
-        """Plans with ever lower peaks, each the cheapest for its peak, from no split at all to the cap."""
-        limit = self.run.peak
+        """Plans with ever lower peaks, each the cheapest for its peak, from the cheapest of all to the cap."""
+        limit = sys.maxsize
         while (plan := self.within(limit)) is not None and plan.extra.share_of(self.total) <= most_extra_work:
             yield plan
             if not plan.peak:

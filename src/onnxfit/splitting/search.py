@@ -88,7 +88,7 @@ class Search:
                 continue
             added = staged.extra
             is_usual = most_work < math.inf
-            planner = Planner(editor.model.graph, self._setting, strategy, self._total)
+            planner = Planner(editor.model.graph, self._setting, strategy, staged.repeats, self._total)
             total = self._total = planner.total
             plans = list(planner.frontier(math.inf))
             for plan in plans:

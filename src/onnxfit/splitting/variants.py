@@ -36,11 +36,12 @@ class Variant:
 class Staged:
     """`written` gives, for each node that was taken apart, the nodes that stand for it.
 
-    `origins` gives, for each of those, what the user knows the node as.
+    `origins` gives, for each of those, what the user knows the node as. `repeats` compute a tensor again.
     """
 
     written: dict[ir.Node, list[ir.Node]]
     origins: dict[ir.Node, str]
+    repeats: frozenset[ir.Node]
     extra: Effort
 
 
@@ -62,13 +63,16 @@ def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
                     origins.update(dict.fromkeys(written[node], name))
         shape_reads.detach(editor, graph)
     _settle(editor)
+    repeats: list[ir.Node] = []
     extra = Effort()
     for graph in _plannable(model.graph):
         row_map = RowMap(graph, groups, variant.strategy.seeds)
         work = Work(row_map.graph.units, setting.costs)
-        extra += recomputation.recompute(editor, row_map, work, variant.recomputed, variant.most_work, smallest)
+        repeated = recomputation.recompute(editor, row_map, work, variant.recomputed, variant.most_work, smallest)
+        repeats += repeated.nodes
+        extra += repeated.extra
     _settle(editor)
-    return Staged(written, origins, extra)
+    return Staged(written, origins, frozenset(repeats), extra)
 
 
 def undo(editor: Editor) -> None:

@@ -33,16 +33,21 @@ _BIAS = _Kind(shrinkage=64, most_units=32, may_multiply=False)
 _LAYERS = _Kind(shrinkage=2, most_units=16, may_multiply=True)
 
 
+class Repeated(NamedTuple):
+    """The nodes that compute a wanted tensor for a second time or more, and the work that they add."""
+
+    nodes: list[ir.Node]
+    extra: Effort
+
+
 def recompute(
     editor: Editor, row_map: RowMap, work: Work, wanted: Container[str], most_work: float, smallest: float
-) -> Effort:
-    """For the tensors with the wanted names, and all from the smallest size on that only broadcast smaller ones.
-
-    Returns the work that this adds.
-    """
+) -> Repeated:
+    """For the tensors with the wanted names, and all from the smallest size on that only broadcast smaller ones."""
     units = row_map.graph.units
     position = {unit: index for index, unit in enumerate(units)}
     stretch = _stretches(row_map)
+    repeats: list[ir.Node] = []
     extra = Effort()
     unread: set[Unit] = set()
     for unit in reversed(units):
@@ -59,19 +64,19 @@ def recompute(
             continue
         readers = [reader for reader in row_map.readers(value) if stretch[reader] != stretch[unit]]
         served = 0
-        copies = 0
+        copies = []
         for _, group in itertools.groupby(readers, stretch.get):
             together = list(group)
             if all(reader in row_map.layers and value in row_map.layers[reader].cut.values() for reader in together):
-                _copy_for(editor, sorted(prefix, key=position.__getitem__), together)
-                copies += 1
+                copies.append(_copy_for(editor, sorted(prefix, key=position.__getitem__), together))
                 served += len(together)
         if served == len(row_map.readers(value)):
             unread.update(prefix)
-            copies = max(copies - 1, 0)  # one takes the place of the original
+            del copies[:1]  # one takes the place of the original
         if value.name in wanted:
-            extra += _effort(prefix, work) * copies
-    return extra
+            repeats += itertools.chain.from_iterable(copies)
+            extra += _effort(prefix, work) * len(copies)
+    return Repeated(repeats, extra)
 
 
 def _stretches(row_map: RowMap) -> dict[Unit, int]:
@@ -123,9 +128,10 @@ def _prefix(value: ir.Value, row_map: RowMap, kind: _Kind) -> list[Unit] | None:
     return units
 
 
-def _copy_for(editor: Editor, prefix: list[Unit], readers: list[Unit]) -> None:
+def _copy_for(editor: Editor, prefix: list[Unit], readers: list[Unit]) -> list[ir.Node]:
     members = [node for reader in readers for node in reader.nodes]
     editor.before(readers[0].node)
+    known = len(editor.added)
     copies: dict[ir.Value | None, ir.Value] = {}
     for node in (node for unit in prefix for node in unit.nodes):
         copies.update(zip(node.outputs, editor.copy(node, [copies.get(v, v) for v in node.inputs]).outputs))
@@ -134,3 +140,4 @@ def _copy_for(editor: Editor, prefix: list[Unit], readers: list[Unit]) -> None:
         for index, read in enumerate(node.inputs):
             if read is value:
                 editor.set_input(node, index, copies[value])
+    return editor.added[known:]

@@ -10,6 +10,7 @@ from support.models import assert_same_outputs, declined, ops, parse, run
 
 import onnxfit
 from onnxfit.analysis.cost_models.onnxruntime_cpu import OnnxRuntimeCpu
+from onnxfit.pipeline import budgeting
 from onnxfit.qdq import selectors
 from onnxfit.qdq.units import UnitGraph
 from onnxfit.splitting.pricing import Work
@@ -313,7 +314,7 @@ def test_a_run_of_norms_is_recomputed_past_the_cap_only_on_request():
         assert_same_outputs(model, costly.model, lengths=lengths)
 
 
-def test_a_recomputed_skip_is_in_a_region_where_no_optimizer_merges_it_back():
+def attention_blocks_under_a_skip():
     blocks = " ".join(
         f"""c{i} = Conv <{SAME}> (s{i}, $same)  r{i} = Relu (c{i})  d{i} = Conv <{SAME}> (r{i}, $same)
         p{i} = GlobalAveragePool (d{i})  m{i} = Mul (d{i}, p{i})  s{i + 1} = Add (s{i}, m{i})"""
@@ -321,12 +322,31 @@ def test_a_recomputed_skip_is_in_a_region_where_no_optimizer_merges_it_back():
     )
     text = f"""g (float[N,3,H,W] x) => (float[n,c,h,w] y) {{
         s0 = Conv <{SAME}> (x, $u)  {blocks}  b = Add (s3, s0)  y = Conv (b, $w) }}"""
-    model = parse(text, **WEIGHTS, same=(32, 32, 3, 3))
+    return parse(text, **WEIGHTS, same=(32, 32, 3, 3))
+
+
+def test_a_recomputed_skip_is_in_a_region_where_no_optimizer_merges_it_back():
+    model = attention_blocks_under_a_skip()
     result = least(model, max_extra_work="25%")
     one_tensor = 4 * 32 * 192 * 128
     assert result.report.memory_after.live_peak < 3.5 * one_tensor  # the skip would be a fourth
     for lengths in IMAGES:
         assert_same_outputs(model, result.model, lengths=lengths)
+
+
+@pytest.mark.parametrize(
+    ("banded", "enclosed", "plain", "kept"), [(10, 20, 40, 10), (20, 15, 40, 15), (20, 21, 40, 21), (20, 20, 19, 19)]
+)
+def test_a_small_gain_is_kept_only_if_it_is_measured(monkeypatch, banded, enclosed, plain, kept):
+    def measure(job, result, size):
+        return banded if result.split.regions else enclosed if result.split.is_enclosed else plain
+
+    monkeypatch.setattr(budgeting, "_measure", measure)
+    result = onnxfit.optimize(attention_blocks_under_a_skip(), memory_budget="min", max_shape=(1, 3, 96, 128))
+    assert result.report.memory_after.measured == kept
+    assert bool(result.report.regions) == (kept == banded)
+    assert ("Loop" in ops(result)) == (kept != plain)
+    assert any("measured memory" in note for note in result.report.notes) == (kept != banded)
 
 
 def test_a_refusal_names_only_tensors_of_the_original():

@@ -39,7 +39,7 @@ def attempt_within_budget(job: Job) -> Fitted:
         return Fitted(job, attempt(job), None)
     can_measure = budget.costs.is_measurable and job.verify
     if budget.limit is None:
-        return _no_worse_than_unsplit(job) if can_measure else Fitted(job, attempt(job), None)
+        return _least_measured(job, budget) if can_measure else Fitted(job, attempt(job), None)
     return _measured_within(job, budget, budget.limit) if can_measure else _estimated_within(job, budget, attempt(job))
 
 
@@ -74,19 +74,31 @@ def _measured_within(job: Job, budget: Budget, limit: int) -> Fitted:
         budget = replace(budget, correction=correction)
 
 
-def _no_worse_than_unsplit(job: Job) -> Fitted:
-    """A gain that is within the estimate's error has to be seen to be kept."""
-    result = attempt(job)
-    if not result.split.changes_model or _SURE_GAIN * result.split.estimate < result.memory_before.session_estimate:
-        return Fitted(job, result, None)
-    plain_job = replace(job, split=None)
-    plain = attempt(plain_job)
-    split = _measure(job, result, result.split.size)
-    unsplit = _measure(job, plain, result.split.size)
-    if split is None or unsplit is None or split * _STEP <= unsplit:
-        return Fitted(job, result, split)
-    plain.notes.append("No split lowered this model's measured memory, so none was made.")
-    return Fitted(plain_job, plain, unsplit)
+def _least_measured(job: Job, budget: Budget) -> Fitted:
+    """A gain over a simpler plan that is within the estimate's error has to be seen to be kept."""
+    best = Fitted(job, attempt(job), None)
+    split = best.result.split
+    if split.regions and split.is_enclosed and _SURE_GAIN * split.estimate >= split.estimate_without_bands:
+        enclosed = replace(job, split=replace(budget, makes_bands=False))
+        best = _unless_no_better(best, enclosed, "Bands did not lower this model's measured memory, so it has none.")
+    split = best.result.split
+    if split.changes_model and _SURE_GAIN * split.estimate >= best.result.memory_before.session_estimate:
+        plain = replace(job, split=None)
+        best = _unless_no_better(best, plain, "No split lowered this model's measured memory, so none was made.")
+    return best
+
+
+def _unless_no_better(fitted: Fitted, simpler_job: Job, note: str) -> Fitted:
+    size = fitted.result.split.size
+    measured = fitted.measured or _measure(fitted.job, fitted.result, size)
+    if measured is None:
+        return fitted
+    simpler = attempt(simpler_job)
+    to_beat = _measure(simpler_job, simpler, size)
+    if to_beat is None or measured * _STEP <= to_beat:
+        return fitted._replace(measured=measured)
+    simpler.notes.append(note)
+    return Fitted(simpler_job, simpler, to_beat)
 
 
 def _measure(job: Job, result: Attempt, size: PlannedSize | None) -> int | None:

@@ -102,6 +102,7 @@ class Split:
     is_enclosed: bool = False
     shortfall: Shortfall | None = None
     estimate: int = 0
+    estimate_without_bands: int = 0
     extra_work: float = 0
     shapes_to_try: list[Shapes] = field(default_factory=list)
     size: PlannedSize | None = None
@@ -152,7 +153,7 @@ def to_budget(driver: Driver, request: Budget, size: PlannedSize, notes: list[st
         driver.run([Uint8Activations()])
         driver.refresh()
 
-    done = Split(size=size)
+    done = Split(size=size, estimate_without_bands=budget.lowest_without_bands(editor.model, request).needs)
     cut: list[Dim] = []
     decision = budget.decide(editor, request, notes)
     _write(driver, request, decision, done, cut)

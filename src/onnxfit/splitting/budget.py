@@ -22,7 +22,7 @@ from onnxfit.splitting import placing, sliding, streaming, unrolled, variants
 from onnxfit.splitting.loops import DYNAMIC_OPSET, SEQUENCE_OPSET, Join
 from onnxfit.splitting.options import Setting, Unrolled
 from onnxfit.splitting.planner import Choice, Plan, Planner
-from onnxfit.splitting.search import Candidate, Search
+from onnxfit.splitting.search import Candidate, Search, without_bands
 from onnxfit.splitting.sliding import Sliding
 
 # What `min` may add, and past which any plan says so.
@@ -39,6 +39,7 @@ class Budget:
 
     `max_shapes` are the largest sizes of dynamic inputs, by name. `makes_unsigned` lets int8 activations move
     to uint8 first. `correction` scales the estimate, after a measurement has shown it to be low.
+    `makes_bands` is off after one has shown that they gain nothing.
     """
 
     limit: int | None
@@ -48,6 +49,7 @@ class Budget:
     max_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     makes_unsigned: bool = False
     correction: float = 1.0
+    makes_bands: bool = True
     # The tensors of the user's own file, which are the only ones that a message may name.
     known_tensors: Container[str] = frozenset()
 
@@ -109,8 +111,14 @@ def was_split(graph: ir.Graph) -> bool:
     return any(tags.LOOP in node.metadata_props for node in nodes.walk(graph))
 
 
+def lowest_without_bands(model: ir.Model, budget: Budget) -> Candidate:
+    return min(without_bands(budget.setting(model)), key=lambda candidate: candidate.needs)
+
+
 def decide(editor: Editor, budget: Budget, notes: list[str]) -> Decision:
     """Leaves the model as it was."""
+    if not budget.makes_bands:
+        return Decision(lowest_without_bands(editor.model, budget), None)
     setting = budget.setting(editor.model)
     search = Search(editor, setting, DEFAULT_EXTRA_WORK)
     if _calls_for_costly_plans(budget, search.candidates()):

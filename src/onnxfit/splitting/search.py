@@ -63,7 +63,7 @@ class Search:
         self._can_enclose = _can_enclose(setting)
         for strategy in self._strategies:
             self._found += self._rounds(strategy, _RECOMPUTING_ROUNDS)
-        self._found += self._without_bands()
+        self._found += without_bands(setting, self._obstacle)
 
     def candidates(self) -> list[Candidate]:
         """From the most memory to the least, with ever more work by both measures: more memory never buys more work."""
@@ -106,13 +106,14 @@ class Search:
             variant = replace(variant, recomputed=variant.recomputed | held)
         return found
 
-    def _without_bands(self) -> Iterator[Candidate]:
-        graph = self._setting.model.graph
-        costs = self._setting.costs
-        plain = Candidate(None, 0, frozenset(), False, costs.run_bytes(graph), 0, 0, self._obstacle)
-        yield plain
-        if self._can_enclose:
-            yield replace(plain, is_enclosed=True, needs=costs.enclosed_bytes(graph), extra_work=_ENCLOSURE_WORK)
+
+def without_bands(setting: Setting, obstacle: Obstacle | None = None) -> Iterator[Candidate]:
+    """The model as it is, and inside a Loop of one step."""
+    graph = setting.model.graph
+    plain = Candidate(None, 0, frozenset(), False, setting.costs.run_bytes(graph), 0, 0, obstacle)
+    yield plain
+    if _can_enclose(setting):
+        yield replace(plain, is_enclosed=True, needs=setting.costs.enclosed_bytes(graph), extra_work=_ENCLOSURE_WORK)
 
 
 def _can_enclose(setting: Setting) -> bool:

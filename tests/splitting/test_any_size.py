@@ -349,6 +349,46 @@ def test_a_small_gain_is_kept_only_if_it_is_measured(monkeypatch, banded, enclos
     assert any("measured memory" in note for note in result.report.notes) == (kept != banded)
 
 
+def perceptron(tokens="T", width=16, last="y = MatMul (r, $down)"):
+    text = f"""g (int64[1,{tokens}] ids) => (float[n,t,c] y) {{
+        x = Gather ($table, ids)  a = MatMul (x, $up)  b = MatMul (a, $wide)  c = Relu (b)  r = MatMul (c, $narrow)  {last} }}"""
+    return parse(text, table=(50, width), up=(width, 64), down=(64, width), wide=(64, 1024), narrow=(1024, 64))
+
+
+def main_weights(result):
+    return {weight.name for weight in result.model.graph.initializer}
+
+
+@pytest.mark.parametrize("width", [16, 64], ids=["distinct", "equal"])
+@pytest.mark.parametrize(
+    ("last", "copied"),
+    [
+        ("y = MatMul (r, $down)", set()),
+        ('d = MatMul (r, $down)  y = Einsum <equation = "ntc,ck->ntk"> (d, $up)', {"up"}),
+    ],
+)
+def test_a_weight_stays_outside_the_loops_if_only_products_and_lookups_read_it(last, copied, width):
+    model = perceptron(width=width, last=last)
+    result = least(model, (1, 4096), only=[])
+    assert result.report.regions
+    assert {"table", "up", "wide", "narrow", "down"} - main_weights(result) == copied
+    for tokens in (1, 64, 1001):
+        feeds = {"ids": np.arange(tokens)[None] % 50}
+        np.testing.assert_allclose(run(result.model, feeds)[0], run(model, feeds)[0], rtol=1e-3, atol=1e-3)
+
+
+def test_bodies_own_their_matrices_on_other_runtimes():
+    result = least(perceptron(tokens=4096), None, target="openvino", only=[])
+    assert result.report.regions
+    assert main_weights(result).isdisjoint({"wide", "narrow"})
+
+
+def test_tokens_that_a_loop_without_sequences_cannot_split_are_explained():
+    report = least(perceptron(), (1, 4096), target="openvino").report
+    assert not report.regions
+    assert "a length that may be 0, so try --input-shape" in " ".join(report.notes)
+
+
 def test_a_refusal_names_only_tensors_of_the_original():
     model = image_model(STATISTICS["instance"])
     with pytest.raises(onnxfit.UnmetError, match=r"a tensor on the way to 'b'.*--outputs b$"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -76,6 +76,14 @@ class CostModel(liveness.Buffers):
     def counts(self, graph: ir.Graph, on_host: Collection[ir.Node]) -> dict[str, int]:
         """What a run's time depends on beside its work, for a report. `on_host` has the nodes that are refused."""
         return {}
+
+    def stays_outside(self, weight: ir.Value) -> bool:
+        """Whether a Loop's body runs as fast on this weight of an outer graph as on a copy of its own."""
+        return False
+
+    def copied_bytes(self, read: Iterable[ir.Value]) -> int:
+        """Of the weights that a new body owns, if it reads these tensors."""
+        return sum(values.nominal_bytes(v) for v in set(read) if values.is_constant(v) and not self.stays_outside(v))
 
     def run_bytes(self, graph: ir.Graph) -> int:
         """The memory that a budget is about."""

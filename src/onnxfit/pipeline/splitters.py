@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 
 import onnx_ir as ir
 
@@ -167,7 +168,7 @@ def to_budget(driver: Driver, request: Budget, size: PlannedSize, notes: list[st
         done.shortfall = replace(decision.shortfall, lowest=done.shortfall.lowest)
     done.is_enclosed = candidate.is_enclosed
     if done.is_enclosed:
-        driver.apply(_BUDGET_PASS, Selection((), enclosure.enclose))
+        driver.apply(_BUDGET_PASS, Selection((), partial(enclosure.enclose, costs=request.costs)))
         notes.append("The model runs inside a Loop of one step, which stops ONNX Runtime from allocating it twice.")
     if done.changes_model and request.join is not None:
         notes.append(_needed_ops(graph, request.join))

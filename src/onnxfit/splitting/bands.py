@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -81,11 +81,12 @@ def _stated_shape(node: ir.Node) -> list[Dim]:
 
 
 class BandWriter:
-    """Writes at the editor's cursor. A Loop's body gets weights of its own, since it runs much faster on those."""
+    """Writes at the editor's cursor. A Loop's body gets a copy of each weight, except the `shared` ones."""
 
-    def __init__(self, editor: Editor, region: Region, lengths: Lengths) -> None:
+    def __init__(self, editor: Editor, region: Region, lengths: Lengths, shared: Container[ir.Value] = ()) -> None:
         self.editor = editor
         self.region = region
+        self._shared = shared
         self._lengths = lengths
         self._weights: dict[ir.Value, ir.Value] = {}
 
@@ -137,7 +138,7 @@ class BandWriter:
 
     def _whole(self, value: ir.Value | None) -> ir.Value | None:
         is_in_body = self.editor.graph is not self.region.layers[0].unit.node.graph
-        if value is None or not is_in_body or not quantization.is_weight(value):
+        if value is None or not is_in_body or value in self._shared or not quantization.is_weight(value):
             return value
         if (dq := quantization.dq_of(value)) is not None:
             return self._copy(dq, self._whole(dq.inputs[0]))

@@ -155,6 +155,8 @@ def _cause(lowest: Candidate, every: list[Candidate], setting: Setting) -> str:
         advice = "Bands can be unrolled only for a fixed size, so try --input-shape"
     elif is_dynamic and setting.opset < DYNAMIC_OPSET:
         advice = f"Dynamic lengths can be split from opset {DYNAMIC_OPSET} on, so try --opset {DYNAMIC_OPSET}"
+    elif is_dynamic and setting.join is Join.STACK and lowest.variant is None:
+        advice = "A Loop without sequences cannot split a length that may be 0, so try --input-shape"
     elif lowest.obstacle is not None and not lowest.obstacle.is_output:
         advice = f"Try a smaller input, or run the model in two parts, cut with --outputs {lowest.obstacle.tensor}"
     else:
@@ -172,7 +174,7 @@ def write(editor: Editor, budget: Budget, candidate: Candidate) -> Written:
     marks = {planner: cost.milestones(unit.node for unit in planner.order) for planner in planners}
     for planner in planners:
         placing.reorder(editor, planner.order)
-    regions = [_write_choice(editor, choice, marks[choice.planner]) for choice in reversed(plan.choices)]
+    regions = [_write_choice(editor, choice, marks[choice.planner], budget.costs) for choice in reversed(plan.choices)]
     editor.remove_unread()
     cut = [choice.region.rows[value].length for choice in plan.choices for value in choice.region.origins]
     return Written(regions[::-1], cut)
@@ -191,20 +193,21 @@ def _planned_again(editor: Editor, setting: Setting, candidate: Candidate) -> Pl
     raise AssertionError("a plan that was found once was not found again")
 
 
-def _write_choice(editor: Editor, choice: Choice, marks: list[float]) -> SplitRegion:
+def _write_choice(editor: Editor, choice: Choice, marks: list[float], costs: CostModel) -> SplitRegion:
     region = choice.region
     form = choice.option.form
     first = nodes.label(region.layers[0].unit.node)
     last = nodes.label(region.layers[-1].unit.node)
+    shared = {value for value in region.whole_reads if costs.stays_outside(value)}
     if isinstance(form, Unrolled):
         name = "unrolled"
         placing.replace_region(editor, region, lambda _: unrolled.write(editor, region, form.shares))
     elif isinstance(form, Sliding):
         name = "loop-recompute"
-        placing.replace_region(editor, region, partial(sliding.write, editor, region, form))
+        placing.replace_region(editor, region, partial(sliding.write, editor, region, form, shared=shared))
     else:
         name = "loop-carry"
-        placing.replace_region(editor, region, partial(streaming.write, editor, region, form))
+        placing.replace_region(editor, region, partial(streaming.write, editor, region, form, shared=shared))
     axis = str(region.rows[region.outputs[0]].axis)
     extra = round(choice.option.extra.multiply_adds)
     span = marks[choice.start], marks[choice.stop]

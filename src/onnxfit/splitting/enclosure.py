@@ -2,13 +2,14 @@
 
 From its second run on, ONNX Runtime allocates one block for all of a graph's tensors, and keeps the
 first run's memory beside it. It plans no such block for a body that reads a sequence, even an empty one.
-The price is a second copy of the weights, which it keeps for every subgraph.
+The price is a second copy of the weights that move into the body, which it keeps for every subgraph.
 """
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import nodes, tags, values
 from onnxfit.rewrite import bodies, build
 from onnxfit.rewrite.editor import Editor
@@ -18,7 +19,7 @@ def can_enclose(graph: ir.Graph) -> bool:
     return all(values.dtype(value) is not None for value in graph.outputs)
 
 
-def enclose(editor: Editor) -> None:
+def enclose(editor: Editor, costs: CostModel) -> None:
     graph = editor.model.graph
     members = list(graph)
     outputs = list(graph.outputs)
@@ -27,7 +28,8 @@ def enclose(editor: Editor) -> None:
     body = bodies.new_loop_body(editor, "model")
     editor.set_outputs(graph, [])
     editor.at_end(body)
-    editor.move_weights(graph, [v for v in graph.initializers.values() if not v.is_graph_input() and v not in outputs])
+    private = (v for v in graph.initializers.values() if not v.is_graph_input() and v not in outputs)
+    editor.move_weights(graph, [weight for weight in private if not costs.stays_outside(weight)])
     zero = editor.op("SequenceLength", sequence)
     for value in graph.inputs:
         if any(nodes.op(reader) not in ("Loop", "Shape") and reader.graph is graph for reader in value.consumers()):

@@ -7,7 +7,7 @@ are symbolic, so that they are constants for a fixed size and int64 arithmetic f
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +52,9 @@ class Piece(NamedTuple):
 class BandLoop:
     """A Loop under construction, before the node `anchor`. `invariants` are lengths to work out once, outside it."""
 
-    def __init__(self, editor: Editor, region: Region, anchor: ir.Node, invariants: Iterable[Dim]) -> None:
+    def __init__(
+        self, editor: Editor, region: Region, anchor: ir.Node, invariants: Iterable[Dim], shared: Container[ir.Value]
+    ) -> None:
         self.editor = editor
         self.region = region
         self._anchor = anchor
@@ -66,7 +68,7 @@ class BandLoop:
         self.lengths = Lengths(self.inside(), sources, self._outer)
         self.step = symbolic.unknown_dim(values.name(self.body.inputs[0]), 0, about=0)
         self.lengths.define(self.step, build.unsqueeze(editor, self.body.inputs[0], [0]))
-        self.writer = BandWriter(editor, region, self.lengths)
+        self.writer = BandWriter(editor, region, self.lengths, shared)
 
     def inside(self) -> Editor:
         return self.editor.at_end(self.body)

@@ -151,11 +151,11 @@ def _described(
     extra = plan.extra + staged.extra
     inside = {layer.unit.node for choice in plan.choices for layer in choice.region.layers}
     taken_apart = frozenset(node for node, written in staged.written.items() if not inside.isdisjoint(written))
-    own_weights = sum(_weight_bytes(choice.region.whole_reads) for choice in plan.choices)
+    own_weights = sum(setting.costs.copied_bytes(choice.region.whole_reads) for choice in plan.choices)
     returned = sum(choice.option.returned for choice in plan.choices)
     graph = setting.model.graph
     for is_enclosed in (False, True) if can_enclose else (False,):
-        weights = own_weights + is_enclosed * _weight_bytes(list(graph.initializers.values()))
+        weights = own_weights + is_enclosed * setting.costs.copied_bytes(graph.initializers.values())
         needs = setting.costs.banded_bytes(Bands(plan.peak, _outer_peak(plan), returned, weights, is_enclosed))
         yield Candidate(
             variant,
@@ -180,10 +180,6 @@ def _is_bound_by_one_row(plan: Plan) -> bool:
         2 * choice.option.steps > choice.region.whole_strides - choice.region.overlap.total
         and 2 * working > plan.peak + choice.option.returned
     )
-
-
-def _weight_bytes(tensors: list[ir.Value]) -> int:
-    return sum(values.nominal_bytes(value) for value in set(tensors) if values.is_constant(value))
 
 
 def _outer_peak(plan: Plan) -> int:

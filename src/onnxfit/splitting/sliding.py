@@ -8,6 +8,7 @@ window is computed whole. The rows that false padding reached are dropped.
 from __future__ import annotations
 
 import functools
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,7 +73,9 @@ def _schedule(region: Region, plan: Sliding, whole_strides: Dim, covering_stride
     return Schedule(steps, band, symbolic.maximum(spanned - band, 0))
 
 
-def write(editor: Editor, region: Region, plan: Sliding, anchor: ir.Node) -> list[ir.Value]:
+def write(
+    editor: Editor, region: Region, plan: Sliding, anchor: ir.Node, shared: Container[ir.Value] = ()
+) -> list[ir.Value]:
     rows = region.rows
     per_stride = region.per_stride
     whole = (rows[value].length // per_stride[value] for value in region.origins)
@@ -85,7 +88,7 @@ def write(editor: Editor, region: Region, plan: Sliding, anchor: ir.Node) -> lis
         return rows[value].length - schedule.removed * per_stride[value]
 
     invariants = [schedule.steps, schedule.band, schedule.removed, *map(height, region.origins)]
-    loop = BandLoop(editor, region, anchor, invariants)
+    loop = BandLoop(editor, region, anchor, invariants, shared)
     top = loop.step * schedule.band
     above = region.overlap.above
     start = symbolic.minimum(top if plan.join is Join.SEQUENCE else symbolic.maximum(top - above, 0), schedule.removed)

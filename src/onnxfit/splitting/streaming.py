@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -92,13 +93,15 @@ def _steps(region: Region, plan: Streaming, lengths: dict[ir.Value, Dim]) -> Dim
     return symbolic.maximum(functools.reduce(symbolic.maximum, each), 1)
 
 
-def write(editor: Editor, region: Region, plan: Streaming, anchor: ir.Node) -> list[ir.Value]:
+def write(
+    editor: Editor, region: Region, plan: Streaming, anchor: ir.Node, shared: Container[ir.Value] = ()
+) -> list[ir.Value]:
     delays = region.delays
     assert delays is not None
     lengths = {value: region.rows[value].length for value in region.outputs}
     steps = _steps(region, plan, lengths)
     counted = (region.rows[value].length for value in (*region.inputs, *delays.history, *region.outputs))
-    loop = BandLoop(editor, region, anchor, [steps, *(length - 1 for length in counted)])
+    loop = BandLoop(editor, region, anchor, [steps, *(length - 1 for length in counted)], shared)
     stream = _Stream(loop, plan, delays)
     for layer in region.layers:
         wanted = stream.fresh_rows(layer.unit.writes[0])

@@ -28,6 +28,7 @@ _INTEGER_KERNELS = families.RESHAPING | {
     *("Conv", "MatMul", "Gemm", "Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "Softmax", "Where", "Split"),
     *("MaxPool", "AveragePool", "GlobalAveragePool", "Transpose", "Gather", "Slice"),
 }
+_READS_FROM_OUTSIDE = frozenset({("MatMul", 1), ("Gemm", 1), ("Gather", 0)})
 _MULTI_HEAD = "com.microsoft:MultiHeadAttention"
 _AFTER_THE_VALUES = 3
 # Float convolutions run on channels in blocks of 8, or of 16 with AVX-512.
@@ -58,6 +59,11 @@ class OnnxRuntimeCpu(CostModel):
     is_measurable = True
     blocked_machines = (blocked.AVX2, blocked.AVX512)
 
+    def stays_outside(self, weight: ir.Value) -> bool:
+        """A session packs a matrix for any graph that reads it, but blocks a convolution's only in its own."""
+        is_matrix = values.dtype(weight) is ir.DataType.FLOAT and values.rank(weight) == 2
+        return is_matrix and all((nodes.op(reader), index) in _READS_FROM_OUTSIDE for reader, index in weight.uses())
+
     def run_bytes(self, graph: ir.Graph) -> int:
         """What a stock session adds to its process by running the model."""
         body = tags.enclosed(graph)
@@ -81,7 +87,8 @@ class OnnxRuntimeCpu(CostModel):
     def enclosed_bytes(self, graph: ir.Graph) -> int:
         peak = liveness.liveness(graph, self).peak
         returned = sum(map(self.size, graph.outputs))  # stacked by the Loop, beside the body's own
-        return self.banded_bytes(Bands(peak + returned, 0, 0, _weight_bytes(nodes.graphs(graph)), is_enclosed=True))
+        stored = _weight_bytes(nodes.graphs(graph)[1:]) + self.copied_bytes(graph.initializers.values())
+        return self.banded_bytes(Bands(peak + returned, 0, 0, stored, is_enclosed=True))
 
     def banded_bytes(self, bands: Bands) -> int:
         if bands.is_enclosed:

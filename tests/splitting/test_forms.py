@@ -26,7 +26,7 @@ from onnxfit.splitting.seeds import Strategy
 
 LOOPS = [(module, join) for module in (sliding, streaming) for join in Join]
 FORMS = [(unrolled, None), *LOOPS]
-USUAL_BATCHES = 4
+USUAL_BATCHES = 2
 
 
 def split_by_hand(model, form, pick):

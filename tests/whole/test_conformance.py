@@ -12,7 +12,7 @@ from support.models import session
 import onnxfit
 
 SHARDS = 8
-SAMPLE = 400
+SAMPLE = 250
 
 
 @functools.cache

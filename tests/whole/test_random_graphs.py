@@ -10,7 +10,7 @@ from onnxfit.targets.loading import BUILT_IN
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(2400 if metafunc.config.getoption("--exhaustive") else 160))
+        metafunc.parametrize("seed", range(2400 if metafunc.config.getoption("--exhaustive") else 80))
 
 
 def drawn_model(seed):

@@ -27,6 +27,8 @@ from onnxfit.splitting.seeds import Strategy
 LOOPS = [(module, join) for module in (sliding, streaming) for join in Join]
 FORMS = [(unrolled, None), *LOOPS]
 USUAL_BATCHES = 2
+# The first batches must reach every form many times. A later one may draw few regions that a form takes.
+WELL_COVERED_BATCHES = 4
 
 
 def split_by_hand(model, form, pick):
@@ -115,7 +117,7 @@ def test_every_form_equals_the_unsplit_graph(batch):
                 print(seed, form)
                 tried[form] += 1
                 check(model, result, [feeds])
-    assert min(tried[form] for form in FORMS) >= (5 if batch < USUAL_BATCHES else 1)
+    assert min(tried[form] for form in FORMS) >= (5 if batch < WELL_COVERED_BATCHES else 1)
 
 
 def test_every_loop_equals_the_unsplit_graph_at_any_height(batch):
@@ -129,7 +131,7 @@ def test_every_loop_equals_the_unsplit_graph_at_any_height(batch):
                 print(seed, form)
                 tried[form] += len(all_feeds)
                 check(model, result, all_feeds)
-    assert min(tried[form] for form in LOOPS) >= (15 if batch < USUAL_BATCHES else 1)
+    assert min(tried[form] for form in LOOPS) >= (15 if batch < WELL_COVERED_BATCHES else 1)
 
 
 @pytest.mark.parametrize("join", Join)

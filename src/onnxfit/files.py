@@ -1,25 +1,39 @@
-"""Writing files whole or not at all."""
+"""Writing files whole or not at all, and never over a file that was read."""
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeAlias
 
 from onnxfit.errors import UsageError
 
+DATA_SUFFIX = ".data"
 
-def check_writable(path: Path) -> None:
-    """Fails before long work is done for a file that could never be written."""
+# The files that a command read, each with what it is, such as "the target's profile".
+InputFiles: TypeAlias = Mapping[Path, str]
+
+
+def check_writable(path: Path, inputs: InputFiles | None = None) -> None:
+    """Fails before long work is done for a file that could never, or must never, be written."""
     if path.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder")
     if path.exists() and not path.is_file():
         raise UsageError(f"cannot write {path}: it is not a regular file")
     if not path.parent.is_dir():
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    check_is_no_input(path, inputs or {})
+
+
+def check_is_no_input(path: Path, inputs: InputFiles) -> None:
+    for read, role in inputs.items():
+        if is_same(path, read):
+            raise UsageError(f"cannot write {path}: it is {role}; choose another name")
 
 
 def is_same(first: Path, second: Path) -> bool:
@@ -40,9 +54,19 @@ def staged(folder: Path, last: str) -> Iterator[Path]:
             new.mkdir()
             old.mkdir()
             yield new
-            _commit(sorted(os.listdir(new), key=lambda name: name == last), new, old, folder)
+            names = [name for name in os.listdir(new) if name == last or not _is_kept(new / name, folder / name)]
+            _commit(sorted(names, key=lambda name: name == last), new, old, folder)
     except OSError as error:
         raise UsageError(f"cannot write {folder / last}: {error.strerror or error}") from error
+
+
+def _is_kept(new: Path, present: Path) -> bool:
+    """Any model may refer to a data file, so one that exists is never replaced."""
+    if new.suffix != DATA_SUFFIX or not present.is_file():
+        return False
+    if not filecmp.cmp(new, present, shallow=False):
+        raise UsageError(f"{present} was changed or damaged since it was written; move it away, and try again")
+    return True
 
 
 def _commit(names: list[str], new: Path, old: Path, folder: Path) -> None:

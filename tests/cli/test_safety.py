@@ -49,7 +49,7 @@ def test_a_model_that_does_not_compile_exits_1(monkeypatch, capsys):
 def test_the_data_file_is_not_overwritten():
     np.savez("data.npz", x=np.ones((2, 8)))
     assert cli.run(["optimize", "a.onnx", "data.npz", "--data", "./data.npz"]) == 2
-    with pytest.raises(onnxfit.UsageError, match="verified on"):
+    with pytest.raises(onnxfit.UsageError, match="is run on"):
         onnxfit.optimize("a.onnx", data="data.npz").save("data.npz")
     assert np.load("data.npz")["x"].sum() == 16
 

@@ -15,9 +15,13 @@ import onnx_ir as ir
 from google.protobuf.message import Message
 
 from onnxfit import files
-from onnxfit.errors import UsageError
+from onnxfit.api.sources import Sources, data_files_of
+from onnxfit.errors import UnmetError
 from onnxfit.graph import load, save
 from onnxfit.report import OptimizeReport, Report
+from onnxfit.runtime.base import RunError
+from onnxfit.runtime.isolated import IsolatedSession
+from onnxfit.runtime.staging import runnable
 
 _ReportT = TypeVar("_ReportT", bound=Report)
 
@@ -27,6 +31,7 @@ class Outcome(Generic[_ReportT]):
     """From the verbs that only look at models."""
 
     report: _ReportT
+    sources: Sources = field(default_factory=Sources, repr=False)
 
     def __bool__(self) -> bool:
         """For `verify`, whether the models were verified to agree. Otherwise true."""
@@ -34,6 +39,7 @@ class Outcome(Generic[_ReportT]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the report as JSON."""
+        files.check_writable(Path(path), self.sources.files)
         files.write_text(Path(path), json.dumps(self.report.to_dict(), indent=2) + "\n")
 
 
@@ -43,9 +49,7 @@ class Result:
 
     ir_model: ir.Model = field(repr=False)
     report: OptimizeReport
-    _source: Path | None = field(default=None, repr=False)
-    _data_files: frozenset[Path] = field(default=frozenset(), repr=False)
-    _inputs_file: Path | None = field(default=None, repr=False)
+    sources: Sources = field(default_factory=Sources, repr=False)
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -54,21 +58,49 @@ class Result:
 
     @cached_property
     def _handed_out(self) -> _HandedOut:
+        self.sources.check_unchanged()
         proto = save.to_proto(self.ir_model)
         return _HandedOut(proto, _digest(proto))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Whole or not at all. Weights that came from external data go to `<name>.data` beside it."""
-        target = Path(path).resolve()
-        if target in self._data_files:
-            raise UsageError(f"cannot write {path}: it holds the input model's weights")
-        if target == self._inputs_file:
-            raise UsageError(f"cannot write {path}: it holds the data that the model was verified on")
-        spare = frozenset() if target == self._source else self._data_files
-        if self._inputs_file is not None:
-            spare |= {self._inputs_file}
-        is_edited = "_handed_out" in vars(self) and _digest(self.model) != self._handed_out.digest
-        save.save(load.load(self.model) if is_edited else self.ir_model, Path(path), spare)
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Writes the model whole or not at all. Weights that came from a data file go to a new one beside it.
+
+        Returns the data files that only a model which was replaced may have needed. None is changed or deleted.
+        """
+        self.check_destination(path)
+        model = self._as_edited()
+        if not self.report.verification and self.sources.is_model(Path(path)):
+            _check_still_loads(Path(path), model)
+        replaced = data_files_of(Path(path))
+        return sorted(replaced.difference(save.save(model, Path(path))))
+
+    def check_destination(self, path: str | os.PathLike[str]) -> None:
+        """Raises UsageError for a file that must not be replaced by a model."""
+        self.sources.check_may_hold_result(Path(path))
+
+    def _as_edited(self) -> ir.Model:
+        if "_handed_out" in vars(self) and _digest(self.model) != self._handed_out.digest:
+            return load.load(self.model)
+        self.sources.check_unchanged()
+        return self.ir_model
+
+
+def _check_still_loads(original: Path, result: ir.Model) -> None:
+    """The only copy of a model that works is not given up for one that does not."""
+    if (failure := _failure_to_load(result)) is not None and _failure_to_load(load.load(original)) is None:
+        raise UnmetError(
+            f"{original} was not replaced: ONNX Runtime loads it, but not the result ({failure}). "
+            "Write the result to another file"
+        )
+
+
+def _failure_to_load(model: ir.Model) -> RunError | None:
+    with runnable(model) as staged, IsolatedSession(staged) as session:
+        try:
+            session.load()
+        except RunError as error:
+            return error
+    return None
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from onnxfit.api import arguments, changes
 from onnxfit.api.arguments import Data, Layouts, Names, Numbers, Shapes
 from onnxfit.api.changes import OpenShapes
 from onnxfit.api.results import Outcome, Result
+from onnxfit.api.sources import Sources
 from onnxfit.changes.request import Changes
 from onnxfit.errors import UsageError
-from onnxfit.graph import save
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import frames, interface
 from onnxfit.pipeline import changing, comparison, inspection, placement, preparation, schedule, splitters, tuning
@@ -80,7 +80,9 @@ def optimize(
 ) -> Result:
     """Fits the model to the target and checks that its outputs stay the same."""
     registry = registry or Registry()
-    device = registry.extend(load_target(target))
+    profiles: list[Path] = []
+    device = registry.extend(load_target(target, profiles))
+    read = Sources.of([model], profiles, _paths(data))
     chosen = None if only is None else arguments.names(only)
     left_out = arguments.names(skip)
     added = arguments.names(enable)
@@ -126,11 +128,11 @@ def optimize(
         raise UsageError(f"--tune times ONNX Runtime's CPU provider, which says nothing about {device.name}")
     seconds = arguments.tune_seconds(tune_seconds, tune=tune)
     if (count := arguments.threads(threads, is_timed=tune or profile)) is None:
-        return _run(job, asked, progress, data)
+        return _run(job, asked, progress, read)
     named = (*(() if chosen is None else chosen), *left_out, *added)
     fixed = frozenset(map(registry.resolve, (*named, *(() if options is None else options))))
     spare = tuning.spare_passes(registry) if chosen is None else []
-    return _run(job, asked, progress, data, tuning.Request(count, seconds, fixed, spare))
+    return _run(job, asked, progress, read, tuning.Request(count, seconds, fixed, spare))
 
 
 def split(
@@ -150,18 +152,22 @@ def split(
     signature = Signature(arguments.shapes(input_shape))
     optimizers = schedule.choose(Registry(), profile)
     job = Job(model, signature, profile, optimizers, split=request, verify=verify, data=arguments.data(data))
-    return _run(job, Changes(), progress, data)
+    return _run(job, Changes(), progress, Sources.of([model], samples=_paths(data)))
 
 
 def _run(
-    job: Job, asked: Changes, progress: Callable[[str], None] | None, data: Data, timing: tuning.Request | None = None
+    job: Job,
+    asked: Changes,
+    progress: Callable[[str], None] | None,
+    read: Sources,
+    timing: tuning.Request | None = None,
 ) -> Result:
     attempt, report = changing.run(job if progress is None else replace(job, progress=progress), asked, timing)
-    return Result(attempt.model, report, _path_of(job.source), attempt.data_files, _path_of(data))
+    return Result(attempt.model, report, read)
 
 
-def _path_of(source: ModelSource | Data) -> Path | None:
-    return Path(source).resolve() if isinstance(source, str | os.PathLike) else None
+def _paths(data: Data) -> list[Path]:
+    return [Path(data)] if isinstance(data, str | os.PathLike) else []
 
 
 def inspect(
@@ -179,9 +185,11 @@ def inspect(
     signature = Signature(arguments.shapes(input_shape))
     feeds = arguments.data(data)
     count = arguments.threads(threads, is_timed=profile)
-    device = load_target(target)
+    profiles: list[Path] = []
+    device = load_target(target, profiles)
     return Outcome(
-        inspection.inspect(model, signature, device, feeds, run=run, measure=measure_memory, profile_threads=count)
+        inspection.inspect(model, signature, device, feeds, run=run, measure=measure_memory, profile_threads=count),
+        Sources.of([model], profiles, _paths(data)),
     )
 
 
@@ -196,7 +204,10 @@ def verify(
 ) -> Outcome[Verification]:
     """Runs both models on the same inputs. `report.status` says whether their outputs agree."""
     options = Options(arguments.data(data), bounds=arguments.bounds(rtol, atol))
-    return Outcome(comparison.compare(a, b, Signature(arguments.shapes(input_shape)), options))
+    return Outcome(
+        comparison.compare(a, b, Signature(arguments.shapes(input_shape)), options),
+        Sources.of([a, b], samples=_paths(data)),
+    )
 
 
 def partition(
@@ -212,16 +223,17 @@ def partition(
 
     `compiler_python` is the Python that has the target's compiler, if that cannot be ours. It implies `check`.
     """
-    profile = load_target(target)
+    profiles: list[Path] = []
+    profile = load_target(target, profiles)
+    read = Sources.of([model], profiles)
     loaded = placement.as_loaded(model, arguments.shapes(input_shape), profile)
     placed, report = placement.predict(loaded, profile)
     if check or compiler_python is not None:
         python = None if compiler_python is None else Path(compiler_python)
         report = placement.checked(loaded, profile, placed, report, python)
     if export is not None:
-        spare = frozenset(filter(None, (_path_of(model), *save.data_files(loaded))))
-        report = replace(report, exported=exporting.export(loaded, placed, Path(export), spare))
-    return Outcome(report)
+        report = replace(report, exported=exporting.export(loaded, placed, Path(export), read.files))
+    return Outcome(report, read)
 
 
 def load(model: ModelSource, *, input_shape: Shapes = None) -> ir.Model:

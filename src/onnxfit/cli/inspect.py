@@ -26,7 +26,7 @@ def _run(arguments: argparse.Namespace) -> int:
         from onnxfit import api
 
         progress("inspecting")
-        report = api.inspect(
+        outcome = api.inspect(
             arguments.model,
             target=arguments.target,
             input_shape=flags.by_name(arguments.input_shape, "--input-shape"),
@@ -35,7 +35,7 @@ def _run(arguments: argparse.Namespace) -> int:
             measure_memory=arguments.measure_memory,
             profile=arguments.profile,
             threads=arguments.threads,
-        ).report
-    output.write_page(arguments.report, report, arguments.model.name)
-    output.show(arguments, report)
+        )
+    output.write_page(arguments.report, outcome, arguments.model.name)
+    output.show(arguments, outcome.report)
     return output.DONE

@@ -10,15 +10,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from onnxfit import files
 from onnxfit.errors import UsageError
 from onnxfit.render.text import printable
 
 if TYPE_CHECKING:
-    from onnxfit.api import Result
-    from onnxfit.report import InspectReport, OptimizeReport, Report
+    from onnxfit.api import Outcome, Result
+    from onnxfit.report import InspectReport, Report
 
 # Exit statuses
 DONE = 0
@@ -30,17 +30,22 @@ _QUIET_SECONDS = 3
 
 
 @contextmanager
-def _reader_may_leave() -> Iterator[None]:
+def _reader_may_leave(stream: TextIO) -> Iterator[None]:
     """A reader such as `head` may close the pipe. The exit status still has to tell the result."""
     try:
         yield
-        sys.stdout.flush()
+        stream.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or Python's last flush would fail again
+
+
+def tell(message: str) -> None:
+    with _reader_may_leave(sys.stderr):
+        print(f"onnxfit: {printable(message)}", file=sys.stderr)
 
 
 def print_json(facts: dict[str, Any]) -> None:
-    with _reader_may_leave():
+    with _reader_may_leave(sys.stdout):
         print(json.dumps(facts, indent=2, allow_nan=False))
 
 
@@ -50,12 +55,12 @@ def show(arguments: argparse.Namespace, report: Report) -> None:
     else:
         from onnxfit.render import terminal
 
-        with _reader_may_leave():
+        with _reader_may_leave(sys.stdout):
             terminal.show(report)
 
 
 def fail(arguments: argparse.Namespace, message: str, status: int) -> int:
-    print(f"onnxfit: error: {printable(message)}", file=sys.stderr)
+    tell(f"error: {message}")
     if arguments.json:
         from onnxfit.report import FORMAT_VERSION
 
@@ -77,7 +82,7 @@ def progress() -> Iterator[Callable[[str], None]]:
     def log(step: str) -> None:
         nonlocal due
         if time.monotonic() >= due:
-            print(f"onnxfit: {printable(step)}", file=sys.stderr, flush=True)
+            tell(step)
             due = time.monotonic() + _QUIET_SECONDS
 
     yield log
@@ -95,21 +100,25 @@ def check_destinations(model: Path, output: Path | None, page: Path | None, data
         raise UsageError(f"--report writes a web page, so it needs a file of its own that ends in .html, not {page}")
 
 
-def write_page(path: Path | None, report: OptimizeReport | InspectReport, title: str) -> None:
+def write_page(path: Path | None, result: Result | Outcome[InspectReport], title: str) -> None:
     if path is not None:
         from onnxfit.render import html
 
-        files.write_text(path, html.page(report, title))
+        files.check_writable(path, result.sources.files)
+        files.write_text(path, html.page(result.report, title))
 
 
 def deliver(arguments: argparse.Namespace, result: Result) -> int:
     """The model goes last, so that no failure leaves it changed."""
-    write_page(arguments.report, result.report, arguments.input.name)
-    result.save(arguments.output)
+    result.check_destination(arguments.output)
+    write_page(arguments.report, result, arguments.input.name)
+    unused = result.save(arguments.output)
     show(arguments, result.report)
+    for path in unused:
+        tell(f"{arguments.output.name} no longer uses {path.name}; delete that file unless another model does")
     if arguments.json:  # the table is not there to say so
         warnings = [f"left out '{entry.name}': {entry.reason}" for entry in result.report.rolled_back]
         warnings += [result.report.verification.message] if result.report.verification.status == "unverified" else []
         for warning in warnings:
-            print(f"onnxfit: warning: {printable(warning)}", file=sys.stderr)
+            tell(f"warning: {warning}")
     return DONE

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from onnxfit import limits
 from onnxfit.errors import ModelError
-from onnxfit.graph import disguises, nodes, normalize, tensors
+from onnxfit.graph import disguises, nodes, normalize, storage, tensors
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -53,6 +55,16 @@ def load(source: ModelSource) -> ir.Model:
         raise ModelError(f"expected a path, onnx.ModelProto or onnx_ir.Model, not {type(source).__name__}")
     normalize.normalize(model)
     return model
+
+
+def data_files(path: Path) -> set[Path]:
+    """The data files of a stored model. They are looked for as bytes first, since most models have none."""
+    if not path.is_file() or not 0 < path.stat().st_size <= limits.MAX_PROTOBUF_BYTES:
+        return set()
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(b"location") < 0:
+            return set()
+    return storage.data_files(_deserialize(_read(path), path.absolute()))
 
 
 def _read(path: Path) -> onnx.ModelProto:
@@ -97,6 +109,10 @@ def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     _check_size(proto.graph)
     for graph in disguises.graphs_of(proto.graph):
         _let_inputs_keep_their_types(graph)
+        _check_nodes(graph.node)
+        _check_sparse(graph.sparse_initializer)
+    for function in proto.functions:
+        _check_nodes(function.node)
     disguises.hide_maps(proto)
     try:
         sparse = disguises.set_sparse_aside(proto)
@@ -106,7 +122,9 @@ def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
         while cause.__cause__:
             cause = cause.__cause__
         raise ModelError(f"the model is malformed: {str(cause)[:_LONGEST_DETAIL]}") from error
-    _locate_all(model, path)
+    for slot in storage.slots(model):
+        if isinstance(slot.tensor, ir.ExternalTensor):
+            slot.put(_located(slot.tensor, path))
     disguises.fill_placeholders(model, sparse)
     return model
 
@@ -122,24 +140,32 @@ def _check_size(root: onnx.GraphProto) -> None:
         pending += [(attr.g, depth + 1) for node in graph.node for attr in node.attribute if attr.HasField("g")]
 
 
+def _check_nodes(members: Iterable[onnx.NodeProto]) -> None:
+    for node in members:
+        for attr in node.attribute:
+            if attr.type == onnx.AttributeProto.UNDEFINED:
+                label = node.name or next(iter(node.output), "")
+                raise ModelError(
+                    f"attribute '{attr.name}' of {node.op_type} '{label}' has no type, so no runtime loads the model; "
+                    "export it again, or set the attribute with onnx.helper.make_attribute"
+                )
+            if attr.type == onnx.AttributeProto.SPARSE_TENSOR:
+                _check_sparse([attr.sparse_tensor])
+
+
+def _check_sparse(stored: Iterable[onnx.SparseTensorProto]) -> None:
+    """They are saved as they were read, so the result would refer to a data file that is not its own."""
+    for sparse in stored:
+        if sparse.values.external_data or sparse.indices.external_data:
+            raise ModelError(f"sparse weight '{sparse.values.name}' lies in a data file; store it inside the model")
+
+
 def _let_inputs_keep_their_types(graph: onnx.GraphProto) -> None:
     """onnx-ir keeps the last description of a value, but runtimes go by what an input itself declares."""
     declared = {info.name: info.type for info in graph.input if info.HasField("type")}
     for info in (*graph.output, *graph.value_info):
         if info.name in declared:
             info.type.CopyFrom(declared[info.name])
-
-
-def _locate_all(model: ir.Model, path: Path | None) -> None:
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in nodes.graphs(root):
-            for value in graph.initializers.values():
-                if isinstance(value.const_value, ir.ExternalTensor):
-                    value.const_value = _located(value.const_value, path)
-            for node in graph:
-                for attr in list(node.attributes.values()):
-                    if isinstance(attr.value, ir.ExternalTensor):
-                        node.attributes[attr.name] = ir.AttrTensor(attr.name, _located(attr.value, path))
 
 
 def _located(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.ExternalTensor:
@@ -153,7 +179,7 @@ def _located(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.ExternalT
     if folder is None:
         raise ModelError(f"external data '{tensor.location}' lies outside the model's folder; copy it there")
     if not path.is_file():
-        raise ModelError(f"external data file '{tensor.location}' is missing; it belongs in {model_path.parent}")
+        raise ModelError(f"external data file '{tensor.location}' is missing; it belongs beside the model")
     start = 0 if tensor.offset is None else tensor.offset
     if path.stat().st_size < start + tensor.nbytes:
         raise ModelError(f"external data file '{tensor.location}' is truncated: '{tensor.name}' is cut off")

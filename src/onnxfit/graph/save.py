@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import hashlib
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit import files, limits
 from onnxfit.errors import UsageError
-from onnxfit.graph import disguises, nodes, tensors, values
+from onnxfit.graph import disguises, nodes, storage, tensors, values
 from onnxfit.graph.load import TEXT_SUFFIXES
 
 _PAGE = 4096
@@ -21,6 +19,7 @@ _WORD = 16
 # Runtimes map a tensor of this size, which needs it to start on a page.
 _MAPPED_BYTES = 1 << 20
 _ROOM_FOR_NODES = 128 << 20
+_DIGEST_DIGITS = 12
 
 
 def weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
@@ -39,35 +38,25 @@ def _stored_bytes(tensor: ir.TensorProtocol) -> int:
 
 
 def needs_data_file(model: ir.Model) -> bool:
-    too_large = weight_bytes(model) > limits.MAX_PROTOBUF_BYTES - _ROOM_FOR_NODES
-    return too_large or any(map(tensors.is_on_disk, weights(model).values()))
-
-
-def data_files(model: ir.Model) -> set[Path]:
-    stored = weights(model).values()
-    return {Path(tensor.path).resolve() for tensor in stored if isinstance(tensor, ir.ExternalTensor)}
+    held = [slot.tensor for slot in storage.slots(model)]
+    too_large = sum(map(_stored_bytes, held)) > limits.MAX_PROTOBUF_BYTES - _ROOM_FOR_NODES
+    return too_large or any(map(tensors.is_on_disk, held))
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all its weights inside."""
-    external = {value: t for value, t in weights(model).items() if isinstance(t, ir.ExternalTensor)}
-    with _swapped({value: tensors.as_tensor(tensors.read(t)) for value, t in external.items()}):
+    external = (slot for slot in storage.slots(model) if isinstance(slot.tensor, ir.ExternalTensor))
+    with storage.swapped([(slot, tensors.in_memory(slot.tensor)) for slot in external]):
         return _serialize(model)
 
 
-def save(model: ir.Model, path: Path, spare: frozenset[Path] = frozenset()) -> None:
-    """Writes the model, and `<name>.data` if its weights belong in a file, whole or not at all.
-
-    `spare` holds files that another model still needs; the data file then takes another name.
-    """
+def save(model: ir.Model, path: Path) -> list[Path]:
+    """Writes the model whole or not at all. Returns the files: the model's, and a data file if it needs one."""
     path = _destination(model, path)
     files.check_writable(path)
     with files.staged(path.parent, path.name) as folder:
-        stored = write(model, folder / path.name, _data_name(path, spare))
-    for value, tensor in stored.items():  # the file that they were read from may just have been replaced
-        tensor.base_dir = path.parent
-        if value.const_value is not None and tensors.is_on_disk(value.const_value):
-            value.const_value = tensor
+        written = write(model, folder / path.name)
+    return [path.with_name(file.name) for file in written]
 
 
 def _destination(model: ir.Model, path: Path) -> Path:
@@ -77,30 +66,46 @@ def _destination(model: ir.Model, path: Path) -> Path:
     return as_named if real.parent != as_named.parent and needs_data_file(model) else real
 
 
-def write(model: ir.Model, path: Path, data_name: str) -> dict[ir.Value, ir.ExternalTensor]:
-    """Writes straight to `path`. Returns the weights that went to the data file."""
-    stored: dict[ir.Value, ir.ExternalTensor] = {}
+def write(model: ir.Model, path: Path) -> list[Path]:
+    """Writes straight into a folder of our own, and returns the files.
+
+    The data file is named after its content. So no name ever stands for other weights than it once did.
+    """
+    written = [path]
+    moved: list[tuple[storage.Slot, ir.TensorProtocol]] = []
     if needs_data_file(model):
-        with open(path.with_name(data_name), "wb") as file:
-            for value, tensor in weights(model).items():
-                inline = isinstance(tensor, tensors.SparseWeight) or tensor.dtype is ir.DataType.STRING
-                if not inline and tensor.nbytes > tensors.SMALL_BYTES:
-                    stored[value] = _append(file, tensor, data_name, values.name(value))
-    with _swapped(dict(stored)):
+        held = storage.slots(model)
+        large = [slot for slot in held if _belongs_in_data_file(slot.tensor)]
+        data_file, offsets = _write_data([slot.tensor for slot in large], path)
+        written.append(data_file)
+        moved = [(slot, _stored_at(slot.tensor, data_file.name, offset)) for slot, offset in zip(large, offsets)]
+        small = (slot for slot in held if not _belongs_in_data_file(slot.tensor) and tensors.is_on_disk(slot.tensor))
+        moved += [(slot, tensors.in_memory(slot.tensor)) for slot in small]
+    with storage.swapped(moved):
         proto = _serialize(model)
     if path.suffix.lower() in TEXT_SUFFIXES:
         path.write_text(_as_text(proto), encoding="utf-8")
     else:
         path.write_bytes(proto.SerializeToString())
-    return stored
+    return written
 
 
-def _data_name(path: Path, spare: frozenset[Path]) -> str:
-    names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
-    return next(name for name in names if path.with_name(name).resolve() not in spare)
+def _belongs_in_data_file(tensor: ir.TensorProtocol) -> bool:
+    stays_inline = isinstance(tensor, tensors.SparseWeight) or tensor.dtype is ir.DataType.STRING
+    return not stays_inline and tensor.nbytes > tensors.SMALL_BYTES
 
 
-def _append(file: BinaryIO, tensor: ir.TensorProtocol, location: str, name: str) -> ir.ExternalTensor:
+def _write_data(stored: list[ir.TensorProtocol], model_path: Path) -> tuple[Path, list[int]]:
+    """Returns the data file, and the offset of each tensor in it."""
+    unnamed = model_path.with_name(model_path.name + files.DATA_SUFFIX)
+    with open(unnamed, "wb") as file:
+        offsets = [_append(file, tensor) for tensor in stored]
+    with open(unnamed, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_DIGITS]
+    return unnamed.rename(model_path.with_name(f"{model_path.name}.{digest}{files.DATA_SUFFIX}")), offsets
+
+
+def _append(file: BinaryIO, tensor: ir.TensorProtocol) -> int:
     alignment = _PAGE if tensor.nbytes >= _MAPPED_BYTES else _WORD
     file.write(bytes(-file.tell() % alignment))
     offset = file.tell()
@@ -108,25 +113,18 @@ def _append(file: BinaryIO, tensor: ir.TensorProtocol, location: str, name: str)
         tensor.tofile(file)
     else:
         file.write(tensor.tobytes())
+    return offset
+
+
+def _stored_at(tensor: ir.TensorProtocol, location: str, offset: int) -> ir.ExternalTensor:
     shape = ir.Shape(tensor.shape.numpy())
-    return ir.ExternalTensor(location, offset, file.tell() - offset, tensor.dtype, shape=shape, name=name)
-
-
-@contextmanager
-def _swapped(replacements: dict[ir.Value, ir.TensorProtocol]) -> Iterator[None]:
-    originals = {value: value.const_value for value in replacements}
-    try:
-        for value, tensor in replacements.items():
-            value.const_value = tensor
-        yield
-    finally:
-        for value, original in originals.items():
-            value.const_value = original
+    return ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or "")
 
 
 def _serialize(model: ir.Model) -> onnx.ModelProto:
     sparse = {value: t for value, t in weights(model).items() if isinstance(t, tensors.SparseWeight)}
-    with _swapped({value: ir.tensor([0]) for value in sparse}):
+    placeholders = (slot for slot in storage.slots(model) if isinstance(slot.tensor, tensors.SparseWeight))
+    with storage.swapped([(slot, ir.tensor([0])) for slot in placeholders] if sparse else []):
         proto = ir.serde.serialize_model(model)
     informative = {  # an initializer states its own type and shape, and a known op's type goes without saying
         value.name

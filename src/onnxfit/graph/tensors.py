@@ -66,6 +66,10 @@ def read(tensor: ir.TensorProtocol) -> Array:
     return (reopened(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor).numpy()
 
 
+def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.Tensor(read(tensor), name=tensor.name)
+
+
 def is_on_disk(tensor: ir.TensorProtocol) -> bool:
     return isinstance(tensor, ir.ExternalTensor | DeferredWeight)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -22,7 +21,7 @@ from onnxfit.changes.refusals import explained
 from onnxfit.changes.request import Changes, OpenShape
 from onnxfit.changes.sizes import reading
 from onnxfit.errors import UnmetError, UsageError
-from onnxfit.graph import nodes, normalize, save, values
+from onnxfit.graph import nodes, normalize, values
 from onnxfit.ops import families
 from onnxfit.pipeline import cutting, float16, optimization, preparation, tuning, verification
 from onnxfit.pipeline.rewriting import Attempt, Job
@@ -46,7 +45,6 @@ class Changed:
 
     before: Summary
     memory_before: Memory
-    data_files: frozenset[Path]
     records: list[Change] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
@@ -59,7 +57,6 @@ def run(job: Job, request: Changes, timing: tuning.Request | None = None) -> tup
     result, report = optimization.run(job, timing)
     report = replace(report, notes=[*job.interface.warnings(), *report.notes])
     if changed is not None:
-        result = replace(result, data_files=result.data_files | changed.data_files)
         found = report.verification if changed.verdict is None else changed.verdict
         report = replace(
             report,
@@ -82,8 +79,7 @@ def _changed(job: Job, request: Changes) -> tuple[Job, Changed | None]:
     notes: list[str] = []
     own_shapes = {name: shape for name, shape in job.signature.shapes.items() if name not in request.inputs}
     model = preparation.prepare(job.source, replace(job.signature, shapes=own_shapes), notes)
-    files = frozenset(save.data_files(model))
-    changed = Changed(cost.summarize(model), memory.analyze(model.graph, job.target.groups), files, notes=notes)
+    changed = Changed(cost.summarize(model), memory.analyze(model.graph, job.target.groups), notes=notes)
     declared = declare.declared_bytes(model)
     changer = _Changer(job, request, model, changed)
     changer.run()

@@ -6,12 +6,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxfit.analysis import cost, memory
-from onnxfit.graph import save
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import interface
 from onnxfit.pipeline import advice, planned_size, preparation, splitters, stock_ops
@@ -52,7 +50,6 @@ class Attempt:
     memory_before: Memory
     split: splitters.Split
     notes: list[str]
-    data_files: frozenset[Path]
     source_writers: Mapping[str, advice.SourceNode]
     # As the job's, for sizes that are known only once the model is rewritten.
     shapes_to_try: Sequence[Shapes] = ()
@@ -73,7 +70,6 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
     before = cost.summarize(model)
     memory_before = memory.analyze(model.graph, job.target.groups)
     declared = declare.declared_bytes(model)
-    data_files = frozenset(save.data_files(model))
     if changes := interface.plan(model, job.interface):
         interface.apply(driver.editor, changes)
         size = None if size is None else size.adapted(changes)
@@ -89,4 +85,4 @@ def attempt(job: Job, edit_limit: int | None = None) -> Attempt:
         driver.run(job.optimizers)
     driver.refresh()
     declare.declare(model, allowance=declared, refine_outputs=bool(job.signature.shapes))
-    return Attempt(model, driver, before, memory_before, split, notes, data_files, writers, split.shapes_to_try)
+    return Attempt(model, driver, before, memory_before, split, notes, writers, split.shapes_to_try)

@@ -87,7 +87,7 @@ class Child:
             finally:
                 timer.cancel()
         if isinstance(reply, RunError):
-            raise reply
+            raise type(reply)(without_folders(str(reply), [path for path in arguments if isinstance(path, Path)]))
         return reply
 
     def stop(self) -> None:
@@ -96,6 +96,14 @@ class Child:
             with suppress(OSError), process:
                 process.kill()
             process.wait()
+
+
+def without_folders(message: str, paths: Sequence[Path]) -> str:
+    """A runtime's messages go into reports, which are shared, so they keep only the names of these files."""
+    folders = {str(parent) for path in paths for parent in (path.absolute().parent, path.resolve().parent)}
+    for folder in sorted(folders - {os.sep}, key=len, reverse=True):
+        message = message.replace(folder + os.sep, "").replace(folder, ".")
+    return message
 
 
 def shared() -> Child:

@@ -18,6 +18,7 @@ from onnxfit import limits
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.runtime import rknn_script
 from onnxfit.runtime.base import Assignment, OutOfTimeError, RunError, Runnable
+from onnxfit.runtime.child import without_folders
 
 PLATFORM = "rk3588"
 
@@ -53,7 +54,7 @@ class Toolkit:
             raise UsageError(f"--compiler-python: {python} is not a program; give a path such as rknn-env/bin/python")
         with tempfile.TemporaryDirectory(prefix="onnxfit-") as folder:
             paths = [_on_disk(model, Path(folder, f"model{index}.onnx")) for index, model in enumerate(models)]
-            log = _run(Path(program).absolute(), paths, folder)
+            log = without_folders(_run(Path(program).absolute(), paths, folder), paths)
         pieces = re.split(rf"{rknn_script.END_OF_MODEL} (\d+)", log)
         if len(pieces) != 2 * len(models) + 1:
             raise UnmetError(f"{python} did not run Rockchip's compiler: {_complaint(log)}")

@@ -20,5 +20,5 @@ def runnable(model: ir.Model) -> Iterator[Runnable]:
         yield save.to_proto(model).SerializeToString()
         return
     with tempfile.TemporaryDirectory(prefix="onnxfit-") as folder:
-        save.write(model, Path(folder, "model.onnx"), "model.data")
+        save.write(model, Path(folder, "model.onnx"))
         yield Path(folder, "model.onnx")

@@ -19,16 +19,15 @@ FORMAT_VERSION = 1
 _LONGEST_DEVICE_NAME = 40
 
 
-def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset[Path]) -> list[str]:
-    """Returns the names of the files. `spare` holds the input's own files, which must not be overwritten."""
+def export(model: ir.Model, placement: Placement, folder: Path, inputs: files.InputFiles) -> list[str]:
+    """Returns the names of the files."""
     outputs = placement.outputs()
     if outputs:  # a weight that the model returns has no node to write it
         outputs[-1] += [value for value in model.graph.outputs if values.is_constant(value)]
     parts = [(part, written) for part, written in zip(placement.parts, outputs) if written]
     names = [_file_name(index, part) for index, (part, _) in enumerate(parts)]
-    for name in (MANIFEST, *names, *(f"{name}.data" for name in names)):
-        if (folder / name).resolve() in spare:
-            raise UsageError(f"exporting to {folder} would overwrite the input's {name}; choose another folder")
+    for name in (MANIFEST, *names):
+        files.check_is_no_input(folder / name, inputs)
     _check_manifest_is_ours(folder / MANIFEST)
     order = {node: position for position, node in enumerate(model.graph)}
     pieces = [_extract(model, part, written, order) for part, written in parts]
@@ -52,7 +51,7 @@ def export(model: ir.Model, placement: Placement, folder: Path, spare: frozenset
     }
     with files.staged(folder, MANIFEST) as staging:
         for name, piece in zip(names, pieces):
-            save.write(piece, staging / name, f"{name}.data")
+            save.write(piece, staging / name)
         (staging / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     return [*names, MANIFEST]
 

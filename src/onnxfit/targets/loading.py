@@ -72,11 +72,14 @@ _RECENT_OPS = frozenset(
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
 
-def load_target(target: str | os.PathLike[str]) -> Target:
-    """By the name of a built-in profile, in any letter case, or by the path of a file."""
+def load_target(target: str | os.PathLike[str], read: list[Path] | None = None) -> Target:
+    """By the name of a built-in profile, in any letter case, or by the path of a file.
+
+    `read` gains the profile's file, and those that it extends.
+    """
     path = _locate(os.fspath(target), Path())
     try:
-        table = _read(path, ())
+        table = _read(path, [] if read is None else read)
         table.setdefault("name", path.stem)
         table["layout"] = _choice(table.get("layout", "nchw"), ("nchw", "nhwc"), "layout")
         if table.get("cost_model"):
@@ -99,10 +102,11 @@ def _locate(name: str, folder: Path) -> Path:
     raise unknown_name("target", name, BUILT_IN)
 
 
-def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, read: list[Path]) -> dict[str, Any]:
     """The file's table, laid over that of the profile that it extends."""
-    if path.resolve() in extended_by:
+    if path.resolve() in read:
         raise UsageError("extends: the profiles extend each other in a cycle")
+    read.append(path.resolve())
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise UsageError("a profile is at most 1 MiB; is this the right file?")
@@ -120,7 +124,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     if "extends" not in table:
         return table
     parent = _locate(_convert(str, table.pop("extends"), "extends"), path.parent)
-    base = {k: v for k, v in _read(parent, (*extended_by, path.resolve())).items() if k not in _NOT_INHERITED}
+    base = {k: v for k, v in _read(parent, read).items() if k not in _NOT_INHERITED}
     merged = _merged(base, table)
     for key in ("optimizers", "selectors", "without_ops"):
         if isinstance(table.get(key), list):

@@ -11,10 +11,10 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import parameters
-from onnxfit.rewrite import patterns
-from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite import formulas, patterns
 from onnxfit.rewrite.matching import OneOf, Op, Pattern, Product, Scalar
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
+from onnxfit.rewrite.terms import Term
 
 _KERNEL_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
@@ -32,7 +32,7 @@ _HARD_SWISH = OneOf(
 )
 
 _ERF_CURVE = Op("Erf", Product("x", times=math.sqrt(0.5)).named("erf_argument"))
-_CUBIC = OneOf(Product(Op("Pow", "x", 3), times=0.044715), Product("x", "x", "x", times=0.044715))
+_CUBIC = OneOf(Product(Op("Pow", "x", 3), times=formulas.GELU_CUBIC), Product("x", "x", "x", times=formulas.GELU_CUBIC))
 _TANH_CURVE = Op("Tanh", Product(Op("Add", "x", _CUBIC), times=math.sqrt(2 / math.pi))).named("tanh")
 _GELU = Product("x", Op("Add", OneOf(_ERF_CURVE, _TANH_CURVE), 1), times=0.5)
 
@@ -59,8 +59,8 @@ def _product(node: ir.Node, context: Context) -> Decision:
         return _write(node, context, "HardSigmoid", found["x"], alpha=1 / 6, beta=0.5)
     if (found := _GELU.match(node)) is not None:
         if not context.can_write("Gelu") and nodes.source(found.get("erf_argument"), "Mul") is not None:
-            x = found["x"]
-            return Selection.replacing(node, lambda editor: _spelled_out_gelu(editor, x))
+            x = found["x"]  # runtimes do not fuse TensorFlow's product with a reciprocal
+            return Selection.replacing(node, lambda editor: formulas.gelu(Term(editor, x)).value)
         return _write(node, context, "Gelu", found["x"], approximate=None if found.get("tanh") is None else "tanh")
     if (found := _HARD_SWISH.match(node)) is not None:
         return _hard_swish(node, context, found["x"])
@@ -77,13 +77,6 @@ def _hard_swish(node: ir.Node, context: Context, x: ir.Value) -> Decision:
     return Selection.replacing(
         node, lambda editor: editor.op("Mul", x, editor.op("HardSigmoid", x, alpha=1 / 6, beta=0.5))
     )
-
-
-def _spelled_out_gelu(editor: Editor, x: ir.Value) -> ir.Value:
-    """PyTorch's spelling. A stock session of ONNX Runtime fuses it, but not TensorFlow's product with a reciprocal."""
-    curve = editor.op("Erf", editor.op("Div", x, editor.constant_like(x, math.sqrt(2))))
-    gated = editor.op("Mul", x, editor.op("Add", curve, editor.constant_like(x, 1)))
-    return editor.op("Mul", gated, editor.constant_like(x, 0.5))
 
 
 def ends_gelu(node: ir.Node) -> bool:

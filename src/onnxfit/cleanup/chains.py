@@ -102,17 +102,17 @@ def _slices(node: ir.Node, _: Context) -> Decision:
 
 
 def _borders(concat: ir.Node, axis: int) -> dict[range, ir.Value] | None:
-    """The stretch of the axis that each input fills."""
+    """The interval of the axis that each input fills."""
     if parameters.axis_of(concat) != axis:
         return None
-    stretches = {}
+    intervals = {}
     start = 0
     for value in nodes.present(concat):
         if (known := values.dims(value)) is None or not isinstance(length := known[axis], int) or not length:
             return None
-        stretches[range(start, start + length)] = value
+        intervals[range(start, start + length)] = value
         start += length
-    return stretches
+    return intervals
 
 
 def _slice_of_concat(node: ir.Node) -> Decision:

@@ -91,34 +91,34 @@ def _keepdims(node: ir.Node) -> Decision:
     return Selection.replacing(node, lambda editor: editor.copy(reduction, reduction.inputs, keepdims=keep).outputs)
 
 
-class _Stretch(NamedTuple):
+class _Interval(NamedTuple):
     """What a Slice takes of the one axis that it cuts."""
 
     axis: int
     taken: range
 
 
-def _stretch(node: ir.Node) -> _Stretch | None:
+def _interval(node: ir.Node) -> _Interval | None:
     spans = parameters.slice_spans(node)
     known = values.dims(node.inputs[0])
     if nodes.op(node) != "Slice" or spans is None or len(spans) != 1 or known is None:
         return None
     ((axis, span),) = spans.items()
     length = known[axis]
-    return _Stretch(axis, span.indices(length)) if isinstance(length, int) and span.step == 1 else None
+    return _Interval(axis, span.indices(length)) if isinstance(length, int) and span.step == 1 else None
 
 
 def _tiling_slices(node: ir.Node, context: Context) -> Decision:
     x = nodes.required(node)
     if tags.part(node):  # each part of a split takes its rows only when its turn comes
         return None
-    if not 1 < values.use_count(x) <= _MAX_SIBLINGS or (own := _stretch(node)) is None or quantization.dq_of(x):
+    if not 1 < values.use_count(x) <= _MAX_SIBLINGS or (own := _interval(node)) is None or quantization.dq_of(x):
         return None
     axis = own.axis
     parts = {}
     for reader in x.consumers():
         if nodes.op(reader) == "Slice" and reader.graph is node.graph and reader.inputs[0] is x:
-            found = _stretch(reader)
+            found = _interval(reader)
             if found is not None and found.axis == axis and found.taken:
                 parts[found.taken] = reader
     ordered = sorted(parts, key=lambda part: part.start)
@@ -234,7 +234,7 @@ def _branches_of_two_shapes(node: ir.Node, _: Context) -> Decision:
 
 def _visibly_differ(one: ir.Value, other: ir.Value) -> bool:
     producers = (value.producer() for value in (one, other))
-    if any(producer is not None and tags.VEIL in producer.metadata_props for producer in producers):
+    if any(producer is not None and tags.SHAPE_BARRIER in producer.metadata_props for producer in producers):
         return False
     if (mine := values.dims(one)) is None or (theirs := values.dims(other)) is None:
         return False
@@ -247,13 +247,13 @@ def _hide_shape(body: ir.Graph, index: int, editor: Editor) -> None:
     result = body.outputs[index]
     known = values.known_dims(result)
     fixed = {axis: length for axis, length in enumerate(known) if isinstance(length, int)}
-    editor.at_end(body).tagging({tags.VEIL: "shape"})
+    editor.at_end(body).tagging({tags.SHAPE_BARRIER: "shape"})
     if fixed and editor.opset >= since.COMPRESS:
         axis = min(fixed, key=fixed.__getitem__)
-        veil = editor.node("Compress", [result, editor.constant(np.ones(fixed[axis], bool))], {"axis": axis})
+        barrier = editor.node("Compress", [result, editor.constant(np.ones(fixed[axis], bool))], {"axis": axis})
     else:  # second best, since a runtime that folds constants does see through it
         copy_all = editor.node("Identity", [editor.integers([0] * len(known))], {})
         editor.make_opaque(copy_all, (len(known),))
-        veil = editor.node("Reshape", [result, copy_all.outputs[0]], {})
-    editor.make_opaque(veil, known)
-    editor.set_output(body, index, veil.outputs[0])
+        barrier = editor.node("Reshape", [result, copy_all.outputs[0]], {})
+    editor.make_opaque(barrier, known)
+    editor.set_output(body, index, barrier.outputs[0])

@@ -41,7 +41,7 @@ def normalize(model: ir.Model) -> None:
     for graph in all_graphs:
         for node in graph:
             known = not node.domain and understands(version) and schema(node.op_type, version)
-            opaque = node.op_identifier() in model.functions or tags.VEIL in node.metadata_props
+            opaque = node.op_identifier() in model.functions or tags.SHAPE_BARRIER in node.metadata_props
             node.version = version if known and not opaque else None
             if node.version and node.op_type == "Constant":
                 _lift_constant(node, graph)

@@ -10,8 +10,8 @@ BAND = "onnxfit.band"
 LOOP = "onnxfit.loop"
 BANDS = "bands"
 WHOLE = "whole"
-# On a Reshape that changes nothing but hides the batch from the runtime. Passes treat it as an unknown op.
-VEIL = "onnxfit.veil"
+# On a node that changes nothing but hides a shape from the runtime. Passes treat it as an unknown op.
+SHAPE_BARRIER = "onnxfit.veil"
 
 
 def part(node: ir.Node) -> dict[str, str]:

@@ -15,7 +15,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.layout.forms import Change, ExtraForm
 from onnxfit.layout.region import Cut, CutRegion
 from onnxfit.layout.transforms import Reshapes, Transform, Transposes
-from onnxfit.layout.units import Demand, Place, Units
+from onnxfit.layout.vertices import Demand, Place, Vertices
 from onnxfit.qdq import integers, propagation, quantization
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
@@ -67,7 +67,7 @@ class CutOptimizer(Optimizer):
 
 
 def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
-    units = Units(transform, context)
+    vertices = Vertices(transform, context)
     manager = context.target.groups
     rounds = context.cut_rounds[transform.op]
     visits: Counter[Place] = Counter()
@@ -78,7 +78,7 @@ def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> 
         x = nodes.required(node)
         if Demand(Place(x, node.graph), change) in searched or quantization.is_weight(x):
             continue
-        region = CutRegion(units, manager, node, visits)
+        region = CutRegion(vertices, manager, node, visits)
         searched.update(Demand(place, standing.change) for place, standing in region.members.items())
         if (cut := region.cut()) is None:
             continue
@@ -91,8 +91,8 @@ def _select(transform: Transform[Change], graph: ir.Graph, context: Context) -> 
 
 def _apply(transform: Transform[Change], cut: Cut[Change], editor: Editor) -> None:
     # Captures name the values that they carry, so they go before any op replaces one.
-    flips = sorted(cut.flips, key=lambda unit: not isinstance(unit.key, Place))
-    made = [value.producer() for unit in flips for value in unit.flip(editor)]
+    flips = sorted(cut.flips, key=lambda vertex: not isinstance(vertex.key, Place))
+    made = [value.producer() for vertex in flips for value in vertex.flip(editor)]
     candidates = dict.fromkeys(node for node in (*cut.transforms, *made) if node is not None)
     left = transform.settle(editor, [node for node in candidates if transform.change_made_by(node) is not None])
     for node in left if cut.wraps_integers else ():

@@ -17,7 +17,7 @@ from onnxfit.layout.forms import Entry, ExtraForm, Form, Handler, Inputs, first
 from onnxfit.ops import families, parameters, ranks, windows
 from onnxfit.ops.permutations import Perm, permuted
 from onnxfit.qdq import quantization, weights
-from onnxfit.rewrite import build
+from onnxfit.rewrite import build, formulas
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import infer
 
@@ -200,7 +200,7 @@ def _layer_norm(entry: Entry) -> Form[Perm] | None:
     moved = sorted(map(entry.perm.index, range(axis, rank)))
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
-        return build.layer_norm(editor, x, moved, parameters.epsilon(node), mean_as_conv=True)
+        return formulas.layer_norm(editor, x, moved, parameters.epsilon(node), mean_as_conv=True)
 
     cost = _costs(entry).layer_norm * values.nominal_bytes(node.outputs[0])
     return forms.same_rank(entry, write, range(len(nodes.present(node))), cost)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxfit.graph import nodes, values
 from onnxfit.layout.transforms import Transposes
-from onnxfit.layout.units import Captured, Demand, Place, Read, Returned, Site, Units, Written
+from onnxfit.layout.vertices import Captured, Demand, Place, Read, Returned, Site, Vertices, Written
 from onnxfit.ops import permutations
 from onnxfit.ops.permutations import Perm
 from onnxfit.report import RemainingTranspose
@@ -14,32 +14,32 @@ _LONGEST_SEARCH = 40
 
 
 def remaining_transposes(context: Context) -> list[RemainingTranspose]:
-    units = Units(Transposes(), context)
+    vertices = Vertices(Transposes(), context)
     found = []
     for node in nodes.walk(context.model.graph):
-        if node.graph is None or (perm := units.transform.change_made_by(node)) is None:
+        if node.graph is None or (perm := vertices.transform.change_made_by(node)) is None:
             continue
         source = Place(nodes.required(node), node.graph)
         result = Place(node.outputs[0], node.graph)
-        size = units.transform.weight(perm, source.value) * units.runs(node.graph)
-        above = _pin(units, source, perm, upstream=True)
-        below = _pin(units, result, permutations.inverse(perm), upstream=False)
+        size = vertices.transform.weight(perm, source.value) * vertices.runs(node.graph)
+        above = _blocker(vertices, source, perm, upstream=True)
+        below = _blocker(vertices, result, permutations.inverse(perm), upstream=False)
         exact = values.static_shape(result.value) is not None
         found.append(RemainingTranspose(nodes.label(node), list(perm), size, exact, above, below))
     return sorted(found, key=lambda entry: -entry.bytes)
 
 
-def _pin(units: Units[Perm], start: Place, perm: Perm, upstream: bool) -> str:
+def _blocker(vertices: Vertices[Perm], start: Place, perm: Perm, upstream: bool) -> str:
     """The nearest op that has no other form or would pay for it; else the last one that the search met."""
     queue = [Demand(start, perm)]
     seen = {start}
     last: Site = Written(start)
     for place, change in queue:
         for last in [Written(place)] if upstream else _readers(place):
-            unit = units.at(last, change)
-            if unit is None or unit.cost > 0 or len(seen) > _LONGEST_SEARCH:
+            vertex = vertices.at(last, change)
+            if vertex is None or vertex.cost > 0 or len(seen) > _LONGEST_SEARCH:
                 return _describe(last)
-            onward = [demand for site, demand in unit.ports.items() if isinstance(site, Written) != upstream]
+            onward = [demand for site, demand in vertex.ports.items() if isinstance(site, Written) != upstream]
             queue += [demand for demand in onward if demand.place not in seen]
             seen.update(demand.place for demand in onward)
     return _describe(last)

@@ -1,4 +1,4 @@
-"""Grows the region around one transform and chooses, by minimum cut, which of its units change sides."""
+"""Grows the region around one transform and chooses, by minimum cut, which of its vertices change sides."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.layout.forms import Change
-from onnxfit.layout.units import Captured, Flippable, Place, Read, Returned, Site, Units, Written
+from onnxfit.layout.vertices import Captured, Place, Read, Returned, Site, Vertex, Vertices, Written
 from onnxfit.mincut import SINK, SOURCE, Network
 from onnxfit.qdq import integers, quantization, selectors
 
@@ -21,9 +21,9 @@ _BYTE = 1 << 32
 # How much worse a transform is on a tensor that the target would not take it on.
 _ON_THE_CPU = 64
 # Where many different permutations meet, each region would span the whole graph again. So once a tensor has been
-# in several regions it is worn, and a region grows from only a few worn tensors: those nearest to its seed.
-_WORN_AFTER = 6
-_WORN_PER_REGION = 8
+# in several regions it is crowded, and a region grows from only a few crowded tensors: those nearest to its seed.
+_CROWDED_AFTER = 6
+_CROWDED_PER_REGION = 8
 
 
 class Side(enum.Enum):
@@ -63,27 +63,27 @@ class Net(Generic[Change]):
 
 @dataclass(frozen=True)
 class Movable(Generic[Change]):
-    """A unit, the side that it is on, and what it costs to move it to the other."""
+    """A vertex, the side that it is on, and what it costs to move it to the other."""
 
-    unit: Flippable[Change]
+    vertex: Vertex[Change]
     side: Side
     cost: int
 
 
 @dataclass(frozen=True)
 class Cut(Generic[Change]):
-    flips: list[Flippable[Change]]
+    flips: list[Vertex[Change]]
     transforms: list[ir.Node]
     wraps_integers: bool
 
 
 class CutRegion(Generic[Change]):
     def __init__(
-        self, units: Units[Change], manager: selectors.SelectorManager, seed: ir.Node, visits: Counter[Place]
+        self, vertices: Vertices[Change], manager: selectors.SelectorManager, seed: ir.Node, visits: Counter[Place]
     ) -> None:
         """`visits` counts the regions that each tensor has been in, and gains this one."""
-        self._units = units
-        self._transform = units.transform
+        self._vertices = vertices
+        self._transform = vertices.transform
         self._manager = manager
         self.nets: list[Net[Change]] = []
         self.members: dict[Place, Standing[Change]] = {}
@@ -96,18 +96,18 @@ class CutRegion(Generic[Change]):
         self._grow(visits)
 
     def _grow(self, visits: Counter[Place]) -> None:
-        worn = 0
+        crowded = 0
         for net in self.nets:
             root = next(iter(net.members))
-            if visits[root] >= _WORN_AFTER:
-                worn += 1
-                if worn > _WORN_PER_REGION:
+            if visits[root] >= _CROWDED_AFTER:
+                crowded += 1
+                if crowded > _CROWDED_PER_REGION:
                     continue
             visits[root] += 1
             for site, place in net.contacts:
                 standing = net.members[place]
-                if site not in self._owner and (unit := self._units.at(site, standing.change)) is not None:
-                    self._admit(unit, site, standing.side)
+                if site not in self._owner and (vertex := self._vertices.at(site, standing.change)) is not None:
+                    self._admit(vertex, site, standing.side)
 
     def _add(self, net: Net[Change]) -> None:
         self.nets.append(net)
@@ -144,22 +144,22 @@ class CutRegion(Generic[Change]):
                 net.contacts += [Contact(Returned(graph, index), member) for index in positions]
         return net
 
-    def _admit(self, unit: Flippable[Change], entry: Site, side: Side) -> None:
-        """A unit that would need one value in two forms stays fixed."""
-        if unit.key in self._movable or entry not in unit.ports:
+    def _admit(self, vertex: Vertex[Change], entry: Site, side: Side) -> None:
+        """A vertex that would need one value in two forms stays fixed."""
+        if vertex.key in self._movable or entry not in vertex.ports:
             return
         found: list[Net[Change]] = []
         claimed: dict[Place, Standing[Change]] = {}
         sites = []
         private_cost = 0
-        for site, (place, change) in unit.ports.items():
+        for site, (place, change) in vertex.ports.items():
             weight = self._transform.weight(change, place.value)
-            glued = self._is_glued(place.value)
+            in_group = self._is_inside_group(place.value)
             known = self.members.get(place) or claimed.get(place)
-            if not self._transform.fits(change, place.value) or not (weight or glued or known):
-                if glued:
+            if not self._transform.fits(change, place.value) or not (weight or in_group or known):
+                if in_group:
                     return
-                private_cost += weight * _BYTE * self._units.runs(place.graph) + 1
+                private_cost += weight * _BYTE * self._vertices.runs(place.graph) + 1
                 continue
             if known is None:
                 found.append(self._net(place, change, side))
@@ -169,13 +169,13 @@ class CutRegion(Generic[Change]):
             elif known != Standing(change, side):
                 return
             sites.append(site)
-        cost = round(unit.cost * self._units.runs(unit.graph) * _BYTE) + private_cost + 1
-        self._movable[unit.key] = Movable(unit, side, cost)
-        self._owner.update(dict.fromkeys(sites, unit.key))
+        cost = round(vertex.cost * self._vertices.runs(vertex.graph) * _BYTE) + private_cost + 1
+        self._movable[vertex.key] = Movable(vertex, side, cost)
+        self._owner.update(dict.fromkeys(sites, vertex.key))
         for net in found:
             self._add(net)
 
-    def _is_glued(self, value: ir.Value) -> bool:
+    def _is_inside_group(self, value: ir.Value) -> bool:
         """Whether the value runs inside a QDQ group, where no transform may be added."""
         producer = value.producer()
         if producer is None:
@@ -196,42 +196,42 @@ class CutRegion(Generic[Change]):
         # A model whose transforms all sit in groups compiles for NPUs, and has to stay that way.
         wraps = not any(values.dtype(node.outputs[0]) in quantization.NARROW for node in transforms)
         network = Network()
-        vertex = {key: network.vertex() for key in self._movable}
+        number = {key: network.vertex() for key in self._movable}
         present = 0
         for key, movable in self._movable.items():
             present += max(-movable.cost, 0)
             preferred = movable.side if movable.cost > 0 else movable.side.other
             if preferred is Side.SINK:
-                network.edge(vertex[key], SINK, abs(movable.cost))
+                network.edge(number[key], SINK, abs(movable.cost))
             else:
-                network.edge(SOURCE, vertex[key], abs(movable.cost))
+                network.edge(SOURCE, number[key], abs(movable.cost))
         for net in self.nets:
             if (weight := self._weight(net, wraps)) is not None:
                 present += weight * len(net.transforms)
-            network.together(self._terminals(net, vertex), weight)
+            network.together(self._terminals(net, number), weight)
         least, on_sink_side = network.cut()
         if present - least < _BYTE // 2:
             return None
-        flips = [m.unit for key, m in self._movable.items() if on_sink_side[vertex[key]] != (m.side is Side.SINK)]
+        flips = [m.vertex for key, m in self._movable.items() if on_sink_side[number[key]] != (m.side is Side.SINK)]
         return Cut(flips, transforms, wraps)
 
-    def _terminals(self, net: Net[Change], vertex: dict[Hashable, int]) -> Iterator[int]:
+    def _terminals(self, net: Net[Change], number: dict[Hashable, int]) -> Iterator[int]:
         for site, place in net.contacts:
-            yield vertex[self._owner[site]] if site in self._owner else net.members[place].side.value
+            yield number[self._owner[site]] if site in self._owner else net.members[place].side.value
 
     def _weight(self, net: Net[Change], wraps: bool) -> int | None:
         """None if no transform may be put on it."""
         root, standing = next(iter(net.members.items()))
-        if not net.transforms and (self._is_glued(root.value) or _is_camera_frame(root.value)):
+        if not net.transforms and (self._is_inside_group(root.value) or _is_camera_frame(root.value)):
             return None
         weight = self._transform.weight(standing.change, root.value)
         kind = values.dtype(root.value)
         if wraps and kind is not None and kind in quantization.NARROW and integers.witness(root.value):
             if weight > 1:  # it will run in float, inside a group
                 weight = weight * ir.DataType.FLOAT.bitwidth // kind.bitwidth
-        elif not net.transforms and not self._units.context.target.takes(self._transform.op, root.value):
+        elif not net.transforms and not self._vertices.context.target.takes(self._transform.op, root.value):
             weight *= _ON_THE_CPU
-        return weight * _BYTE * self._units.runs(root.graph) + 1
+        return weight * _BYTE * self._vertices.runs(root.graph) + 1
 
 
 def _is_camera_frame(value: ir.Value) -> bool:

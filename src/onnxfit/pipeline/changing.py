@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.analysis import cost, memory
-from onnxfit.changes import batch, ends, opsets, sizes
+from onnxfit.changes import batch, cutting, ends, opsets, sizes
 from onnxfit.changes.batch import one_by_one
 from onnxfit.changes.precision import running, widening
 from onnxfit.changes.refusals import explained
@@ -23,7 +23,7 @@ from onnxfit.changes.sizes import reading
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, normalize, values
 from onnxfit.ops import families
-from onnxfit.pipeline import cutting, float16, optimization, preparation, tuning, verification
+from onnxfit.pipeline import float16, optimization, preparation, tuning, verification
 from onnxfit.pipeline.rewriting import Attempt, Job
 from onnxfit.report import Change, Memory, OptimizeReport, Summary, Verification
 from onnxfit.rewrite.editor import Editor

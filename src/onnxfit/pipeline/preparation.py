@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxfit.changes import cutting
 from onnxfit.changes.request import OpenShape
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import load, nodes, normalize, save, values
 from onnxfit.graph.load import ModelSource
 from onnxfit.ops import families
-from onnxfit.pipeline import cutting
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.evaluate import evaluate

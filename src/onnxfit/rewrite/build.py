@@ -159,44 +159,6 @@ def resize(editor: Editor, like: ir.Node, x: ir.Value, scales: Sequence[float]) 
     return editor.copy(like, [x, region, factors], axes=None).outputs[0]
 
 
-def layer_norm(
-    editor: Editor,
-    inputs: Sequence[ir.Value | None],
-    axes: Sequence[int],
-    epsilon: float,
-    *,
-    mean_as_conv: bool = False,
-) -> ir.Value:
-    """LayerNormalization of (x, scale, bias) over any axes, from plain ops.
-
-    `mean_as_conv` is for ONNX Runtime, where a Conv takes the mean over a sequence's channels twice as fast as
-    ReduceMean. On images, the change to a blocked layout takes the gain back.
-    """
-    x, scale, bias = (*inputs, None)[:3]
-    assert x is not None
-    channels = _channels_of_sequence(x) if mean_as_conv and list(axes) == [1] else None
-
-    def mean(value: ir.Value, plus: float | None = None) -> ir.Value:
-        if channels is not None:
-            taps = editor.constant_like(value, np.full([1, channels, 1], 1 / channels))
-            return editor.op("Conv", value, taps, None if plus is None else editor.constant_like(value, [plus]))
-        average = reduce(editor, "ReduceMean", value, axes)
-        return average if plus is None else editor.op("Add", average, editor.constant_like(value, plus))
-
-    centred = editor.op("Sub", x, mean(x))
-    spread = editor.op("Sqrt", mean(editor.op("Mul", centred, centred), epsilon))
-    scaled = editor.op("Mul", editor.op("Div", centred, spread), scale)
-    return scaled if bias is None else editor.op("Add", scaled, bias)
-
-
-def _channels_of_sequence(x: ir.Value) -> int | None:
-    """Of a [batch, channels, length] tensor that a Conv takes: it refuses an empty sequence."""
-    match values.dims(x):
-        case (_, int(channels), length) if symbolic.never_zero(length):
-            return channels
-    return None
-
-
 def split(editor: Editor, x: ir.Value, axis: int, sizes: Sequence[int]) -> Sequence[ir.Value]:
     if editor.opset < since.SPLIT_INPUT:
         return editor.node("Split", [x], {"axis": axis, "split": list(sizes)}, len(sizes)).outputs

@@ -60,14 +60,14 @@ def _declare_output(value: ir.Value, inferred: ir.Shape, *, refine: bool) -> Non
 
 
 def after_bands(graph: ir.Graph) -> set[ir.Value]:
-    """The tensors whose batch a runtime cannot infer, since they follow a Loop over bands or a veil.
+    """The tensors whose batch a runtime cannot infer, since they follow a Loop over bands or a shape barrier.
 
     ONNX Runtime keeps a freed buffer for any later tensor that it knows to have the same shape, which
     can double a model's memory. So these shapes are not declared either.
     """
     found: set[ir.Value] = set()
     for node in nodes.walk(graph):
-        hides = tags.LOOP in node.metadata_props or tags.VEIL in node.metadata_props
+        hides = tags.LOOP in node.metadata_props or tags.SHAPE_BARRIER in node.metadata_props
         if hides or not found.isdisjoint(node.inputs):
             found.update(node.outputs)
     return found

@@ -147,7 +147,7 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
         return [Fact(nodes.required(node).type if op == "Identity" else kind, rules.RULES[op](node))]
     if (described := maps.index_map(node)) is not None and len(described.outputs) == len(node.outputs):
         return _from_index_map(node, described)
-    if tags.VEIL in node.metadata_props:
+    if tags.SHAPE_BARRIER in node.metadata_props:
         return [Fact(nodes.required(node).type, values.dims(node.inputs[0]))]
     if op == "ConcatFromSequence" and (band := sequences.last_appended(nodes.required(node))) is not None:
         loop = nodes.required(node).producer()

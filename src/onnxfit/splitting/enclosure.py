@@ -33,7 +33,7 @@ def enclose(editor: Editor, costs: CostModel) -> None:
     zero = editor.op("SequenceLength", sequence)
     for value in graph.inputs:
         if any(nodes.op(reader) not in ("Loop", "Shape") and reader.graph is graph for reader in value.consumers()):
-            _veil(editor, value, zero)
+            _add_shape_barrier(editor, value, zero)
     for node in members:
         editor.move(node)
     editor.set_outputs(body, [*body.outputs, *results, zero])
@@ -45,16 +45,16 @@ def enclose(editor: Editor, costs: CostModel) -> None:
     editor.set_outputs(graph, [outer.get(value, value) for value in outputs])
 
 
-def _veil(editor: Editor, value: ir.Value, zero: ir.Value) -> None:
+def _add_shape_barrier(editor: Editor, value: ir.Value, zero: ir.Value) -> None:
     """Hides an input's batch, so that the layers before the first bands free their buffers too."""
     shape = values.static_shape(value)
     if shape is None or len(shape) < 3 or 0 in shape:
         return
     uses = value.uses()
-    veiled = editor.op("Reshape", value, editor.op("Add", editor.integers(shape), zero))
-    veil = editor.added[-1]
-    editor.declare(veiled, veiled.type, ir.Shape([None, *shape[1:]]))
-    editor.tag(veil, {tags.VEIL: "batch"})
-    editor.make_opaque(veil, shape)
+    hidden = editor.op("Reshape", value, editor.op("Add", editor.integers(shape), zero))
+    barrier = editor.added[-1]
+    editor.declare(hidden, hidden.type, ir.Shape([None, *shape[1:]]))
+    editor.tag(barrier, {tags.SHAPE_BARRIER: "batch"})
+    editor.make_opaque(barrier, shape)
     for reader, index in uses:
-        editor.set_input(reader, index, veiled)
+        editor.set_input(reader, index, hidden)

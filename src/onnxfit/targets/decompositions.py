@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -15,14 +14,12 @@ from onnxfit.graph.tensors import Array
 from onnxfit.ops import parameters, since, windows
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import quantization, weights
-from onnxfit.rewrite import build
+from onnxfit.rewrite import build, formulas, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.terms import Term
 
 _COUNT_PADDING = "count_include_pad"
-_GELU_CUBIC = 0.044715
-_SELU_ALPHA = 1.6732632
-_SELU_GAMMA = 1.050701
 
 
 class Decompose(NodeOptimizer):
@@ -43,81 +40,38 @@ class Decompose(NodeOptimizer):
         return self.rewrites(node, context)
 
 
-class _Writer:
-    """Shorthand for formulas: numbers become constants of the node's type."""
-
-    def __init__(self, editor: Editor, node: ir.Node) -> None:
-        self.editor = editor
-        self.node = node
-        self.x = nodes.required(node)
-
-    def __call__(self, op: str, *operands: ir.Value | float | Array | None) -> ir.Value:
-        inputs = (o if o is None or isinstance(o, ir.Value) else self.editor.constant_like(self.x, o) for o in operands)
-        return self.editor.op(op, *inputs)
-
-    def get(self, name: str, default: float) -> float:
-        return float(nodes.attribute(self.node, name, default))
-
-    def reduce(self, op: str, x: ir.Value) -> ir.Value:
-        axes = parameters.reduced_axes(self.node)
-        assert axes is not None
-        return build.reduce(self.editor, op, x, axes, nodes.attribute(self.node, "keepdims", 1))
-
-    def hard_sigmoid(self, alpha: float, beta: float) -> ir.Value:
-        """By way of Relu6, the one Clip that every accelerator has."""
-        line = self("Add", self("Mul", self.x, 6 * alpha), 6 * beta)
-        return self("Mul", build.clip(self.editor, line, 0, 6), 1 / 6)
-
-    def softplus(self) -> ir.Value:
-        """In the form that cannot overflow."""
-        decay = self("Exp", self("Mul", self("Abs", self.x), -1))
-        rounded = self("Add", decay, 1)
-        lost = self("Add", self("Sub", 1, rounded), decay)  # in the negative tail, this is the whole result
-        return self("Add", self("Relu", self.x), self("Add", self("Log", rounded), lost))
-
-    def exponential_unit(self, alpha: float, divisor: float) -> ir.Value:
-        negative = self("Exp", self("Div", self("Min", self.x, 0), divisor))
-        return self("Add", self("Relu", self.x), self("Mul", self("Sub", negative, 1), alpha))
-
-    def leaky(self, slope: ir.Value | float | None) -> ir.Value:
-        positive = self("Relu", self.x)
-        return self("Add", positive, self("Mul", self("Sub", self.x, positive), slope))
-
-    def total(self) -> ir.Value:
-        result, *rest = nodes.present(self.node)
-        for value in rest:
-            result = self("Add", result, value)
-        return result
+def _number(node: ir.Node, name: str) -> float:
+    return float(patterns.attribute_or_default(node, name))
 
 
-def _gelu(w: _Writer) -> ir.Value:
-    if nodes.attribute(w.node, "approximate", "none") == "none":
-        curve = w("Erf", w("Div", w.x, math.sqrt(2)))
-    else:
-        cubic = w("Mul", w("Mul", w("Mul", w.x, w.x), w.x), _GELU_CUBIC)
-        curve = w("Tanh", w("Mul", w("Add", w.x, cubic), math.sqrt(2 / math.pi)))
-    return w("Mul", w("Mul", w.x, w("Add", curve, 1)), 0.5)
+def _reduced(op: str, x: Term, node: ir.Node) -> Term:
+    axes = parameters.reduced_axes(node)
+    assert axes is not None
+    return x.reduce(op, axes, nodes.attribute(node, "keepdims", 1))
 
 
-def _layer_norm(w: _Writer) -> ir.Value:
-    first = parameters.axis_of(w.node, -1)
+def _total(x: Term, node: ir.Node) -> Term:
+    return sum(map(x.like, nodes.present(node)[1:]), x)
+
+
+def _layer_norm(x: Term, node: ir.Node) -> Term:
+    first = parameters.axis_of(node, -1)
     assert first is not None
-    axes = range(first, len(values.known_dims(w.x)))
-    return build.layer_norm(w.editor, w.node.inputs, list(axes), parameters.epsilon(w.node))
+    axes = range(first, len(values.known_dims(x.value)))
+    return x.like(formulas.layer_norm(x.editor, node.inputs, axes, parameters.epsilon(node)))
 
 
-def _gemm(w: _Writer) -> ir.Value:
-    def factor(index: int, flag: str) -> ir.Value:
-        matrix = nodes.required(w.node, index)
-        return build.transpose(w.editor, matrix, (1, 0)) if w.get(flag, 0) else matrix
+def _gemm(x: Term, node: ir.Node) -> Term:
+    def factor(index: int, flag: str) -> Term:
+        return x.like(nodes.required(node, index)).transpose((1, 0) if _number(node, flag) else (0, 1))
 
-    product = w("Mul", w("MatMul", factor(0, "transA"), factor(1, "transB")), w.get("alpha", 1))
-    bias = nodes.operand(w.node, 2)
-    return product if bias is None else w("Add", product, w("Mul", bias, w.get("beta", 1)))
+    product = factor(0, "transA") @ factor(1, "transB") * _number(node, "alpha")
+    bias = nodes.operand(node, 2)
+    return product if bias is None else product + x.like(bias) * _number(node, "beta")
 
 
-def _as_reshape(w: _Writer) -> ir.Value:
-    return build.reshape(w.editor, w.x, values.known_shape(w.node.outputs[0]))
+def _as_reshape(x: Term, node: ir.Node) -> Term:
+    return x.like(build.reshape(x.editor, x.value, values.known_shape(node.outputs[0])))
 
 
 def _has_axes(node: ir.Node) -> bool:
@@ -126,12 +80,18 @@ def _has_axes(node: ir.Node) -> bool:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`refused_as_listed`: it also helps where the target lists the op and a condition fails."""
+    """A formula for a node, from its first input. It writes the ops that `needs` lists.
+
+    With `refused_as_listed`, it also helps where the target lists the op and a condition fails.
+    """
 
     needs: str
-    write: Callable[[_Writer], ir.Value]
+    formula: Callable[[Term, ir.Node], Term]
     applies: Callable[[ir.Node], bool] = lambda _: True
     refused_as_listed: bool = False
+
+    def write(self, editor: Editor, node: ir.Node) -> ir.Value:
+        return self.formula(Term(editor, nodes.required(node)), node).value
 
 
 def _is_static(node: ir.Node) -> bool:
@@ -150,47 +110,47 @@ _SOFTPLUS = "Abs Mul Exp Add Sub Log Relu"
 _EXPONENTIAL = "Min Div Exp Sub Mul Relu Add"
 
 RECIPES = {
-    "ReduceL1": Recipe("Abs ReduceSum", lambda w: w.reduce("ReduceSum", w("Abs", w.x)), _has_axes),
-    "ReduceSumSquare": Recipe("Mul ReduceSum", lambda w: w.reduce("ReduceSum", w("Mul", w.x, w.x)), _has_axes),
-    "ReduceL2": Recipe("Mul ReduceSum Sqrt", lambda w: w("Sqrt", w.reduce("ReduceSum", w("Mul", w.x, w.x))), _has_axes),
-    "ReduceLogSum": Recipe("ReduceSum Log", lambda w: w("Log", w.reduce("ReduceSum", w.x)), _has_axes),
-    "GlobalAveragePool": Recipe("ReduceMean", lambda w: w.reduce("ReduceMean", w.x), _has_axes),
-    "GlobalMaxPool": Recipe("ReduceMax", lambda w: w.reduce("ReduceMax", w.x), _has_axes),
-    "Softsign": Recipe("Abs Add Div", lambda w: w("Div", w.x, w("Add", w("Abs", w.x), 1))),
-    "Softplus": Recipe(_SOFTPLUS, _Writer.softplus),
-    "Mish": Recipe(f"{_SOFTPLUS} Tanh", lambda w: w("Mul", w.x, w("Tanh", w.softplus()))),
-    "Swish": Recipe("Mul Sigmoid", lambda w: w("Mul", w.x, w("Sigmoid", w("Mul", w.x, w.get("alpha", 1))))),
-    "HardSigmoid": Recipe("Mul Add Clip", lambda w: w.hard_sigmoid(w.get("alpha", 0.2), w.get("beta", 0.5))),
-    "HardSwish": Recipe("Mul Add Clip", lambda w: w("Mul", w.x, w.hard_sigmoid(1 / 6, 0.5))),
-    "Elu": Recipe(_EXPONENTIAL, lambda w: w.exponential_unit(w.get("alpha", 1), 1)),
+    "ReduceL1": Recipe("Abs ReduceSum", lambda x, n: _reduced("ReduceSum", x.op("Abs"), n), _has_axes),
+    "ReduceSumSquare": Recipe("Mul ReduceSum", lambda x, n: _reduced("ReduceSum", x * x, n), _has_axes),
+    "ReduceL2": Recipe("Mul ReduceSum Sqrt", lambda x, n: _reduced("ReduceSum", x * x, n).op("Sqrt"), _has_axes),
+    "ReduceLogSum": Recipe("ReduceSum Log", lambda x, n: _reduced("ReduceSum", x, n).op("Log"), _has_axes),
+    "GlobalAveragePool": Recipe("ReduceMean", partial(_reduced, "ReduceMean"), _has_axes),
+    "GlobalMaxPool": Recipe("ReduceMax", partial(_reduced, "ReduceMax"), _has_axes),
+    "Softsign": Recipe("Abs Add Div", lambda x, _: x / (x.op("Abs") + 1)),
+    "Softplus": Recipe(_SOFTPLUS, lambda x, _: formulas.softplus(x)),
+    "Mish": Recipe(f"{_SOFTPLUS} Tanh", lambda x, _: x * formulas.softplus(x).op("Tanh")),
+    "Swish": Recipe("Mul Sigmoid", lambda x, n: x * (x * _number(n, "alpha")).op("Sigmoid")),
+    "HardSigmoid": Recipe(
+        "Mul Add Clip", lambda x, n: formulas.hard_sigmoid(x, _number(n, "alpha"), _number(n, "beta"))
+    ),
+    "HardSwish": Recipe("Mul Add Clip", lambda x, _: x * formulas.hard_sigmoid(x, 1 / 6, 0.5)),
+    "Elu": Recipe(_EXPONENTIAL, lambda x, n: formulas.exponential_unit(x, _number(n, "alpha"))),
     "Celu": Recipe(
         _EXPONENTIAL,
-        lambda w: w.exponential_unit(w.get("alpha", 1), w.get("alpha", 1)),
-        lambda node: nodes.attribute(node, "alpha", 1) > 0,
+        lambda x, n: formulas.exponential_unit(x, _number(n, "alpha"), _number(n, "alpha")),
+        lambda node: _number(node, "alpha") > 0,
     ),
-    "Selu": Recipe(
-        _EXPONENTIAL,
-        lambda w: w("Mul", w.exponential_unit(w.get("alpha", _SELU_ALPHA), 1), w.get("gamma", _SELU_GAMMA)),
+    "Selu": Recipe(_EXPONENTIAL, lambda x, n: formulas.exponential_unit(x, _number(n, "alpha")) * _number(n, "gamma")),
+    "LeakyRelu": Recipe("Relu Sub Mul Add", lambda x, n: formulas.leaky(x, _number(n, "alpha"))),
+    "PRelu": Recipe("Relu Sub Mul Add", lambda x, n: formulas.leaky(x, nodes.required(n, 1))),
+    "Gelu": Recipe(
+        "Div Erf Tanh Add Mul", lambda x, n: formulas.gelu(x, by_tanh=nodes.attribute(n, "approximate") == "tanh")
     ),
-    "LeakyRelu": Recipe("Relu Sub Mul Add", lambda w: w.leaky(w.get("alpha", 0.01))),
-    "PRelu": Recipe("Relu Sub Mul Add", lambda w: w.leaky(w.node.inputs[1])),
-    "Gelu": Recipe("Div Erf Tanh Add Mul", _gelu),
-    "Reciprocal": Recipe("Div", lambda w: w("Div", 1, w.x)),
-    "Neg": Recipe("Mul", lambda w: w("Mul", w.x, -1)),
-    "Sum": Recipe("Add", _Writer.total, refused_as_listed=True),
-    "Mean": Recipe("Add Div", lambda w: w("Div", w.total(), len(w.node.inputs)), refused_as_listed=True),
+    "Reciprocal": Recipe("Div", lambda x, _: 1 / x),
+    "Neg": Recipe("Mul", lambda x, _: x * -1),
+    "Sum": Recipe("Add", _total, refused_as_listed=True),
+    "Mean": Recipe("Add Div", lambda x, n: _total(x, n) / len(n.inputs), refused_as_listed=True),
     "Gemm": Recipe("MatMul Mul Add Transpose", _gemm, lambda node: not quantization.dq_of(node.inputs[0])),
     "LayerNormalization": Recipe("ReduceMean Sub Mul Add Sqrt Div", _layer_norm, _is_plain_norm),
     **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), Recipe("Reshape", _as_reshape, _is_static)),
 }
 
 
-def _space_to_depth(w: _Writer) -> ir.Value:
-    size = int(w.get("blocksize", 1))
-    end = parameters.TO_THE_END
-    corners = itertools.product(range(size), repeat=2)
-    parts = [build.slice_(w.editor, w.x, {2: Span(row, end, size), 3: Span(col, end, size)}) for row, col in corners]
-    return build.concat(w.editor, parts, 1)
+def _space_to_depth(x: Term, node: ir.Node) -> Term:
+    size = nodes.attribute(node, "blocksize")
+    spans = [Span(start, parameters.TO_THE_END, size) for start in range(size)]
+    parts = [build.slice_(x.editor, x.value, {2: rows, 3: columns}) for rows in spans for columns in spans]
+    return x.like(build.concat(x.editor, parts, 1))
 
 
 def _is_image_maximum(node: ir.Node) -> bool:
@@ -199,15 +159,15 @@ def _is_image_maximum(node: ir.Node) -> bool:
     return is_image and parameters.reduced_axes(node) == [2, 3] and bool(nodes.attribute(node, "keepdims", 1))
 
 
-def _minimum(w: _Writer) -> ir.Value:
-    return w("Neg", w("Max", *(w("Neg", value) for value in nodes.present(w.node))))
+def _minimum(x: Term, node: ir.Node) -> Term:
+    return -(-x).op("Max", *(-x.like(value) for value in nodes.present(node)[1:]))
 
 
 # These are tried first. They need ops that are no more basic, but that an accelerator is more likely to have.
 FOR_ACCELERATORS = {
     "Min": Recipe("Neg Max", _minimum),
-    "Mish": Recipe("Softplus Tanh Mul", lambda w: w("Mul", w.x, w("Tanh", w("Softplus", w.x)))),
-    "ReduceMax": Recipe("GlobalMaxPool", lambda w: w("GlobalMaxPool", w.x), _is_image_maximum),
+    "Mish": Recipe("Softplus Tanh Mul", lambda x, _: x * x.op("Softplus").op("Tanh")),
+    "ReduceMax": Recipe("GlobalMaxPool", lambda x, _: x.op("GlobalMaxPool"), _is_image_maximum),
     "SpaceToDepth": Recipe(
         "Slice Concat", _space_to_depth, lambda node: nodes.opset(node) >= since.SLICE_INPUTS and _is_static(node)
     ),
@@ -217,11 +177,6 @@ FOR_ACCELERATORS = {
 def is_decomposable(node: ir.Node, context: Context) -> bool:
     """Whether `decompose` would rewrite the node, once the target refuses it."""
     return Decompose().rewrites(node, context)
-
-
-def write(editor: Editor, node: ir.Node) -> ir.Value:
-    """The node by its recipe, at the cursor."""
-    return RECIPES[nodes.op(node)].write(_Writer(editor, node))
 
 
 def _decompose(node: ir.Node, context: Context) -> Decision:
@@ -240,7 +195,7 @@ def _by_recipe(recipe: Recipe, node: ir.Node, context: Context) -> Decision:
         return Declined(node, "its type, shape or attributes have no exact decomposition")
     if missing := [op for op in recipe.needs.split() if not context.can_write(op) or not target.takes(op, x)]:
         return Declined(node, f"the target would not take its {missing[0]} either")
-    return Selection.replacing(node, lambda editor: recipe.write(_Writer(editor, node)))
+    return Selection.replacing(node, lambda editor: recipe.write(editor, node))
 
 
 def _recounted_pool(node: ir.Node, context: Context) -> Decision:

@@ -15,9 +15,10 @@ from onnxfit.changes.opsets import splicing
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, normalize, values
 from onnxfit.ops import families, parameters, permutations, since
-from onnxfit.rewrite import build
+from onnxfit.rewrite import build, formulas
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import ANY_OP, Context, Decision, NodeOptimizer, Rule, Selection
+from onnxfit.rewrite.terms import Term
 from onnxfit.shapes import rules
 from onnxfit.targets import decompositions
 
@@ -62,7 +63,7 @@ def _recipe(node: ir.Node) -> Writer | None:
     recipe = decompositions.RECIPES.get(node.op_type)
     if recipe is None or not recipe.applies(node) or values.dtype(node.inputs[0]) not in families.FLOATS:
         return None
-    return lambda editor: decompositions.write(editor, node)
+    return lambda editor: recipe.write(editor, node)
 
 
 def _function_body(node: ir.Node) -> Writer | None:
@@ -210,21 +211,8 @@ def _triangle(node: ir.Node) -> Writer | None:
         return None
 
     def write(editor: Editor) -> ir.Value:
-        shape = editor.op("Shape", x)
-        zero = editor.constant(0, np.int64)
-
-        def positions(axis: int) -> ir.Value:
-            length = editor.op("Gather", shape, editor.constant(axis, np.int64))
-            return editor.op("Range", zero, length, editor.constant(1, np.int64))
-
-        rows = positions(-2)
-        columns = positions(-1)
-        diagonal = nodes.operand(node, 1)
-        edge = build.unsqueeze(editor, rows if diagonal is None else editor.op("Add", rows, diagonal), [1])
-        outside = editor.op("Less" if nodes.attribute(node, "upper", 1) else "Greater", columns, edge)
-        if kind is ir.DataType.BOOL:
-            return editor.op("And", editor.op("Not", outside), x)
-        return editor.op("Where", outside, editor.constant_like(x, 0), x)
+        shape = Term(editor, x).shape()
+        return formulas.triangle(node, shape.gather(-2), shape.gather(-1)).value
 
     return write
 

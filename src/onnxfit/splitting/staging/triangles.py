@@ -8,20 +8,19 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
-from onnxfit.rewrite import build
+from onnxfit.rewrite import formulas
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
+from onnxfit.rewrite.terms import Term
 from onnxfit.splitting.rows import RowMap
 
 # What ONNX Runtime's Where takes.
 _SELECTABLE = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64)
 
 
-def _numbers(editor: Editor, sources: Sources, height: Dim, width: Dim) -> tuple[ir.Value, ir.Value]:
-    """Of the rows, as a column, and of the columns."""
+def _sides(editor: Editor, sources: Sources, *sides: Dim) -> list[Term]:
     lengths = Lengths(editor, sources)
-    rows, columns = (editor.op("Range", *map(lengths.scalar, (0, count, 1))) for count in (height, width))
-    return build.unsqueeze(editor, rows, [1]), columns
+    return [Term(editor, lengths.scalar(side)) for side in sides]
 
 
 def _triangle(editor: Editor, node: ir.Node, _: RowMap) -> bool:
@@ -33,15 +32,7 @@ def _triangle(editor: Editor, node: ir.Node, _: RowMap) -> bool:
     sources = Sources(editor.model.graph.inputs, editor.opset)
     if not all(map(sources.give, known[-2:])):
         return False
-    rows, columns = _numbers(editor, sources, *known[-2:])
-    if (diagonal := nodes.operand(node, 1)) is not None:
-        columns = editor.op("Sub", columns, diagonal)
-    comparison = "LessOrEqual" if nodes.attribute(node, "upper", 1) else "GreaterOrEqual"
-    is_kept = editor.op(comparison, rows, columns)
-    if values.dtype(x) is ir.DataType.BOOL:
-        editor.replace_node(node, editor.op("And", is_kept, x))
-    else:
-        editor.replace_node(node, editor.op("Where", is_kept, x, editor.constant_like(x, 0)))
+    editor.replace_node(node, formulas.triangle(node, *_sides(editor, sources, *known[-2:])).value)
     return True
 
 
@@ -55,9 +46,9 @@ def _causal_attention(editor: Editor, node: ir.Node, _: RowMap) -> bool:
     if values.dtype(query) is not ir.DataType.FLOAT or values.dims(query) is None or values.dims(keys) is None:
         return False
     sources = Sources([*editor.model.graph.inputs, query, keys], editor.opset)
-    rows, columns = _numbers(editor, sources, values.known_dims(query)[-2], values.known_dims(keys)[-2])
-    is_seen = editor.op("GreaterOrEqual", rows, columns)
-    mask = editor.op("Where", is_seen, editor.constant_like(query, 0), editor.constant_like(query, -math.inf))
+    sides = _sides(editor, sources, values.known_dims(query)[-2], values.known_dims(keys)[-2])
+    rows, columns = map(formulas.positions, sides)
+    mask = Term(editor, query).like(-math.inf).where(columns > rows.unsqueeze([1]), 0).value
     editor.replace_node(node, editor.copy(node, [*operands, mask], is_causal=None).outputs)
     return True
 

@@ -1,4 +1,4 @@
-"""The things that can change sides in the cut: ops, and the values that cross into and out of subgraphs."""
+"""The vertices of the cut, which can change sides: ops, and the values that cross into and out of subgraphs."""
 
 from __future__ import annotations
 
@@ -54,15 +54,15 @@ Site = Read | Returned | Captured | Written
 
 
 class Demand(NamedTuple, Generic[Change]):
-    """How a value has to change for a unit to flip."""
+    """How a value has to change for a vertex to flip."""
 
     place: Place
     change: Change
 
 
 @dataclass(frozen=True)
-class Flippable(Generic[Change]):
-    """`flip` keeps the model correct by itself: it puts transforms around the other form, and returns them."""
+class Vertex(Generic[Change]):
+    """An op or a crossing. `flip` writes its other form, correct by itself between transforms, and returns those."""
 
     key: Hashable
     graph: ir.Graph
@@ -71,8 +71,8 @@ class Flippable(Generic[Change]):
     cost: float = 0
 
 
-class Units(Generic[Change]):
-    """Finds the unit at a site of a model."""
+class Vertices(Generic[Change]):
+    """Finds the vertex at a site of a model."""
 
     def __init__(self, transform: Transform[Change], context: Context) -> None:
         self.transform = transform
@@ -85,7 +85,7 @@ class Units(Generic[Change]):
             return 1
         return infer.nominal_trips(owner) * self.runs(owner.graph)
 
-    def at(self, site: Site, change: Change) -> Flippable[Change] | None:
+    def at(self, site: Site, change: Change) -> Vertex[Change] | None:
         if isinstance(site, Read) and not nodes.bodies(site.node):
             return self._op(site.node, site.index, change)
         if isinstance(site, Written) and site.place.value.graph is site.place.graph:
@@ -95,9 +95,9 @@ class Units(Generic[Change]):
         if not self.transform.crosses_subgraphs:
             return None
         crossings = _Crossings(cast("Transform[Perm]", self.transform), self._owner)
-        return cast("Flippable[Change] | None", crossings.at(site, cast("Perm", change)))
+        return cast("Vertex[Change] | None", crossings.at(site, cast("Perm", change)))
 
-    def _op(self, node: ir.Node, index: int | None, change: Change) -> Flippable[Change] | None:
+    def _op(self, node: ir.Node, index: int | None, change: Change) -> Vertex[Change] | None:
         graph = node.graph
         form = self.transform.form(node, index, change, self.context)
         if form is None or graph is None:
@@ -112,7 +112,7 @@ class Units(Generic[Change]):
         for position, wanted in form.writes.items():
             place = Place(node.outputs[position], graph)
             ports[Written(place)] = Demand(place, wanted)
-        return Flippable(node, graph, ports, lambda editor: self._flip(editor, node, form), form.cost)
+        return Vertex(node, graph, ports, lambda editor: self._flip(editor, node, form), form.cost)
 
     def _flip(self, editor: Editor, node: ir.Node, form: Form[Change]) -> list[ir.Value]:
         last = form.replaces or node
@@ -144,7 +144,7 @@ class _Crossings:
         self._make = transform.make
         self._owner = owner
 
-    def at(self, site: Site, perm: Perm) -> Flippable[Perm] | None:
+    def at(self, site: Site, perm: Perm) -> Vertex[Perm] | None:
         if isinstance(site, Captured):
             return self._capture(site.inner, perm)
         if isinstance(site, Read):
@@ -166,7 +166,7 @@ class _Crossings:
             return None
         return self._result(owner, graph.inputs.index(value) - loops.FIRST_INPUT, perm)
 
-    def _capture(self, inner: Place, perm: Perm) -> Flippable[Perm] | None:
+    def _capture(self, inner: Place, perm: Perm) -> Vertex[Perm] | None:
         value = inner.value
         home = value.graph
         if home is None or quantization.dq_of(value) or self._saves_memory(inner.graph, home):
@@ -184,7 +184,7 @@ class _Crossings:
             Captured(inner): Demand(Place(value, home), perm),
             Written(inner): Demand(inner, perm),
         }
-        return Flippable(inner, home, ports, flip)
+        return Vertex(inner, home, ports, flip)
 
     def _saves_memory(self, graph: ir.Graph | None, home: ir.Graph) -> bool:
         """Whether a Loop of a split lies between the two. Outside it, a Transpose would write its tensor whole."""
@@ -195,7 +195,7 @@ class _Crossings:
             graph = owner.graph
         return False
 
-    def _result(self, node: ir.Node, slot: int, perm: Perm, from_inside: bool = False) -> Flippable[Perm] | None:
+    def _result(self, node: ir.Node, slot: int, perm: Perm, from_inside: bool = False) -> Vertex[Perm] | None:
         graph = node.graph
         is_loop = nodes.op(node) == "Loop"
         if slot < 0 or graph is None or nodes.op(node) not in ("Loop", "If") or not infer.is_sound(node):
@@ -233,7 +233,7 @@ class _Crossings:
             editor.stale.add(node)
             return [*made, self._arrives_transposed(editor, result, graph, outer)]
 
-        return Flippable((node, slot), graph, ports, flip)
+        return Vertex((node, slot), graph, ports, flip)
 
     def _arrives_transposed(self, editor: Editor, value: ir.Value, graph: ir.Graph, perm: Perm) -> ir.Value:
         before = values.dims(value)

@@ -14,10 +14,10 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
-from onnxfit.graph import values
+from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
 from onnxfit.ops.misfit import MisfitError
-from onnxfit.ops.reach import Reach
+from onnxfit.ops.reach import POINTWISE, Reach
 
 Label: TypeAlias = int | str
 Labels: TypeAlias = tuple[Label, ...]
@@ -42,6 +42,20 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True)
+class AxisMap:
+    """One axis of a node's result, followed through the node.
+
+    `inputs` says where each input has it, counted from the end, so that it also holds for one that is broadcast.
+    `cut` has the inputs that are not broadcast along it, with the axis counted from the front.
+    """
+
+    inputs: Mapping[int, int]
+    cut: dict[int, int]
+    outputs: Sequence[int]
+    reach: Reach
+
+
+@dataclass(frozen=True)
 class IndexMap:
     """`inputs` are by position; one that is left out is a parameter, needed entire.
 
@@ -61,6 +75,8 @@ class IndexMap:
     becomes: Mapping[Label, Label] = field(default_factory=dict)
     # The lengths that outputs do not take from an input. None is one that is not known.
     lengths: Mapping[Label, Dim | None] = field(default_factory=dict)
+    # False where the map tells only which axes correspond, and the outputs' lengths have to come from elsewhere.
+    gives_lengths: bool = True
     # Each entry takes as many multiply-adds as the product of its labels' lengths.
     products: Sequence[Labels] = ()
     # The label of the input's channels, for an op that is channels-first by definition.
@@ -80,6 +96,24 @@ class IndexMap:
                 if axis >= 0:
                     found.append(Port(index, axis))
         return found
+
+    def along(self, node: ir.Node, axis: int) -> AxisMap | None:
+        """Follows an axis of the first output, for a node whose inputs have known dims.
+
+        None if any part of the result needs all of that axis, or another output lacks it.
+        """
+        label = self.outputs[0][axis]
+        if label in self.whole or any(label not in labels for labels in self.outputs):
+            return None
+        reach = self.reach.get(label, POINTWISE)
+        having = {i: labels for i, labels in self.inputs.items() if label in labels and nodes.operand(node, i)}
+        ports = self.ports(node, label)
+        return AxisMap(
+            inputs={index: labels.index(label) - len(labels) for index, labels in having.items()},
+            cut={i: own for i, own in ports if values.known_dims(node.inputs[i])[own] != 1 or reach != POINTWISE},
+            outputs=[labels.index(label) for labels in self.outputs],
+            reach=reach,
+        )
 
     def length(self, node: ir.Node, label: Label) -> Dim | None:
         """On the outputs, or on the inputs if no output has the label."""

@@ -145,7 +145,8 @@ def _facts(node: ir.Node, loop_depth: int) -> Sequence[Fact]:
         if op == "Split":
             return [Fact(kind, shape) for shape in rules.split(node)]
         return [Fact(nodes.required(node).type if op == "Identity" else kind, rules.RULES[op](node))]
-    if (described := maps.index_map(node)) is not None and len(described.outputs) == len(node.outputs):
+    described = maps.index_map(node)
+    if described is not None and described.gives_lengths and len(described.outputs) == len(node.outputs):
         return _from_index_map(node, described)
     if tags.SHAPE_BARRIER in node.metadata_props:
         return [Fact(nodes.required(node).type, values.dims(node.inputs[0]))]

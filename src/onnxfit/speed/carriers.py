@@ -8,10 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, parameters, permutations, reshapes
+from onnxfit.ops import families, parameters
+from onnxfit.ops.reach import POINTWISE
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
+from onnxfit.shapes import axes
 from onnxfit.speed import convolution
+
+_OPS = families.RESHAPING | families.RESIZE | {"Transpose"}
 
 
 @dataclass(frozen=True)
@@ -26,21 +30,16 @@ class Carrier:
     def of(node: ir.Node, axis: int) -> Carrier | None:
         """`axis` is that of the output."""
         op = nodes.op(node)
-        before = values.dims(nodes.operand(node, 0))
-        after = values.dims(node.outputs[0])
-        if before is None or after is None:
+        if op not in _OPS or (op == "Squeeze" and not parameters.listed(node, "axes", 1)):
+            return None  # such a Squeeze would also take a single channel away
+        along = axes.axis_maps(node).get(axis)
+        if along is None or along.reach != POINTWISE:
             return None
-        found = None
-        if op == "Transpose" and (perm := permutations.perm_of(node)) is not None:
-            found = perm[axis]
-        elif op == "Squeeze" and not parameters.listed(node, "axes", 1):
-            return None  # it would also take a single channel away
-        elif op in families.RESHAPING and after[axis] != 1:
-            sources = {target: source for source, target in reshapes.kept_axes(before, after).items()}
-            found = sources.get(axis)
-        elif op in families.RESIZE and before[axis] == after[axis] and _leaves_alone(node, axis):
-            found = axis
-        return None if found is None else Carrier(node, found, axis)
+        if op in families.RESHAPING and values.known_dims(node.outputs[0])[axis] == 1:
+            return None
+        if op in families.RESIZE and parameters.resizes_by_size(node) and nodes.attribute(node, "axes") is not None:
+            return None
+        return Carrier(node, along.inputs[0] % len(values.known_dims(node.inputs[0])), axis)
 
     @property
     def x(self) -> ir.Value:
@@ -73,14 +72,3 @@ def _lengths_operand(node: ir.Node) -> int | None:
     if nodes.op(node) == "Reshape":
         return 1
     return parameters.resize_operands(node).sizes if parameters.resizes_by_size(node) else None
-
-
-def _leaves_alone(resize: ir.Node, axis: int) -> bool:
-    """Also that its weights sum to 1, as they do not where it extrapolates."""
-    if nodes.attribute(resize, "coordinate_transformation_mode", "").startswith("tf_"):
-        return False
-    if _lengths_operand(resize) is not None:
-        stretches = nodes.attribute(resize, "keep_aspect_ratio_policy", "stretch") == "stretch"
-        return stretches and nodes.attribute(resize, "axes") is None
-    scales = parameters.resize_scales(resize)
-    return scales is not None and scales[axis] == 1

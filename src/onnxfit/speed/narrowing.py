@@ -18,8 +18,8 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import convolution, pricing, residency
-from onnxfit.speed.cones import Cone
 from onnxfit.speed.convolution import CHANNEL_AXIS, Convolution
+from onnxfit.speed.slice_pushdown import Pushdown
 
 _LARGEST_SHARE = 0.75
 
@@ -38,14 +38,14 @@ def _sliced(node: ir.Node, context: Context) -> Decision:
     if spans is None:
         return None
     for axis, span in spans.items():
-        if (cone := _worthwhile(node, axis, span)) is not None:
-            return _narrowed_slice(node, cone, axis, spans)
+        if (pushdown := _worthwhile(node, axis, span)) is not None:
+            return _narrowed_slice(node, pushdown, axis, spans)
     return None
 
 
-def _narrowed_slice(node: ir.Node, cone: Cone, axis: int, spans: Mapping[int, Span]) -> Selection:
+def _narrowed_slice(node: ir.Node, pushdown: Pushdown, axis: int, spans: Mapping[int, Span]) -> Selection:
     others = {other: span for other, span in spans.items() if other != axis}
-    return Selection.replacing(node, lambda editor: build.slice_(editor, cone.write(editor, spans[axis]), others))
+    return Selection.replacing(node, lambda editor: build.slice_(editor, pushdown.write(editor, spans[axis]), others))
 
 
 def _gathered(node: ir.Node, context: Context) -> Decision:
@@ -55,27 +55,27 @@ def _gathered(node: ir.Node, context: Context) -> Decision:
     if index is None or axis is None or not context.can_write("Slice"):
         return None
     span = Span(int(index), parameters.TO_THE_END if index == -1 else int(index) + 1)
-    if (cone := _worthwhile(node, axis, span)) is None:
+    if (pushdown := _worthwhile(node, axis, span)) is None:
         return None
 
     def write(editor: Editor) -> ir.Value:
         first = editor.constant_like(nodes.required(node, 1), 0 * convolution.constant(nodes.required(node, 1)))
-        return editor.copy(node, [cone.write(editor, span), first]).outputs[0]
+        return editor.copy(node, [pushdown.write(editor, span), first]).outputs[0]
 
     return Selection.replacing(node, write)
 
 
-def _worthwhile(node: ir.Node, axis: int, span: Span) -> Cone | None:
+def _worthwhile(node: ir.Node, axis: int, span: Span) -> Pushdown | None:
     known = values.dims(node.inputs[0])
     if known is None:
         return None
     share = len(span.indices(symbolic.nominal(known[axis]))) / max(1, symbolic.nominal(known[axis]))
     if not 0 < share <= _LARGEST_SHARE:
         return None
-    cone = Cone.above(node, axis)
-    saving = (1 - share) * sum(cost.multiply_adds(layer.node) for layer in cone.layers())
-    copying = sum(NODE + PASS * share * convolution.elements(value) for value in cone.entries())
-    return cone if saving > copying else None
+    pushdown = Pushdown.above(node, axis)
+    saving = (1 - share) * sum(cost.multiply_adds(layer.node) for layer in pushdown.layers())
+    copying = sum(NODE + PASS * share * convolution.elements(value) for value in pushdown.entries())
+    return pushdown if saving > copying else None
 
 
 class SplitConvOutputs(Tunable, NodeOptimizer):
@@ -94,9 +94,9 @@ def _split(node: ir.Node, context: Context) -> Decision:
     sizes = [size for value in node.outputs if (size := convolution.length(value)) is not None]
     if not residency.is_image(x) or parameters.axis_of(node) != CHANNEL_AXIS or len(sizes) != len(node.outputs):
         return None
-    cone = Cone.above(node, CHANNEL_AXIS)
-    convs = [conv for member in cone.members if (conv := Convolution.of(member)) is not None]
-    if not convs or cone.entries():
+    pushdown = Pushdown.above(node, CHANNEL_AXIS)
+    convs = [conv for member in pushdown.members if (conv := Convolution.of(member)) is not None]
+    if not convs or pushdown.entries():
         return None
     positions = convolution.positions(x)
 
@@ -112,4 +112,4 @@ def _split(node: ir.Node, context: Context) -> Decision:
         return Declined(node, "its parts would not fill the blocks")
     ends = list(itertools.accumulate(sizes))
     spans = [Span(end - size, end) for end, size in zip(ends, sizes)]
-    return Selection.replacing(node, lambda editor: [cone.write(editor, span) for span in spans])
+    return Selection.replacing(node, lambda editor: [pushdown.write(editor, span) for span in spans])

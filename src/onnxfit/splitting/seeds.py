@@ -10,6 +10,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.ops import families
 from onnxfit.qdq import quantization
 from onnxfit.qdq.units import Unit, UnitGraph
+from onnxfit.shapes import axes
 from onnxfit.splitting import locality
 from onnxfit.splitting.rows import Seed
 
@@ -47,7 +48,7 @@ class _Candidate(NamedTuple):
 
 def _candidate(unit: Unit) -> _Candidate | None:
     node = unit.node
-    index_map = locality.described(node)
+    index_map = axes.described(node)
     if index_map is None or all(map(quantization.is_weight, unit.writes)):
         return None
     shape = values.nominal_shape(node.outputs[0])

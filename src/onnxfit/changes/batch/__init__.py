@@ -14,7 +14,9 @@ from onnxfit.changes.request import OpenShape
 from onnxfit.errors import UnmetError
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
+from onnxfit.ops import parameters
 from onnxfit.quantities import some
+from onnxfit.rewrite import build
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
@@ -60,6 +62,7 @@ def change(context: Context, size: int | str, notes: list[str]) -> Axes:
     driver.run(folding.CONSTANTS)
     editor = driver.editor
     editor.restart()
+    _drop_whole_spans(editor)
     exported = first_length(model)
     assert isinstance(exported, int)
     if not exported:
@@ -85,6 +88,19 @@ def change(context: Context, size: int | str, notes: list[str]) -> Axes:
             f"{some(list(map(nodes.named, follower.looped)))} can take one sample only, and now run in a Loop."
         )
     return Axes(exported, {values.name(value): axis for value, axis in inputs.items()}, outputs)
+
+
+def _drop_whole_spans(editor: Editor) -> None:
+    """Converters list axes in a Slice that it takes whole, the batch among them."""
+    for node in [node for node in editor.model.graph if nodes.op(node) == "Slice"]:
+        spans = parameters.slice_spans(node)
+        before = values.dims(node.inputs[0])
+        after = values.dims(node.outputs[0])
+        if spans is not None and before is not None and after is not None:
+            cut = {axis: span for axis, span in spans.items() if span.step != 1 or before[axis] != after[axis]}
+            if cut != spans:
+                editor.replace_node(node, build.slice_(editor.before(node), nodes.required(node), cut))
+    editor.finish()
 
 
 def _input_axes(model: ir.Model, exported: int, notes: list[str]) -> dict[ir.Value, int]:

@@ -9,8 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.changes import evaluation
-from onnxfit.changes.batch import labels, looping, places
-from onnxfit.changes.batch.labels import Carrier
+from onnxfit.changes.batch import looping, places
 from onnxfit.changes.batch.places import Batched, Mover, Place, UnknownLengthError
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.graph import dims as symbolic
@@ -18,21 +17,31 @@ from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim, Dims
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters
+from onnxfit.ops.index_map import AxisMap
+from onnxfit.ops.reach import POINTWISE
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
+from onnxfit.shapes import axes
 
 _VARIES = "gives a shape that may differ from sample to sample; cut the model before it with --outputs"
 _MIXES = "mixes the samples, so its result for one depends on the others"
+# An operand of length 1 serves every sample. Other ops need it repeated.
+_BROADCASTS = families.BROADCASTING | {"MatMul", "Gemm", "Expand", "LayerNormalization", "RMSNormalization"}
+_ATTENTION_MASK = 3
 
 
 @dataclass(frozen=True)
 class _Crossing:
-    """The batch runs along the carrier, `outer` times over. `moves` counts the operands that have it elsewhere."""
+    """The batch runs along this axis, `outer` times over. `moves` counts the operands that have it elsewhere."""
 
-    carrier: Carrier
+    along: AxisMap
     outer: Dim
     moves: int
+
+
+def _runs_along(tensor: Batched, from_end: int) -> bool:
+    return tensor.place.axis - len(tensor.sample) == from_end
 
 
 class Follower:
@@ -46,16 +55,18 @@ class Follower:
         self.held: dict[ir.Value, Batched] = {}
         self.looped: list[ir.Node] = []
         everything = list(editor.model.graph)
-        self._carriers = {node: labels.carriers(node) for node in everything}
+        self._free_axes = {
+            node: [along for along in axes.axis_maps(node).values() if along.reach == POINTWISE] for node in everything
+        }
         reads = (value for node in everything for value in (*nodes.reads(node), *node.outputs))
         self._old = {value: values.dims(value) for value in (*editor.model.graph.inputs, *reads)}
 
-    def run(self, axes: Mapping[ir.Value, int]) -> None:
-        """`axes` has the batch axis of each input that has one."""
-        for value, axis in axes.items():
+    def run(self, inputs: Mapping[ir.Value, int]) -> None:
+        """`inputs` has the batch axis of each input that has one."""
+        for value, axis in inputs.items():
             self._hold(value, value, Place(axis))
         self.mover = Mover(self.editor, self.count)
-        for node in self._carriers:
+        for node in self._free_axes:
             if not any(value in self.held for value in nodes.reads(node)):
                 self._offer_lengths(node)
                 continue
@@ -125,7 +136,7 @@ class Follower:
         if self.exported > 1:
             place = self._place_of_several(node, offset, old)
         else:
-            same_label = (c.outputs[0] for c in self._carriers[node] if c.inputs[0] == tensor.place.axis)
+            same_label = (along.outputs[0] for along in self._free_axes[node] if _runs_along(tensor, along.inputs[0]))
             wanted = next(same_label, 0) if node.op_type != "Reshape" else 0
             place = places.place_at(offset, old, wanted) or Place(0)
         sample = self._sample(result, place)
@@ -152,41 +163,38 @@ class Follower:
         """With one sample, any free label will do. So even an op that works across the batch axis can be crossed."""
         batched = {index: self.held[value] for index, value in enumerate(node.inputs) if value in self.held}
         crossings = []
-        for carrier in self._carriers[node]:
-            if not batched.keys() <= carrier.inputs.keys() or nodes.bodies(node):
+        for along in self._free_axes[node]:
+            if not batched.keys() <= along.inputs.keys() or nodes.bodies(node):
                 continue
             first = nodes.results(node)[0]
-            length = self._dims(first)[carrier.outputs[node.outputs.index(first)]]
-            there = {}
-            for index, tensor in batched.items():
-                added = carrier.ranks[index] - len(tensor.sample)
-                if tensor.place.axis + added == carrier.inputs[index]:
-                    there[index] = tensor
-            long = [t.place.outer for t in there.values() if t.sample[t.place.axis] * self.exported == length]
+            length = self._dims(first)[along.outputs[node.outputs.index(first)]]
+            there = (tensor for index, tensor in batched.items() if _runs_along(tensor, along.inputs[index]))
+            long = [t.place.outer for t in there if t.sample[t.place.axis] * self.exported == length]
             outer = long[0] if long else 1
             moves = len(batched) - long.count(outer)
             if self.exported == 1 or not moves:
-                crossings.append(_Crossing(carrier, outer, moves))
+                crossings.append(_Crossing(along, outer, moves))
         return min(crossings, key=lambda crossing: crossing.moves, default=None)
 
     def _carry(self, node: ir.Node, crossing: _Crossing) -> None:
-        carrier = crossing.carrier
+        along = crossing.along
         first = nodes.results(node)[0]
-        first_place = Place(carrier.outputs[node.outputs.index(first)], crossing.outer)
+        first_place = Place(along.outputs[node.outputs.index(first)], crossing.outer)
         length = self._sample(first, first_place)[first_place.axis]
-        for index, axis in carrier.inputs.items():
-            operand = self._operand(node, index, carrier.ranks[index], Place(axis, crossing.outer), length)
+        for index, axis in along.inputs.items():
+            operand = self._operand(node, index, axis, crossing.outer, length)
             self.editor.set_input(node, index, operand)
-        for value, axis in zip(node.outputs, carrier.outputs):
+        for value, axis in zip(node.outputs, along.outputs):
             if value.name:
                 self._hold(value, value, Place(axis, crossing.outer))
         self._respell(node, first_place)
 
-    def _operand(self, node: ir.Node, index: int, rank: int, place: Place, length: Dim) -> ir.Value:
+    def _operand(self, node: ir.Node, index: int, from_end: int, outer: Dim, length: Dim) -> ir.Value:
         value = nodes.required(node, index)
         tensor = self.held.get(value)
         own = self._dims(value) if tensor is None else tensor.sample
-        sample = (1,) * (rank - len(own)) + own
+        sample = (1,) * (-from_end - len(own)) + own
+        place = Place(len(sample) + from_end, outer)
         if tensor is not None:
             if sample[place.axis] != 1 or length == 1:
                 return self.mover.moved(tensor, sample, place)
@@ -196,7 +204,8 @@ class Follower:
             if (shared := self._of_one_sample(value, sample, place)) is None:
                 raise RefusedError(node, f"reads '{value.name}', which may differ among the {self.exported} samples")
             value = self.editor.constant(shared)
-        if sample[place.axis] == 1 and labels.broadcasts(node, index):
+        op = nodes.op(node)
+        if sample[place.axis] == 1 and (op in _BROADCASTS or (op, index) == ("Attention", _ATTENTION_MASK)):
             return value
         return self.mover.repeated(value, sample, place)
 
@@ -217,11 +226,8 @@ class Follower:
             target = [1 if axis == place.axis else dim for axis, dim in enumerate(after)]
             self.editor.set_input(node, 1, self.mover.vector(target))
         elif op == "Resize" and after is not None and values.static_shape(nodes.operand(node, 3)) not in (None, (0,)):
-            axes = parameters.positive(nodes.attribute(node, "axes", range(len(after))), len(after))
-            self.editor.set_input(node, 3, self.mover.vector([after[axis] for axis in axes]))
-        elif op == "Slice" and (spans := parameters.slice_spans(node)) is not None and place.axis in spans:
-            del spans[place.axis]
-            self._hold(node.outputs[0], build.slice_(self.editor, nodes.required(node), spans), place)
+            listed = parameters.positive(nodes.attribute(node, "axes", range(len(after))), len(after))
+            self.editor.set_input(node, 3, self.mover.vector([after[axis] for axis in listed]))
 
     def _pick_points(self, node: ir.Node) -> bool:
         """Constant indices into the batch, as PyTorch writes for an attention mask, may pick within each sample."""
@@ -254,7 +260,7 @@ class Follower:
     def _loop(self, node: ir.Node) -> None:
         """The last resort, which is right for any op."""
         if self.exported > 1:
-            is_known = bool(self._carriers[node])
+            is_known = bool(self._free_axes[node])
             raise RefusedError(node, _MIXES if is_known else "may mix the samples; export the model with a batch of 1")
         results = nodes.results(node)
         for value in results:

@@ -6,7 +6,16 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes
 from onnxfit.ops.index_map import IndexMap
-from onnxfit.ops.maps import attention, convolutions, elementwise, movement, normalizations, products, reductions
+from onnxfit.ops.maps import (
+    attention,
+    convolutions,
+    elementwise,
+    movement,
+    normalizations,
+    outlines,
+    products,
+    reductions,
+)
 from onnxfit.ops.misfit import MisfitError
 
 MAPS = {
@@ -15,6 +24,7 @@ MAPS = {
     **elementwise.MAPS,
     **movement.MAPS,
     **normalizations.MAPS,
+    **outlines.MAPS,
     **products.MAPS,
     **reductions.MAPS,
 }

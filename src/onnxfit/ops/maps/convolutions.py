@@ -12,7 +12,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
 from onnxfit.ops import families, since, windows
 from onnxfit.ops.index_map import Combiner, IndexMap, Label, Labels, entire, numbered
-from onnxfit.ops.maps.reading import ANY_RANK, Describe, count_attribute, input_dims, input_type
+from onnxfit.ops.maps.reading import Describe, count_attribute, input_dims, input_type
 from onnxfit.ops.reach import Border, Direction, Reach
 from onnxfit.ops.windows import Window
 
@@ -184,16 +184,9 @@ def _blocks(node: ir.Node, direction: Direction) -> IndexMap:
     )
 
 
-def _sampling(node: ir.Node) -> IndexMap | None:
-    """Ops that read an image at positions that they are given. Only where its channels are is described."""
-    x = input_dims(node, 0, ANY_RANK[3:])
-    return None if x is None else IndexMap({0: numbered(len(x))}, [], channels=1)
-
-
 MAPS: dict[str, Describe] = {
     **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
     **dict.fromkeys(families.POOL | {"com.microsoft:QLinearAveragePool"}, _pool),
-    **dict.fromkeys(("DeformConv", "GridSample", "RoiAlign", "MaxUnpool", "MaxRoiPool"), _sampling),
     **dict.fromkeys(("QLinearConv", "com.microsoft:QLinearConv"), partial(_quantized_convolution, bias=8, result=7)),
     "ConvInteger": partial(_quantized_convolution, bias=_NO_BIAS, result=ir.DataType.INT32),
     "com.microsoft:FusedConv": _fused_convolution,

@@ -166,7 +166,10 @@ def _resize(node: ir.Node) -> IndexMap | None:
     after = values.dims(node.outputs[0])
     reaches: dict[Label, Reach | None] = dict.fromkeys(range(len(x)))
     is_plain = not nodes.attribute(node, "antialias") and not nodes.attribute(node, "exclude_outside")
-    if nodes.attribute(node, "coordinate_transformation_mode", "").startswith("tf_"):
+    coordinates = nodes.attribute(node, "coordinate_transformation_mode", "")
+    # TensorFlow's modes move even an axis that keeps its length, unless the half pixel is rounded away.
+    rounds_down = nodes.attribute(node, "mode", "nearest") == "nearest" and "floor" in _rounding(node)
+    if coordinates == "tf_crop_and_resize" or (coordinates.startswith("tf_") and not rounds_down):
         return _with_reaches(len(x), reaches)
     if scales is not None and is_plain and parameters.has_simple_scales(node):
         reaches = {axis: _resize_reach(node, factor, x[axis]) for axis, factor in enumerate(scales)}
@@ -175,6 +178,10 @@ def _resize(node: ir.Node) -> IndexMap | None:
     elif after is not None and parameters.resizes_by_size(node):
         reaches.update({axis: POINTWISE for axis, length in enumerate(x) if length == after[axis]})
     return _with_reaches(len(x), reaches)
+
+
+def _rounding(resize: ir.Node) -> str:
+    return str(nodes.attribute(resize, "nearest_mode", "round_prefer_floor"))
 
 
 def _resize_reach(node: ir.Node, factor: float, length: Dim) -> Reach | None:
@@ -188,7 +195,7 @@ def _resize_reach(node: ir.Node, factor: float, length: Dim) -> Reach | None:
         step = round(1 / factor)
         fits = symbolic.quotient(length, step) is not None and mode != "cubic" and coordinates != "pytorch_half_pixel"
         return Reach(Window(step, step, 0, 0)) if fits else None
-    rounding = nodes.attribute(node, "nearest_mode", "round_prefer_floor")
+    rounding = _rounding(node)
     takes_own_row = rounding == "floor" if coordinates == "asymmetric" else "round" in rounding
     if mode == "nearest" and (takes_own_row or nodes.opset(node) < since.RESIZE_MODES):
         halo = 0

@@ -33,7 +33,7 @@ def _matmul(node: ir.Node, right: int = 1) -> IndexMap | None:
     batch = numbered(max(len(a), len(b)) - 2)
     is_layer = len(b) <= 2  # every axis but the last is then one more batch of rows
     return IndexMap(
-        inputs={0: (*batch, *rows, DEPTH), right: (*(() if is_layer else batch), DEPTH, *columns)},
+        inputs={0: (*(batch if rows else ()), *rows, DEPTH), right: (*(() if is_layer else batch), DEPTH, *columns)},
         outputs=[(*batch, *rows, *columns)],
         whole={DEPTH: Combiner.SUM},
         pinned={DEPTH, COLUMNS} if is_layer else {ROWS, DEPTH, COLUMNS},
@@ -166,12 +166,24 @@ def _equation(moved: IndexMap) -> Mapping[str, object] | None:
 
 
 def _recurrent(node: ir.Node) -> IndexMap | None:
-    """Only its work is described."""
+    """LSTM, GRU and RNN. Each step needs all the steps before it."""
     if any(input_dims(node, index, [3]) is None for index in range(3)):
         return None
-    steps = ("steps", "batch")
-    inputs = {0: (*steps, "features"), 1: ("directions", "gates", "features"), 2: ("directions", "gates", "hidden")}
-    return IndexMap(inputs, [], products=[(*steps, *inputs[1]), (*steps, *inputs[2])])
+    steps: Labels = ("steps", "batch")
+    state: Labels = ("directions", "batch", "hidden")
+    sequence: Labels = ("steps", *state)
+    if nodes.attribute(node, "layout"):
+        steps = steps[::-1]
+        state = ("batch", "directions", "hidden")
+        sequence = ("batch", "steps", "directions", "hidden")
+    weights = {1: ("directions", "gates", "features"), 2: ("directions", "gates", "hidden")}
+    return IndexMap(
+        inputs={0: (*steps, "features"), **weights, 4: ("batch",), 5: state, 6: state},
+        outputs=[sequence, state, state][: len(node.outputs)],
+        whole=entire("steps", "directions", "hidden", "features", "gates"),
+        pinned={*sequence, "features", "gates"},
+        products=[(*steps, *labels) for labels in weights.values()],
+    )
 
 
 MAPS: dict[str, Describe] = {

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.changes.precision import integers
-from onnxfit.changes.precision.integers import Range
+from onnxfit.analysis import intervals
+from onnxfit.analysis.intervals import Interval
 from onnxfit.changes.request import Ends, Levels
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, values
@@ -59,7 +59,7 @@ def plan(model: ir.Model, request: Ends) -> list[Conversion]:
         if old is not None and (new := _plain(old, request.input_types)) is not None:
             found.append(Conversion(values.name(value), False, old, new))
     narrowed = {conversion.name for conversion in found if conversion.new is _INT32}
-    ranges = integers.ranges(graph, (value for value in graph.inputs if value.name in narrowed))
+    ranges = intervals.of_integers(graph, {x: Interval.of_type(_INT32) for x in graph.inputs if x.name in narrowed})
     as_bytes = _UINT8 in request.output_types or request.output_alpha
     for value in dict.fromkeys(graph.outputs):
         if (old := values.dtype(value)) is None:
@@ -72,7 +72,7 @@ def plan(model: ir.Model, request: Ends) -> list[Conversion]:
         elif request.output_alpha and is_image and old is _UINT8 and not _has_alpha(value):
             found.append(Conversion(name, True, old, _UINT8, None, _colour_axis(value)))
         elif (new := _UINT8 if as_bytes and old in (_INT32, _INT64) else _plain(old, request.output_types)) is not None:
-            if new.is_integer() and not ranges.get(value, Range.of_type(old)).within(Range.of_type(new)):
+            if new.is_integer() and not ranges.fits(value, new):
                 raise UnmetError(f"output '{name}' cannot be proven to fit {new.numpy().name}")
             found.append(Conversion(name, True, old, new))
     if as_bytes and not any(c.new is _UINT8 for c in found) and _UINT8 not in map(values.dtype, graph.outputs):

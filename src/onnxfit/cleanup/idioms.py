@@ -23,7 +23,7 @@ _FILL_TYPES = (
     families.FLOATS | {ir.DataType.BOOL} | {kind for kind in ir.DataType if kind.is_integer() and kind.bitwidth >= 8}
 )
 _LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)
-_KEEPS_A_FILL = families.RESHAPING | {"Transpose", "Slice", "Expand", "Tile", "Cast", "ReduceSum"}
+_KEEPS_A_FILL = families.MOVING - {"Split"} | {"Cast", "ReduceSum"}
 
 
 class SimplifyIdioms(NodeOptimizer):

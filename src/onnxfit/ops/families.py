@@ -42,6 +42,10 @@ RESIZE = _ops("Resize Upsample")
 
 # The elements keep their order; only the dims change.
 RESHAPING = _ops("Reshape Flatten Squeeze Unsqueeze")
+# Every element of every output is a copy of an element of input 0, chosen by its position.
+MOVING = RESHAPING | _ops("""
+    DepthToSpace Expand Gather GatherElements GatherND Identity Slice SpaceToDepth Split Tile Transpose
+""")
 
 RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 

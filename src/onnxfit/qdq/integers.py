@@ -10,10 +10,7 @@ from onnxfit.graph import nodes
 from onnxfit.ops import families
 from onnxfit.qdq import quantization
 
-MOVERS = families.RESHAPING | {
-    *("Transpose", "Slice", "Split", "Concat", "Expand", "Tile", "Gather", "GatherElements", "GatherND"),
-    *("DepthToSpace", "SpaceToDepth", "Resize", "MaxPool", "ReduceMax", "ReduceMin"),
-}
+MOVERS = families.MOVING - {"Identity"} | {"Concat", "Resize", "MaxPool", "ReduceMax", "ReduceMin"}
 
 
 def data_inputs(node: ir.Node) -> range:

@@ -11,7 +11,7 @@ from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
 
-_MOVING = families.RESHAPING | {"Transpose", "Slice", "Gather"}
+_MOVING = families.MOVING - {"Split"}
 _LONGEST_RUN = 8
 
 

@@ -6,12 +6,13 @@ import math
 
 import onnx_ir as ir
 
+from onnxfit.analysis import intervals
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Decision, Declined, Selection
-from onnxfit.transformers import bounds, recognition
+from onnxfit.transformers import recognition
 from onnxfit.transformers.recognition import Attention, Mask, known_dims
 
 # A guard on the result reads the result and the values. Measured, it breaks even when the scores are as large as both.
@@ -21,7 +22,7 @@ _LEAST_SAVING = 1.5
 def added_mask(attention: Attention) -> Decision:
     """A Where that puts in the most negative number, or minus infinity, is an Add of it for finite scores."""
     mask = attention.scores.masks[0]
-    fill = None if mask.is_added else bounds.only(mask.operand)
+    fill = None if mask.is_added else intervals.only(mask.operand)
     if fill is None or fill > float(ir.DataType.FLOAT.min) or not recognition.has_finite_scores(attention):
         return Declined(attention.softmax, "its mask replaces scores, which an Add would not provably do as well")
 
@@ -53,7 +54,7 @@ def _decides_alone(mask: Mask, attention: Attention) -> bool:
     """Whether a row is NaN only if its mask is minus infinity throughout."""
     if attention.softmax.inputs[0] is not mask.node.outputs[0] or not values.rank(mask.operand):
         return False
-    found = bounds.of(mask.operand)
+    found = intervals.of(mask.operand)
     is_plain = found is not None and not found.nan_from and found.high <= 0
     return is_plain and recognition.has_finite_scores(attention)
 

@@ -11,47 +11,20 @@ from onnxfit.ops import parameters
 from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.matching import Match, OneOf, Op, Pattern, Scalar, Where
+from onnxfit.rewrite.normalizations import OVER_RMS, RMS, inverse, mean, root, square
 from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection
 
-
-def _is_over_last_axis(node: ir.Node) -> bool:
-    known = values.dims(node.inputs[0])
-    if not known or not isinstance(known[-1], int):
-        return False
-    return parameters.reduced_axes(node) == [len(known) - 1] and bool(nodes.attribute(node, "keepdims", 1))
-
-
-def _mean(x: Pattern | str, *, shared: bool = False) -> Pattern:
-    """tf2onnx writes the mean over the last of three axes as a pool."""
-    spellings = ("ReduceMean", "GlobalAveragePool")
-    return OneOf(*(Op(op, x, ..., where=_is_over_last_axis, shared=shared) for op in spellings))
-
-
-def _square(name: str) -> Pattern:
-    return OneOf(Op("Pow", name, 2), Op("Mul", name, name))
-
-
-def _root(mean_square: Pattern) -> Pattern:
-    return Op("Sqrt", Op("Add", mean_square, Scalar().named("epsilon"))).named("root")
-
-
-def _inverse(x: Pattern) -> Pattern:
-    return OneOf(Op("Reciprocal", x), Op("Div", 1, x))
-
-
-_RMS = _root(_mean(_square("x")))
-_OVER_RMS = OneOf(Op("Div", "x", _RMS), Op("Mul", "x", _inverse(_RMS)))
 _WEIGHT = Where(lambda value: values.rank(value) == 1).named("weight")
-_RMS_NORM = OneOf(Op("Mul", _OVER_RMS, _WEIGHT), Op("Mul", "x", Op("Mul", _inverse(_RMS), _WEIGHT)))
+_RMS_NORM = OneOf(Op("Mul", OVER_RMS, _WEIGHT), Op("Mul", "x", Op("Mul", inverse(RMS), _WEIGHT)))
 
-_CENTRED = Op("Sub", "x", _mean("x", shared=True).named("mean"), shared=True).named("centred")
+_CENTRED = Op("Sub", "x", mean("x", shared=True).named("mean"), shared=True).named("centred")
 
 # tf.nn.moments subtracts the square of the centred tensor's mean, which is zero but for rounding.
-_OFFSET_SQUARED = Op("Mul", _mean("centred").named("offset"), "offset")
-_CORRECTED_VARIANCE = Op("Max", Op("Sub", _mean(_square("centred")).named("variance"), _OFFSET_SQUARED), 0)
+_OFFSET_SQUARED = Op("Mul", mean("centred").named("offset"), "offset")
+_CORRECTED_VARIANCE = Op("Max", Op("Sub", mean(square("centred")).named("variance"), _OFFSET_SQUARED), 0)
 
 # TensorFlow computes x * factor + (bias - mean * factor), where factor is weight / spread.
-_INVERSE_SPREAD = _inverse(_root(_mean(OneOf(Op("Pow", _CENTRED, 2), Op("Mul", _CENTRED, "centred")))))
+_INVERSE_SPREAD = inverse(root(mean(OneOf(Op("Pow", _CENTRED, 2), Op("Mul", _CENTRED, "centred")))))
 _FACTOR = OneOf(Op("Mul", _INVERSE_SPREAD, _WEIGHT), _INVERSE_SPREAD).named("factor")
 _SCALED_MEAN = Op("Mul", "mean", "factor")
 _MINUS_SCALED_MEAN = OneOf(Op("Mul", Op("Neg", "mean"), "factor"), Op("Neg", _SCALED_MEAN))
@@ -107,14 +80,6 @@ class RespellNorms(NodeOptimizer):
         }
 
 
-def normalized_length(node: ir.Node) -> int | None:
-    """The length of the rows, if the node divides each by its root mean square."""
-    found = _OVER_RMS.match(node) if nodes.op(node) in ("Div", "Mul") else None
-    if found is None or not found.number("epsilon") > 0:
-        return None
-    return values.nominal_shape(found["x"])[-1]
-
-
 def _is_float32(found: Match) -> bool:
     return values.dtype(found["x"]) is ir.DataType.FLOAT
 
@@ -151,7 +116,7 @@ def _rms_norm(node: ir.Node, context: Context) -> Decision:
 
 
 def _division(node: ir.Node) -> Decision:
-    if (found := _OVER_RMS.match(node)) is None or not _is_float32(found):
+    if (found := OVER_RMS.match(node)) is None or not _is_float32(found):
         return None
     return Selection.replacing(node, lambda editor: _over_rms(editor, found["x"], found.number("epsilon")))
 

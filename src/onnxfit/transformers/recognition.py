@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnxfit.analysis import intervals
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dims
 from onnxfit.ops import families
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.matching import Op
-from onnxfit.transformers import bounds
 
 _GUARD = Op("Where", Op("IsNaN", "weights"), 0, "weights")
 _MAX_STEPS = 8
@@ -172,13 +172,13 @@ def has_finite_scores(attention: Attention) -> bool:
     width = known_dims(scores.query)[-1]
     if not isinstance(width, int) or values.dtype(scores.query) is ir.DataType.FLOAT16:
         return False
-    if (query := bounds.of(scores.query)) is None or (keys := bounds.of(scores.keys)) is None:
+    if (query := intervals.of(scores.query)) is None or (keys := intervals.of(scores.keys)) is None:
         return False
     if not query.magnitude * keys.magnitude * width * max(abs(scores.scale), 1) < _LARGEST_SCORE:
         return False
     if not (sources := query.nan_from | keys.nan_from):
         return True
-    held = bounds.of(attention.values)
+    held = intervals.of(attention.values)
     return (
         len(sources) == 1 and held is not None and held.nan_from == sources and _sees_every_token(attention, *sources)
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfit.analysis import intervals
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dims
 from onnxfit.ops import families
@@ -15,7 +16,7 @@ from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
 from onnxfit.shapes import rules as shape_rules
-from onnxfit.transformers import bounds, recognition
+from onnxfit.transformers import recognition
 from onnxfit.transformers.recognition import Attention, Mask
 
 # Softmax does not see a shift of all its scores, but a large one would have rounded them.
@@ -47,11 +48,11 @@ def _idle_mask(mask: Mask, attention: Attention) -> Selection | None:
     if values.dims(scores) != values.dims(mask.node.outputs[0]):
         return None
     if mask.is_added:
-        shift = bounds.only(mask.operand)
+        shift = intervals.only(mask.operand)
         is_last = attention.softmax.inputs[0] is mask.node.outputs[0]
         is_idle = shift is not None and abs(shift) <= (_HARMLESS_SHIFT if is_last else 0)
     else:
-        is_idle = bounds.only(nodes.required(mask.node)) == (mask.scores == 1)
+        is_idle = intervals.only(nodes.required(mask.node)) == (mask.scores == 1)
     return Selection.bypassing(mask.node, scores) if is_idle else None
 
 
@@ -62,7 +63,7 @@ def _standard(node: ir.Node, _: Context) -> Decision:
     keys = values.dims(node.inputs[1])
     if mask is None or not known or keys is None or known[-1] != keys[-2] or len(nodes.present(node)) > 4:
         return None
-    if bounds.only(mask) != (values.dtype(mask) is ir.DataType.BOOL):
+    if intervals.only(mask) != (values.dtype(mask) is ir.DataType.BOOL):
         return None
     return Selection.replacing(node, lambda editor: editor.copy(node, node.inputs[:_MASK_OPERAND]).outputs)
 
@@ -92,7 +93,7 @@ def _narrowed(value: ir.Value, depth: int) -> _Narrow:
     if nodes.op(node) == "Expand":
         return _narrowed(inputs[0], depth - 1)
     for kept, other in patterns.either_order(node) if nodes.op(node) == "And" else ():
-        if bounds.only(other) == 1:
+        if intervals.only(other) == 1:
             return _narrowed(kept, depth - 1)
     operands = tuple(_narrowed(operand, depth - 1) for operand in inputs)
     result = shape_rules.broadcast([operand.dims for operand in operands])
@@ -137,7 +138,7 @@ def _idle_guard(attention: Attention) -> Decision:
     """Softmax gives NaN only for a row that has an infinite score, or no finite one."""
     if attention.guard is None:
         return None
-    masks = [bounds.of(mask.operand) for mask in attention.scores.masks]
+    masks = [intervals.of(mask.operand) for mask in attention.scores.masks]
     total = sum(math.inf if mask is None or mask.nan_from else mask.magnitude for mask in masks)
     if total > float(ir.DataType.FLOAT.max):
         return Declined(attention.guard, "its mask may be infinite, and it zeroes a row that is all masked")

@@ -18,7 +18,7 @@ from onnxfit.verifier.sizes import UndrawableError
 
 _SAMPLE_RATE_NAMES = ("sr", "sample_rate", "sampling_rate")
 _SAMPLE_RATES = (16000, 8000)
-_PASSES_ON = families.RESHAPING | {"Cast", "Identity", "Slice", "Transpose", "Expand", "Concat", "Tile"}
+_PASSES_ON = families.MOVING | {"Cast", "Concat"}
 # The operands that say how large a result is.
 _SIZE_OPERANDS = {
     "Range": slice(None),

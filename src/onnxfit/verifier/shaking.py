@@ -37,10 +37,9 @@ _SEED_SPACING = 7919
 _SEED_MODULUS = 16_777_213
 
 _NEVER_ROUND = (
-    families.RESHAPING
+    families.MOVING
     | families.DEQUANTIZE
-    | {"Identity", "Transpose", "Concat", "Split", "Slice", "Expand", "Tile", "Pad", "DepthToSpace", "SpaceToDepth"}
-    | {"Gather", "GatherElements", "GatherND", "Where", "Compress", "Dropout", "If", "Loop", "Scan"}
+    | {"Concat", "Pad", "Where", "Compress", "Dropout", "If", "Loop", "Scan"}
     | {"Relu", "Clip", "Abs", "Neg", "Max", "Min", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "TopK"}
 )
 _SUMS = families.REDUCE | families.GLOBAL_POOL

@@ -30,7 +30,7 @@ class Types:
 
 
 @dataclass(frozen=True)
-class Form:
+class Retyping:
     """The inputs and outputs that change with a node. `gain` is in bytes; None says that it has to change."""
 
     inputs: Collection[int]
@@ -38,31 +38,31 @@ class Form:
     gain: int | None
 
 
-def choose(graph: ir.Graph, types: Types, forms: Mapping[ir.Node, Form]) -> dict[ir.Node, Form]:
+def choose(graph: ir.Graph, types: Types, retypings: Mapping[ir.Node, Retyping]) -> dict[ir.Node, Retyping]:
     """Those of the nodes that can change which should."""
     network = Network()
-    vertex = {node: network.vertex() for node in forms}
-    for node, form in forms.items():
+    vertex = {node: network.vertex() for node in retypings}
+    for node, retyping in retypings.items():
         from_narrow = nodes.op(node) == "Cast" and values.dtype(node.inputs[0]) is types.narrow
         saved = _cost(node.outputs[0]) if from_narrow else 0
-        network.edge(vertex[node], _NARROW, None if form.gain is None else form.gain + saved)
+        network.edge(vertex[node], _NARROW, None if retyping.gain is None else retyping.gain + saved)
     for value in _tensors(graph, types):
         members = [_WIDE] if value.is_graph_output() else []
-        writer = _changing_writer(value, forms)
+        writer = _changing_writer(value, retypings)
         members.append(_WIDE if writer is None else vertex[writer])
         for reader, index in value.uses():
             if nodes.op(reader) == "Cast" and values.dtype(reader.outputs[0]) is types.narrow:
                 members.append(_NARROW)
             elif nodes.op(reader) not in INDIFFERENT:
-                members.append(vertex[reader] if reader in forms and index in forms[reader].inputs else _WIDE)
+                members.append(vertex[reader] if reader in retypings and index in retypings[reader].inputs else _WIDE)
         network.together(members, _cost(value))
     _, is_narrow = network.cut()
-    return {node: form for node, form in forms.items() if is_narrow[vertex[node]]}
+    return {node: retyping for node, retyping in retypings.items() if is_narrow[vertex[node]]}
 
 
-def _changing_writer(value: ir.Value, forms: Mapping[ir.Node, Form]) -> ir.Node | None:
+def _changing_writer(value: ir.Value, retypings: Mapping[ir.Node, Retyping]) -> ir.Node | None:
     writer = value.producer()
-    return writer if writer is not None and writer in forms and value.index() in forms[writer].outputs else None
+    return writer if writer is not None and writer in retypings and value.index() in retypings[writer].outputs else None
 
 
 def _cost(value: ir.Value) -> int:
@@ -75,13 +75,13 @@ def _tensors(graph: ir.Graph, types: Types) -> list[ir.Value]:
     return [value for value in every if values.dtype(value) is types.wide]
 
 
-def apply(editor: Editor, types: Types, chosen: Mapping[ir.Node, Form], convert: Callable[[Array], Array]) -> None:
+def apply(editor: Editor, types: Types, chosen: Mapping[ir.Node, Retyping], convert: Callable[[Array], Array]) -> None:
     """`convert` is for constants, before they are stored in the narrow type."""
     graph = editor.model.graph
     before = _tensors(graph, types)
     stored: dict[ir.Value, ir.Value] = {}
-    for node, form in chosen.items():
-        for index in form.inputs:
+    for node, retyping in chosen.items():
+        for index in retyping.inputs:
             if values.is_constant(value := nodes.required(node, index)):
                 if value not in stored:
                     stored[value] = _narrow_constant(editor, value, types, convert)

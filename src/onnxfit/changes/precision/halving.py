@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxfit.changes import schemas
 from onnxfit.changes.precision import casts, hazards, running
-from onnxfit.changes.precision.casts import Form, Types
+from onnxfit.changes.precision.casts import Retyping, Types
 from onnxfit.changes.precision.hazards import Hazard, Masks
 from onnxfit.changes.precision.running import Loss
 from onnxfit.changes.refusals import RefusedError
@@ -132,7 +132,7 @@ class _Search:
         is_worth_it = plan.loss.error > bound or safer.loss.error < _WORTHWHILE_SHARE * plan.loss.error
         return safer if is_worth_it else plan
 
-    def _culprit(self, chosen: Mapping[ir.Node, Form], bound: float) -> ir.Node:
+    def _culprit(self, chosen: Mapping[ir.Node, Retyping], bound: float) -> ir.Node:
         """The first node that takes the error past the bound, when the nodes go to float16 in order."""
 
         def is_past(last: int) -> bool:
@@ -140,10 +140,10 @@ class _Search:
 
         return list(chosen)[bisect.bisect_left(range(len(chosen) - 1), True, key=is_past)]
 
-    def _loss(self, chosen: Mapping[ir.Node, Form]) -> Loss:
+    def _loss(self, chosen: Mapping[ir.Node, Retyping]) -> Loss:
         editor = running.copy_of(self._model)
         twins = dict(zip(nodes.walk(self._model.graph), nodes.walk(editor.model.graph), strict=True))
-        _apply(editor, {twins[node]: form for node, form in chosen.items()})
+        _apply(editor, {twins[node]: retyping for node, retyping in chosen.items()})
         return running.loss(editor.model, self._trials, self.expected)
 
 
@@ -156,12 +156,14 @@ def _too_lossy(loss: Loss, bound: float, culprits: list[ir.Node]) -> UnmetError:
     )
 
 
-def _choose(graph: ir.Graph, pinned: Mapping[ir.Node, Hazard]) -> dict[ir.Node, Form]:
-    forms = {node: form for node in nodes.walk(graph) if node not in pinned and (form := _form(node)) is not None}
-    return casts.choose(graph, _TYPES, forms)
+def _choose(graph: ir.Graph, pinned: Mapping[ir.Node, Hazard]) -> dict[ir.Node, Retyping]:
+    retypings = {
+        node: retyping for node in nodes.walk(graph) if node not in pinned and (retyping := _retyping(node)) is not None
+    }
+    return casts.choose(graph, _TYPES, retypings)
 
 
-def _form(node: ir.Node) -> Form | None:
+def _retyping(node: ir.Node) -> Retyping | None:
     op = nodes.op(node)
     is_typed = all(values.dtype(value) is not None for value in (*nodes.present(node), *nodes.results(node)))
     if op in _NEVER or nodes.bodies(node) or not is_typed:
@@ -188,10 +190,10 @@ def _form(node: ir.Node) -> Form | None:
         return None
     weights = (nodes.required(node, index) for index in inputs if values.is_constant(node.inputs[index]))
     is_heavy = op in _LAYERS or any(values.nominal_bytes(weight) > tensors.SMALL_BYTES for weight in weights)
-    return Form(inputs, outputs, None if is_heavy else 1)
+    return Retyping(inputs, outputs, None if is_heavy else 1)
 
 
-def _apply(editor: Editor, chosen: Mapping[ir.Node, Form]) -> None:
+def _apply(editor: Editor, chosen: Mapping[ir.Node, Retyping]) -> None:
     for node in chosen:
         if nodes.op(node) == "Clip":
             _limit_bounds(editor, node)

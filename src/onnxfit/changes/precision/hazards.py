@@ -23,8 +23,7 @@ _LONGEST_SUM = 2048
 
 _SUMS = frozenset({"CumSum", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp"})
 _MEANS = frozenset({"ReduceMean", "GlobalAveragePool"})
-_MOVES = families.RESHAPING | {"Cast", "Concat", "Expand", "Gather", "Identity", "Pad", "Slice", "Tile", "Transpose"}
-_PASSES_MASKS = _MOVES | {"Add", "Max", "Min", "Mul", "Sub", "Trilu", "Where"}
+_PASSES_MASKS = families.MOVING | {"Add", "Cast", "Concat", "Max", "Min", "Mul", "Pad", "Sub", "Trilu", "Where"}
 _TAKES_MASKS = frozenset({"Softmax", "Attention", "com.microsoft:MultiHeadAttention", "Shape"})
 _BOUNDED = frozenset({"Cos", "Sin", "Sigmoid", "Softmax", "Tanh"})
 

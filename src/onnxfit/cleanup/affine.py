@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -11,15 +12,15 @@ import onnx_ir as ir
 from onnxfit.cleanup import activations, precision
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
-from onnxfit.ops import families, parameters, windows
+from onnxfit.linear import LinearLayer
+from onnxfit.ops import families, parameters
 from onnxfit.ops.parameters import Affine
-from onnxfit.qdq import quantization, weights
+from onnxfit.qdq import quantization
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
 
 _AFFINE_OPS = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # A bias that is this many times larger than the layer's weights is there to cancel a large input.
 _DOMINANT = 1024
 
@@ -64,40 +65,25 @@ def _affine(node: ir.Node, x: ir.Value, axis: int, channels: int) -> Affine | st
         return Affine(vector if op == "Mul" else 1 / vector, zeros)
 
 
-def _obstacle(affine: Affine, weight: ir.Value, bias: ir.Value | None) -> str | None:
-    if quantization.dq_of(weight):
+def _obstacle(layer: LinearLayer, affine: Affine) -> str | None:
+    if quantization.dq_of(layer.weight):
         return "the layer is quantized"
-    if not values.is_constant(weight) or (bias is not None and not values.is_constant(bias)):
+    if not values.is_constant(layer.weight) or (layer.bias is not None and not values.is_constant(layer.bias)):
         return "the layer's weights are not constant"
-    if values.dtype(weight) not in families.FLOATS:
+    if values.dtype(layer.weight) not in families.FLOATS:
         return "the layer is not in floating point"
     if not np.isfinite(affine.scale).all() or not np.isfinite(affine.shift).all():
         return "its constants are not finite"
-    if affine.rescales and weights.is_shared(weight):
+    if affine.rescales and layer.is_shared:
         return "the layer's weight is shared, and would be stored twice"
     return None
 
 
-def _by_output_channel(layer: ir.Node) -> Callable[[Array], Array]:
-    """Views the layer's weight as [groups, before, output channels of one group, after]."""
-    groups = nodes.attribute(layer, "group", 1)
-    if nodes.op(layer) == "ConvTranspose":  # [inputs, outputs of one group, kernel...]
-        return lambda w: w.reshape(groups, len(w) // groups, w.shape[1], math.prod(w.shape[2:]))
-    if nodes.op(layer) == "Conv" or nodes.attribute(layer, "transB"):
-        return lambda w: w.reshape(1, 1, len(w), math.prod(w.shape[1:]))
-    return lambda w: w.reshape(1, *w.shape, 1)
-
-
-def _scaled_bias(layer: ir.Node, bias: ir.Value | None, affine: Affine) -> Array:
-    held = np.zeros(1) if bias is None else np.asarray(values.array(bias), np.float64)
-    return np.asarray(held * nodes.attribute(layer, "beta", 1.0) * affine.scale)
-
-
-def _loss_after_layer(layer: ir.Node, bias: ir.Value | None, affine: Affine) -> str | None:
-    held = _by_output_channel(layer)(np.asarray(values.array(layer.inputs[1])))
+def _loss_after_layer(layer: LinearLayer, affine: Affine) -> str | None:
+    held = layer.grouped().swapaxes(1, 2)
     if affine.rescales and (fault := precision.range_fault(held, affine.scale)):
         return fault
-    old_bias = _scaled_bias(layer, bias, affine)
+    old_bias = layer.bias_array() * affine.scale
     new_bias = old_bias + affine.shift
     if not precision.fits(new_bias, held):
         return "the bias would overflow"
@@ -126,113 +112,80 @@ def _loss_before_conv(grouped: Array, affine: Affine) -> str | None:
     return None
 
 
-def _after_layer(node: ir.Node, context: Context) -> Decision:
-    if (x := _variable(node)) is None:
+def _after_layer(node: ir.Node, _: Context) -> Decision:
+    if (x := _variable(node)) is None or (layer := LinearLayer.ending_in(x.producer())) is None:
         return None
-    bias_add = nodes.private_source(x, "Add")
-    pair = patterns.with_constant(bias_add)
-    layer = nodes.source(x, *_LAYERS) or (pair and nodes.private_source(pair.variable, "MatMul"))
-    if not layer or (rank := values.rank(x)) is None or (shape := values.static_shape(layer.inputs[1])) is None:
-        return None
-    op = nodes.op(layer)
-    weight = nodes.required(layer, 1)
-    if op == "MatMul" and (len(shape) != 2 or (pair is None and nodes.op(node) in ("Add", "Sub"))):
-        return None
+    if layer.op == "MatMul" and layer.bias is None and nodes.op(node) in ("Add", "Sub"):
+        return None  # this is its bias
     if not values.sole_reader(x):
         return Declined(node, "the layer's output has other readers")
-    axis = rank - 1 if op in ("Gemm", "MatMul") else 1
-    if not isinstance(channels := values.known_dims(x)[axis], int):
-        return None
-    affine = _affine(node, x, axis, channels)
+    affine = _affine(node, x, layer.axis, layer.outputs)
     if isinstance(affine, str):
         return Declined(node, affine)
-    bias = pair.constant if pair else nodes.operand(layer, 2)
-    if pair and bias_add and (values.dims(pair.variable) != values.dims(x) or channels != shape[1]):
-        return None
-    if reason := _obstacle(affine, weight, bias) or _loss_after_layer(layer, bias, affine):
+    if reason := _obstacle(layer, affine) or _loss_after_layer(layer, affine):
         return Declined(node, reason)
-    return Selection.replacing(node, lambda editor: _rescaled_layer(editor, layer, bias, affine))
+    scale = affine.scale.reshape(layer.group, -1, 1, 1)
+
+    def build(editor: Editor) -> ir.Value:
+        weight = layer.mapped(editor, partial(_scaled, scale)) if affine.rescales else layer.weight
+        bias = None
+        if layer.bias is not None or affine.shift.any():
+            bias = editor.constant_like(weight, layer.bias_array() * affine.scale + affine.shift)
+        return layer.write(editor, layer.x, weight, bias)
+
+    return Selection.replacing(node, build)
 
 
-def _rescaled_layer(editor: Editor, layer: ir.Node, bias: ir.Value | None, affine: Affine) -> ir.Value:
-    weight = nodes.required(layer, 1)
-    view = _by_output_channel(layer)
-
-    def rescale(w: Array) -> Array:
-        grouped = view(w)
-        # The product is taken in float64 only where the factor alone does not fit the usual type.
-        usual = np.promote_types(w.dtype, np.float32)
-        exponents = np.abs(np.frexp(affine.scale)[1])
-        factors = affine.scale.astype(usual) if (exponents < -np.finfo(usual).minexp).all() else affine.scale
-        return np.asarray(grouped * factors.reshape(len(grouped), 1, -1, 1))
-
-    if affine.rescales:
-        weight = editor.derived([weight], rescale)
-    new_bias = None
-    if bias is not None or affine.shift.any():
-        new_bias = editor.constant_like(weight, _scaled_bias(layer, bias, affine) + affine.shift)
-    if nodes.op(layer) == "MatMul":
-        product = editor.op("MatMul", layer.inputs[0], weight)
-        return product if new_bias is None else editor.op("Add", product, new_bias)
-    return editor.copy(layer, [layer.inputs[0], weight, new_bias], beta=None).outputs[0]
+def _scaled(scale: Array, weight: Array) -> Array:
+    """The product is taken in float64 only where the factor alone does not fit the usual type."""
+    usual = np.promote_types(weight.dtype, np.float32)
+    fits = (np.abs(np.frexp(scale)[1]) < -np.finfo(usual).minexp).all()
+    return np.asarray(weight * (scale.astype(usual) if fits else scale))
 
 
 def _before_conv(conv: ir.Node, _: Context) -> Decision:
-    if reorder := nodes.private_source(conv.inputs[0], "Gather"):
-        return _reordered_channels(conv, reorder)
-    node = nodes.private_source(conv.inputs[0], *_AFFINE_OPS)
-    if node is None or (x := _variable(node)) is None or (shape := values.static_shape(conv.inputs[1])) is None:
+    node = nodes.private_source(conv.inputs[0], "Gather", *_AFFINE_OPS)
+    if node is None or (layer := LinearLayer.of(conv)) is None:
         return None
-    if values.dims(x) is None or values.dims(x) != values.dims(node.outputs[0]):
+    if nodes.op(node) == "Gather":
+        return _reordered_channels(layer, node)
+    if (x := _variable(node)) is None or values.dims(x) is None or values.dims(x) != values.dims(layer.x):
         return None
     if activations.ends_gelu(node):
         return Declined(node, "it ends a spelled-out Gelu, which runtimes fuse only while it is whole")
-    weight = nodes.required(conv, 1)
-    bias = nodes.operand(conv, 2)
-    groups = nodes.attribute(conv, "group", 1)
-    affine = _affine(node, x, 1, shape[1] * groups)
+    affine = _affine(node, x, layer.axis, layer.inputs)
     if isinstance(affine, str):
         return Declined(node, affine)
-    if reason := _obstacle(affine, weight, bias):
+    if reason := _obstacle(layer, affine):
         return Declined(node, reason)
-    resolved = windows.windows(conv)
-    if affine.shift.any() and (resolved is None or any(windows.pads_attribute(resolved))):
+    if affine.shift.any() and (layer.pads is None or any(layer.pads)):
         return Declined(node, "the Conv after it pads with zeros, which a folded shift would not reach")
-    grouped = (groups, shape[0] // groups, shape[1], math.prod(shape[2:]))
-    if reason := _loss_before_conv(np.asarray(values.array(weight)).reshape(grouped), affine):
+    if reason := _loss_before_conv(layer.grouped(), affine):
         return Declined(node, reason)
-    scale = affine.scale.reshape(groups, 1, -1, 1)
-    shift = affine.shift.reshape(groups, 1, -1, 1)
+    scale = affine.scale.reshape(layer.group, 1, -1, 1)
+    shift = affine.shift.reshape(scale.shape)
 
     def build(editor: Editor) -> ir.Value:
-        new_weight = weight
-        new_bias = bias
-        if affine.rescales:
-            new_weight = editor.derived([weight], lambda w: w.reshape(grouped) * scale)
+        weight = layer.mapped(editor, lambda grouped: grouped * scale) if affine.rescales else layer.weight
+        bias = layer.bias
         if shift.any():
-            new_bias = editor.derived(
-                nodes.present(conv)[1:],
-                lambda w, b=0.0: b + (w.reshape(grouped) * shift).sum((2, 3)).reshape(-1),
-                shape[:1],
-            )
-        return editor.copy(conv, [x, new_weight, new_bias]).outputs[0]
+            bias = editor.constant_like(weight, layer.bias_array() + (layer.grouped() * shift).sum((2, 3)).reshape(-1))
+        return layer.write(editor, x, weight, bias)
 
     return Selection.replacing(conv, build)
 
 
-def _reordered_channels(conv: ir.Node, gather: ir.Node) -> Decision:
+def _reordered_channels(layer: LinearLayer, gather: ir.Node) -> Decision:
     x = nodes.required(gather)
-    weight = nodes.required(conv, 1)
     order = values.integers(gather.inputs[1])
-    if order is None or parameters.axis_of(gather) != 1 or values.dims(x) != values.dims(gather.outputs[0]):
+    if order is None or parameters.axis_of(gather) != layer.axis or values.dims(x) != values.dims(layer.x):
         return None
     if sorted(order) != list(range(len(order))):
         return None
-    if nodes.attribute(conv, "group", 1) != 1 or not values.is_constant(weight) or weights.is_shared(weight):
+    if layer.group != 1 or not values.is_constant(layer.weight) or layer.is_shared:
         return Declined(gather, "the Conv after it is grouped, or its weight is shared or not a plain constant")
 
     def build(editor: Editor) -> ir.Value:
-        reordered = editor.derived([weight], lambda w: w[:, np.argsort(order)])
-        return editor.copy(conv, [x, reordered, *conv.inputs[2:]]).outputs[0]
+        return layer.write(editor, x, layer.mapped(editor, lambda w: w[:, :, np.argsort(order)]), layer.bias)
 
-    return Selection.replacing(conv, build)
+    return Selection.replacing(layer.node, build)

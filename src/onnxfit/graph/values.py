@@ -141,6 +141,13 @@ def array(value: ir.Value | None) -> Array | None:
     return result
 
 
+def known_array(value: ir.Value | None) -> Array:
+    """For a caller that has already proven the value to be a constant."""
+    held = array(value)
+    assert held is not None
+    return held
+
+
 def integers(value: ir.Value | None) -> list[int] | None:
     return None if (held := array(value)) is None else held.reshape(-1).tolist()
 

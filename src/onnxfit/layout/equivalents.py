@@ -14,7 +14,8 @@ from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.layout import forms
 from onnxfit.layout.forms import Entry, ExtraForm, Form, Handler, Inputs, first
-from onnxfit.ops import families, parameters, ranks, windows
+from onnxfit.linear import LinearLayer
+from onnxfit.ops import families, parameters, ranks
 from onnxfit.ops.permutations import Perm, permuted
 from onnxfit.qdq import quantization, weights
 from onnxfit.rewrite import build, formulas
@@ -80,31 +81,23 @@ def _moves_slopes_off_channels(entry: Entry) -> bool:
     return slopes[1 - rank] != 1 and entry.perm[1] != 1
 
 
-def _matmul(entry: Entry) -> Form[Perm] | None:
+def _product(entry: Entry) -> Form[Perm] | None:
     """A product with a constant matrix is a 1x1 Conv once the last axis is the channel axis."""
-    node = entry.node
     rank = len(entry.perm)
-    weight = nodes.required(node, 1)
-    shape = values.static_shape(weight)
-    if shape is None or len(shape) != 2 or values.rank(node.inputs[0]) != rank or not quantization.is_weight(weight):
+    layer = LinearLayer.of(entry.node)
+    if layer is None or not layer.is_rearrangeable or values.rank(layer.x) != rank:
         return None
-    if values.dtype(weight) not in CONV_TYPES or not _is_convertible(entry, "Conv"):
-        return None
-    if _gains_nothing(entry) and not _is_asked_for(entry, ExtraForm.IMAGE_CONV):
+    if values.dtype(layer.weight) not in CONV_TYPES or not entry.context.can_write("Conv"):
         return None
     if rank == 2:
-        return _matrix_as_conv(entry)
+        return _matrix_as_conv(entry, layer)
+    if _gains_nothing(entry) and not _is_asked_for(entry, ExtraForm.IMAGE_CONV):
+        return None
     if rank != ranks.PICTURE and not _is_asked_for(entry, ExtraForm.SEQUENCE_CONV):
         return None
-    if entry.perm[1] != rank - 1 or rank > ranks.VOLUME:
+    if rank < 2 or entry.perm[1] != layer.axis or rank > ranks.VOLUME or _may_be_empty_image(entry):
         return None
-    if weights.channel_axis(weight) == 0 or _may_be_empty_image(entry):
-        return None
-
-    def write(editor: Editor, x: Inputs) -> ir.Value:
-        return pointwise_conv(editor, first(x), weight, (1, 0), None)
-
-    return forms.same_rank(entry, write, cost=_layer_cost(entry))
+    return forms.same_rank(entry, lambda editor, x: layer.as_conv(editor, first(x), None), cost=_layer_cost(entry))
 
 
 def _may_be_empty_image(entry: Entry) -> bool:
@@ -115,66 +108,37 @@ def _may_be_empty_image(entry: Entry) -> bool:
     return not all(symbolic.never_zero(length) for length in permuted(known, entry.perm)[1:])
 
 
-def _is_convertible(entry: Entry, op: str) -> bool:
-    weight = nodes.required(entry.node, 1)
-    return weights.is_rearrangeable(weight) and not weights.is_shared(weight) and entry.context.can_write(op)
-
-
-def pointwise_conv(editor: Editor, x: ir.Value, matrix: ir.Value, order: Perm, bias: ir.Value | None) -> ir.Value:
-    """`order` brings the matrix to [outputs, inputs]."""
-    shape = values.known_shape(matrix)
-    kernel = [1] * (len(values.known_dims(x)) - 2)
-    axis = None if weights.channel_axis(matrix) is None else 0
-    weight = weights.rearranged(editor, matrix, shape, order, [*permuted(shape, order), *kernel], axis)
-    return editor.op("Conv", x, weight, bias, kernel_shape=kernel)
-
-
-def _matrix_as_conv(entry: Entry) -> Form[Perm] | None:
+def _matrix_as_conv(entry: Entry, layer: LinearLayer) -> Form[Perm] | None:
     """Exporters flatten an image to [pixels, channels] for Gemm. Transposed, it is an image of one row."""
-    node = entry.node
-    before = values.static_shape(node.inputs[0])
-    after = values.static_shape(node.outputs[0])
-    bias = nodes.operand(node, 2)
+    shape = values.static_shape(layer.x)
     if not _is_asked_for(entry, ExtraForm.SEQUENCE_CONV) or _gains_nothing(entry):
         return None
-    if nodes.source(node.inputs[0], *families.RESHAPING, *families.ELEMENTWISE) is None:
+    if nodes.source(layer.x, *families.RESHAPING, *families.ELEMENTWISE) is None:
         return None  # a matrix that was never an image; Gemm's own flags take its Transpose
-    if before is None or after is None or values.dtype(node.inputs[1]) not in CONV_TYPES:
+    if shape is None or not values.is_constant(layer.weight) or layer.transposes_input:
         return None
-    if not values.is_constant(node.inputs[1]) or not _is_convertible(entry, "Conv") or nodes.attribute(node, "transA"):
+    if nodes.attribute(layer.node, "alpha", 1.0) != 1 or nodes.attribute(layer.node, "beta", 1.0) != 1:
         return None
-    if nodes.attribute(node, "alpha", 1.0) != 1 or nodes.attribute(node, "beta", 1.0) != 1:
-        return None
-    if bias is not None and values.static_shape(bias) != after[1:]:
+    if layer.bias is not None and values.static_shape(layer.bias) != (layer.outputs,):
         return None
 
     def write(editor: Editor, x: Inputs) -> ir.Value:
-        image = build.reshape(editor, first(x), (1, before[1], 1, before[0]))
-        order = (0, 1) if nodes.attribute(node, "transB") else (1, 0)
-        return build.reshape(editor, pointwise_conv(editor, image, nodes.required(node, 1), order, bias), after[::-1])
+        image = build.reshape(editor, first(x), (1, layer.inputs, 1, shape[0]))
+        return build.reshape(editor, layer.as_conv(editor, image, layer.bias), (layer.outputs, shape[0]))
 
     return forms.same_rank(entry, write, cost=2 * _layer_cost(entry))
 
 
 def _conv(entry: Entry) -> Form[Perm] | None:
     """A 1x1 Conv is a MatMul once the channel axis is last."""
-    node = entry.node
-    weight = nodes.required(node, 1)
-    bias = nodes.operand(node, 2)
-    shape = values.static_shape(weight)
-    if shape is None or not windows.is_pointwise(node):
+    layer = LinearLayer.of(entry.node)
+    if layer is None or entry.perm[-1] != layer.axis or layer.group != 1 or not layer.is_pointwise:
         return None
-    if entry.perm[-1] != 1 or nodes.attribute(node, "group", 1) != 1 or not _is_convertible(entry, "MatMul"):
+    if not layer.is_rearrangeable or not entry.context.can_write("MatMul"):
         return None
-    if weights.channel_axis(weight) not in (None, 0) or quantization.dq_of(bias):  # the Add would leave the group
+    if quantization.dq_of(layer.bias):  # the Add would leave the group
         return None
-
-    def write(editor: Editor, x: Inputs) -> ir.Value:
-        axis = None if weights.channel_axis(weight) is None else 1
-        product = editor.op("MatMul", x[0], weights.rearranged(editor, weight, shape[:2], (1, 0), shape[1::-1], axis))
-        return product if bias is None else editor.op("Add", product, bias)
-
-    return forms.same_rank(entry, write, cost=_layer_cost(entry))
+    return forms.same_rank(entry, lambda editor, x: layer.as_matmul(editor, first(x)), cost=_layer_cost(entry))
 
 
 def _layer_norm(entry: Entry) -> Form[Perm] | None:
@@ -265,40 +229,34 @@ def _flatten_into_weights(entry: Entry) -> Form[Perm] | None:
     if entry.input != 0 or before is None or after is None or len(after) != 2 or perm[0] != 0 or before[0] != after[0]:
         return None
     between: list[ir.Node] = []
-    layer = values.sole_reader(node.outputs[0])
-    while layer is not None and (nodes.op(layer) in families.QDQ and quantization.is_per_tensor(layer)):
-        between.append(layer)
-        layer = values.sole_reader(layer.outputs[0])
-    if layer is None or nodes.op(layer) not in ("MatMul", "Gemm") or nodes.attribute(layer, "transA"):
+    reader = values.sole_reader(node.outputs[0])
+    while reader is not None and (nodes.op(reader) in families.QDQ and quantization.is_per_tensor(reader)):
+        between.append(reader)
+        reader = values.sole_reader(reader.outputs[0])
+    layer = LinearLayer.of(reader)
+    if layer is None or layer.x is not [node, *between][-1].outputs[0] or layer.transposes_input:
         return None
-    weight = nodes.required(layer, 1)
-    shape = values.static_shape(weight)
     features = [dim for dim in before[1:] if isinstance(dim, int)]
-    rows_axis = nodes.attribute(layer, "transB", 0)
-    if shape is None or len(shape) != 2 or len(features) != len(before) - 1 or math.prod(features) != shape[rows_axis]:
+    if len(features) != len(before) - 1 or math.prod(features) != layer.inputs or not layer.is_rearrangeable:
         return None
-    if not weights.is_rearrangeable(weight) or weights.is_shared(weight) or weights.channel_axis(weight) == rows_axis:
-        return None
-    if layer.inputs[0] is not [node, *between][-1].outputs[0]:
-        return None
-    view: Sequence[int] = [shape[0], *features] if rows_axis else [*features, shape[1]]
-    order = perm if rows_axis else (*(axis - 1 for axis in perm[1:]), len(features))
+    view = [*features, layer.outputs] if layer.output_axis else [layer.outputs, *features]
+    order = (*(axis - 1 for axis in perm[1:]), len(features)) if layer.output_axis else perm
 
     def write(editor: Editor, x: Inputs) -> Sequence[ir.Value]:
-        flat = editor.op("Reshape", x[0], editor.integers([-1, shape[rows_axis]]))
+        flat = editor.op("Reshape", x[0], editor.integers([-1, layer.inputs]))
         for step in between:
             flat = editor.copy(step, [flat, *step.inputs[1:]]).outputs[0]
-        rearranged = weights.rearranged(editor, weight, view, order, shape, None)
-        return editor.copy(layer, [flat, rearranged, *layer.inputs[2:]]).outputs
+        rearranged = weights.rearranged(editor, layer.weight, view, order, layer.shape, None)
+        return editor.copy(layer.node, [flat, rearranged, *layer.node.inputs[2:]]).outputs
 
-    return Form({0: perm}, {}, write, replaces=layer)
+    return Form({0: perm}, {}, write, replaces=layer.node)
 
 
 _EQUIVALENTS: dict[str, Handler] = {
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
     "BatchNormalization": _batch_norm,
     "Conv": _conv,
-    "Gemm": _matrix_as_conv,
+    "Gemm": _product,
     "LayerNormalization": _layer_norm,
-    "MatMul": _matmul,
+    "MatMul": _product,
 }

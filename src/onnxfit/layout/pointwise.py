@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.layout import equivalents
+from onnxfit.linear import LinearLayer
 from onnxfit.ops import families, ranks
-from onnxfit.qdq import weights
 from onnxfit.rewrite import biases, build, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
@@ -33,16 +33,14 @@ class PixelLayers(NodeOptimizer):
 
 def _pooled_matmul(node: ir.Node, context: Context) -> Decision:
     x = nodes.required(node)
-    weight = nodes.required(node, 1)
     pixel = values.dims(x)
-    matrix = values.static_shape(weight)
-    if pixel is None or len(pixel) != ranks.PICTURE or pixel[1:3] != (1, 1) or matrix is None or len(matrix) != 2:
+    if pixel is None or len(pixel) != ranks.PICTURE or pixel[1:3] != (1, 1) or (layer := LinearLayer.of(node)) is None:
         return None
-    if not values.is_constant(weight) or 0 in matrix or not _was_channels_first(x):
+    if not values.is_constant(layer.weight) or 0 in layer.shape or not _was_channels_first(x):
         return None
     if values.dtype(x) not in equivalents.CONV_TYPES or not context.can_write("Conv", "Reshape"):
         return Declined(node, "the target has no Conv for its type")
-    if weights.is_shared(weight):
+    if layer.is_shared:
         return Declined(node, "its weight is shared, and would be stored twice")
     batch = pixel[0]
     adder = values.sole_reader(node.outputs[0])
@@ -50,10 +48,10 @@ def _pooled_matmul(node: ir.Node, context: Context) -> Decision:
     bias = pair.constant if pair is not None and biases.is_bias(pair.constant, node.outputs[0]) else None
 
     def write(editor: Editor) -> ir.Value:
-        image = build.reshape(editor, x, (batch, matrix[0], 1, 1))
+        image = build.reshape(editor, x, (batch, layer.inputs, 1, 1))
         vector = None if bias is None else biases.as_vector(editor, bias)
-        product = equivalents.pointwise_conv(editor, image, weight, (1, 0), vector)
-        return build.reshape(editor, product, (batch, 1, 1, matrix[1]))
+        product = layer.as_conv(editor, image, vector)
+        return build.reshape(editor, product, (batch, 1, 1, layer.outputs))
 
     return Selection.replacing(node if adder is None or bias is None else adder, write)
 

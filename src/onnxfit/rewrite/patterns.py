@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, normalize, values
+from onnxfit.graph import nodes, normalize, tags, values
 from onnxfit.ops import families
+from onnxfit.shapes import infer
 
 _MAX_SCANNED_BYTES = 1 << 24
 
@@ -78,6 +79,15 @@ def is_filled_with(value: ir.Value | None, number: float) -> bool:
         return False
     held = values.array(value)
     return held is not None and held.size > 0 and held.flat[0] == number and bool((held == number).all())
+
+
+def sole_source(value: ir.Value) -> ir.Node | None:
+    """The writer of a value that has one reader, if the two are in the same part of a split."""
+    reader = values.sole_reader(value)
+    writer = value.producer()
+    if reader is None or writer is None or not infer.is_sound(writer):
+        return None
+    return writer if tags.part(reader) == tags.part(writer) else None
 
 
 def either_order(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:

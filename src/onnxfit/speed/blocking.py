@@ -17,7 +17,7 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
-from onnxfit.speed import convolution, pricing, residency, spellings
+from onnxfit.speed import measures, pricing, residency, spellings
 from onnxfit.speed.residency import Residency
 from onnxfit.speed.spellings import Spelling
 
@@ -118,7 +118,7 @@ class _Cut:
         for value in filter(residency.is_image, dict.fromkeys(tensors)):
             sides = [self._side_of(value), *(self._reads.get(reader, _PLAIN) for reader in value.consumers())]
             sides += [_PLAIN] if value.is_graph_output() else []
-            self._network.together(sides, NODE + REORDER * convolution.elements(value))
+            self._network.together(sides, NODE + REORDER * measures.elements(value))
 
     def choose(self) -> _Choice:
         _, is_blocked = self._network.cut()
@@ -140,7 +140,7 @@ class _Cut:
             self._reads[node] = _BLOCKED if kind is Residency.BLOCKED else _PLAIN
             return
         if kind is Residency.FOLLOWS and all(map(residency.is_image, node.outputs)):
-            blocked_time = NODE + PASS * convolution.elements(node.outputs[0])
+            blocked_time = NODE + PASS * measures.elements(node.outputs[0])
             followed = residency.images(node)
         elif offer is not None:
             blocked_time = round(offer.time(self._machine))
@@ -155,7 +155,7 @@ class _Cut:
         self._network.edge(vertex, _BLOCKED, _plain_time(node))
         for value in followed:
             can_enter = self._enters and spellings.can_scale(value)
-            entering = NODE + PASS * convolution.elements(value) if can_enter else None
+            entering = NODE + PASS * measures.elements(value) if can_enter else None
             self._network.edge(self._side_of(value), vertex, entering)
             self._followed.append(_Operand(node, value))
 
@@ -165,6 +165,6 @@ def _plain_time(node: ir.Node) -> int:
     is_nearest = op == "Resize" and nodes.attribute(node, "mode", "nearest") == "nearest"
     per_element = 2 * PASS if is_nearest else SLOW_KERNELS.get(op, PASS)
     tensors = (value for value in (*node.inputs[:1], *node.outputs) if value is not None)
-    if op.startswith("Reduce") and values.dims(node.outputs[0]) and convolution.length(node.outputs[0]) != 1:
+    if op.startswith("Reduce") and values.dims(node.outputs[0]) and measures.length(node.outputs[0]) != 1:
         per_element = PASS  # over the last axes it is fast
-    return NODE + per_element * max(map(convolution.elements, tensors))
+    return NODE + per_element * max(map(measures.elements, tensors))

@@ -7,13 +7,15 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis.blocked import PASS, Kernel, Machine
 from onnxfit.graph import nodes
+from onnxfit.linear import AffineMap
+from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import convolution, pricing, residency, spellings
-from onnxfit.speed.layers import Layer, Linear
+from onnxfit.speed import pricing, residency, spellings
 
 
 class BypassPRelu(Tunable, NodeOptimizer):
@@ -31,32 +33,31 @@ class BypassPRelu(Tunable, NodeOptimizer):
 
 
 def _bypassed(node: ir.Node, context: Context) -> Decision:
-    second = Layer.of(node)
+    second = linear.dense(node)
     if second is None or not second.is_pointwise or not residency.is_image(second.x):
         return None
-    prelu = convolution.sole_source(second.x)
+    prelu = patterns.sole_source(second.x)
     if prelu is None or nodes.op(prelu) != "PRelu":
         return None
     middle = nodes.required(prelu)
-    first = Layer.of(convolution.sole_source(middle))
-    conv = None if first is None else convolution.Convolution.of(first.node)
-    if first is None or conv is None or (slope := spellings.prelu_slope(prelu)) is None:
+    first = linear.dense(patterns.sole_source(middle))
+    if first is None or first.op != "Conv" or (slope := spellings.prelu_slope(prelu)) is None:
         return None
 
     def spelled(machine: Machine) -> float:
         return 2 * PASS * machine.padded(first.outputs)
 
     def bypassed(machine: Machine) -> float:
-        return machine.time(Kernel(conv.inputs, second.outputs, conv.taps))
+        return machine.time(Kernel(first.inputs, second.outputs, first.taps))
 
     if not pricing.pays(context, spelled, bypassed):
         return None
 
     def write(editor: Editor) -> ir.Value:
-        mix = second.linear()
-        around = first.write(editor, first.x, Linear(mix.matrix * slope, mix.bias).after(first.linear()))
+        mix = second.affine_map()
+        around = first.computing(editor, first.x, AffineMap(mix.matrix * slope, mix.bias).after(first.affine_map()))
         rectified = editor.op("Relu", middle)
-        through = second.write(editor, rectified, Linear(mix.matrix * (1 - slope), np.zeros(second.outputs)))
+        through = second.computing(editor, rectified, AffineMap(mix.matrix * (1 - slope), np.zeros(second.outputs)))
         return editor.op("Add", through, around)
 
     return Selection.replacing(node, write)

@@ -13,7 +13,7 @@ from onnxfit.ops.reach import POINTWISE
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import axes
-from onnxfit.speed import convolution
+from onnxfit.speed import measures
 
 _OPS = families.RESHAPING | families.RESIZE | {"Transpose"}
 
@@ -52,7 +52,7 @@ class Carrier:
     def write(self, editor: Editor, x: ir.Value) -> ir.Value:
         """The same op on a tensor that may have another number of channels."""
         operands = [x, *self.node.inputs[1:]]
-        channels = convolution.length(x, self.axis_before)
+        channels = measures.length(x, self.axis_before)
         assert channels is not None
         after = values.known_dims(self.node.outputs[0])
         index = _lengths_operand(self.node)

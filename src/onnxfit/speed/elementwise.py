@@ -13,7 +13,7 @@ from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import convolution
+from onnxfit.speed import measures
 
 _FEWEST_ELEMENTS = 4096
 _SHORT_RUN = 4
@@ -35,8 +35,8 @@ class FastElementwise(Tunable, NodeOptimizer):
 
 
 def _is_large_float(x: ir.Value) -> bool:
-    may_be_large = values.static_shape(x) is None or convolution.elements(x) >= _FEWEST_ELEMENTS
-    return convolution.is_float(x) and may_be_large
+    may_be_large = values.static_shape(x) is None or measures.elements(x) >= _FEWEST_ELEMENTS
+    return measures.is_float(x) and may_be_large
 
 
 def _prelu(node: ir.Node, context: Context) -> Decision:
@@ -48,7 +48,7 @@ def _prelu(node: ir.Node, context: Context) -> Decision:
         return None
     if (uniform := patterns.with_scalar(node)) is not None:
         return Selection.replacing(node, lambda editor: editor.op("LeakyRelu", x, alpha=float(uniform.number)))
-    if not (convolution.constant(slope) <= 1).all():
+    if not (values.known_array(slope) <= 1).all():
         return Declined(node, "a slope is above 1")
     return Selection.replacing(node, lambda editor: editor.op("Max", x, editor.op("Mul", x, slope)))
 
@@ -64,11 +64,11 @@ def _short_runs(node: ir.Node, _: Context) -> Decision:
     rows, run = known[-2:]
     if not isinstance(rows, int) or not isinstance(run, int) or run > _SHORT_RUN or not 1 < rows <= _MOST_ROWS:
         return None
-    if convolution.elements(numbers) != run or set(values.known_shape(numbers)[:-1]) - {1}:
+    if measures.elements(numbers) != run or set(values.known_shape(numbers)[:-1]) - {1}:
         return None
 
     def write(editor: Editor) -> ir.Value:
-        repeated = editor.constant(np.tile(convolution.constant(numbers).reshape(-1), (rows, 1)))
+        repeated = editor.constant(np.tile(values.known_array(numbers).reshape(-1), (rows, 1)))
         return editor.copy(node, [x, repeated]).outputs[0]
 
     return Selection.replacing(node, write)

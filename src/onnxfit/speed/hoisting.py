@@ -9,14 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes
+from onnxfit import linear
+from onnxfit.graph import nodes, values
+from onnxfit.linear import AffineMap, LinearLayer
 from onnxfit.ops import parameters
-from onnxfit.rewrite import build
+from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
-from onnxfit.speed import convolution, layers
+from onnxfit.speed import measures
 from onnxfit.speed.carriers import Carrier
-from onnxfit.speed.layers import Layer, Linear
 
 # Multiply-adds that take as long as resizing, transposing or adding one element.
 _PER_ELEMENT = 20
@@ -33,7 +34,7 @@ class MergeLinear(NodeOptimizer):
     name = "merge-linear"
 
     def rules(self) -> Mapping[str, Rule]:
-        return dict.fromkeys(layers.OPS, _hoisted)
+        return dict.fromkeys(linear.OPS, _hoisted)
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,14 @@ class Route:
 
     start: ir.Value
     carriers: tuple[Carrier, ...] = ()
-    first: Layer | None = None
+    first: LinearLayer | None = None
     saving: int = 0
 
-    def write(self, editor: Editor, layer: Layer, linear: Linear) -> ir.Value:
+    def write(self, editor: Editor, layer: LinearLayer, function: AffineMap) -> ir.Value:
         if self.first is None:
-            value = layer.write(editor, self.start, linear)
+            value = layer.computing(editor, self.start, function)
         else:
-            value = self.first.write(editor, self.first.x, linear.after(self.first.linear()))
+            value = self.first.computing(editor, self.first.x, function.after(self.first.affine_map()))
         for carrier in reversed(self.carriers):
             value = carrier.write(editor, value)
         return value
@@ -65,49 +66,51 @@ class Part:
 
 
 def _hoisted(node: ir.Node, context: Context) -> Decision:
-    layer = Layer.of(node)
+    layer = linear.dense(node)
     if layer is None or not layer.is_pointwise or (parts := _parts(layer)) is None:
         return None
     moved = [part for part in parts if part.route.saving > 0]
     staying = [part for part in parts if part.route.saving <= 0]
     if not moved:
         return None
-    written = convolution.elements(node.outputs[0])
+    written = measures.elements(node.outputs[0])
     additions = len(moved) - (0 if staying else 1)
-    unjoined = sum(convolution.elements(part.value) for part in moved) if len(parts) > 1 else 0
+    unjoined = sum(measures.elements(part.value) for part in moved) if len(parts) > 1 else 0
     saving = sum(part.route.saving for part in moved) + _PER_ELEMENT * (unjoined - additions * written)
-    if saving < _LEAST_SAVING * layer.depth * written:
+    if saving < _LEAST_SAVING * layer.inputs * written:
         return Declined(node, "moving it would save too little")
     if not context.can_write("Add"):
         return Declined(node, "the target does not take Add")
     return Selection.replacing(node, lambda editor: _write(editor, layer, moved, staying))
 
 
-def _parts(layer: Layer) -> list[Part] | None:
-    source = convolution.sole_source(layer.x)
+def _parts(layer: LinearLayer) -> list[Part] | None:
+    source = patterns.sole_source(layer.x)
     is_joined = source is not None and nodes.op(source) == "Concat" and parameters.axis_of(source) == layer.axis
     parts: list[Part] = []
     for value in nodes.present(source) if source is not None and is_joined else [layer.x]:
-        if (count := convolution.length(value, layer.axis)) is None:
+        if (count := measures.length(value, layer.axis)) is None:
             return None
         start = parts[-1].channels.stop if parts else 0
         parts.append(Part(value, range(start, start + count), _best_route(layer, value, count)))
     return parts
 
 
-def _best_route(layer: Layer, value: ir.Value, channels: int) -> Route:
+def _best_route(layer: LinearLayer, value: ir.Value, channels: int) -> Route:
     per_position = layer.outputs * channels
     added_channels = layer.outputs - channels
     axis = layer.axis
     # What is saved if the layer costs nothing where it ends up.
-    saving = per_position * convolution.positions(value, axis)
+    saving = per_position * measures.positions(value, axis)
     routes = [Route(value)]
     carriers: tuple[Carrier, ...] = ()
-    while (source := convolution.sole_source(value)) is not None:
-        positions = convolution.positions(value, axis)
-        first = Layer.ending_in(source)
-        if first is not None and first.axis == axis and added_channels * first.depth <= per_position:
-            routes.append(Route(value, carriers, first, saving - added_channels * first.depth * positions))
+    while (source := patterns.sole_source(value)) is not None:
+        positions = measures.positions(value, axis)
+        first = linear.dense(source)
+        if first is not None and first.axis == axis and added_channels * first.inputs * first.taps <= per_position:
+            routes.append(
+                Route(value, carriers, first, saving - added_channels * first.inputs * first.taps * positions)
+            )
         if (carrier := Carrier.of(source, axis)) is None:
             break
         if carrier.copies:
@@ -115,20 +118,21 @@ def _best_route(layer: Layer, value: ir.Value, channels: int) -> Route:
         carriers += (carrier,)
         value = carrier.x
         axis = carrier.axis_before
-        if layer.acts_on(value, axis) and (fewer := convolution.positions(value, axis)) < positions:
+        fits = axis == layer.axis and values.rank(value) == values.rank(layer.x)
+        if fits and (fewer := measures.positions(value, axis)) < positions:
             routes.append(Route(value, carriers, None, saving - per_position * fewer))
     return max(routes, key=lambda route: route.saving)
 
 
-def _write(editor: Editor, layer: Layer, moved: Sequence[Part], staying: Sequence[Part]) -> ir.Value:
-    whole = layer.linear()
+def _write(editor: Editor, layer: LinearLayer, moved: Sequence[Part], staying: Sequence[Part]) -> ir.Value:
+    whole = layer.affine_map()
     bias = whole.bias
     terms = []
     for part in moved:
-        terms.append(part.route.write(editor, layer, Linear(whole.matrix[:, part.channels], bias)))
+        terms.append(part.route.write(editor, layer, AffineMap(whole.matrix[:, part.channels], bias)))
         bias = np.zeros_like(bias)
     if staying:
         rest = build.concat(editor, [part.value for part in staying], layer.axis)
         columns = [channel for part in staying for channel in part.channels]
-        terms.append(layer.write(editor, rest, Linear(whole.matrix[:, columns], bias)))
+        terms.append(layer.computing(editor, rest, AffineMap(whole.matrix[:, columns], bias)))
     return functools.reduce(functools.partial(editor.op, "Add"), terms)

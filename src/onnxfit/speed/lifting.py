@@ -7,15 +7,17 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis.blocked import NODE, PASS, REORDER, Machine
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dims
+from onnxfit.linear import LinearLayer
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import pricing, residency, stretches
-from onnxfit.speed.convolution import HEIGHT_AXIS, Convolution
+from onnxfit.speed.measures import HEIGHT_AXIS
 from onnxfit.speed.stretches import ROWS, Stretch
 
 _SIGNAL_RANK = 3
@@ -118,7 +120,7 @@ def _lift(stretch: Stretch, plane: Dims | None, editor: Editor) -> None:
     for node in stretch.members:
         editor.before(node)
         operands = list(map(with_height, node.inputs))
-        conv = Convolution.of(node)
+        conv = linear.plain_conv(node)
         result = editor.copy(node, operands, **({} if conv is None else _flat_window(conv))).outputs[0]
         lifted[node.outputs[0]] = result
         if node.outputs[0] in exits and plane is not None:
@@ -129,7 +131,7 @@ def _lift(stretch: Stretch, plane: Dims | None, editor: Editor) -> None:
         editor.replace(old, new)
 
 
-def _flat_window(conv: Convolution) -> dict[str, list[int] | None]:
+def _flat_window(conv: LinearLayer) -> dict[str, list[int] | None]:
     assert conv.pads is not None
     before, after = conv.pads
     return {

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis import cost
 from onnxfit.analysis.blocked import NODE, PASS, REORDER, Kernel, Machine
 from onnxfit.graph import dims as symbolic
@@ -17,8 +18,8 @@ from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import convolution, pricing, residency
-from onnxfit.speed.convolution import CHANNEL_AXIS, Convolution
+from onnxfit.speed import measures, pricing, residency
+from onnxfit.speed.measures import CHANNEL_AXIS
 from onnxfit.speed.slice_pushdown import Pushdown
 
 _LARGEST_SHARE = 0.75
@@ -59,7 +60,7 @@ def _gathered(node: ir.Node, context: Context) -> Decision:
         return None
 
     def write(editor: Editor) -> ir.Value:
-        first = editor.constant_like(nodes.required(node, 1), 0 * convolution.constant(nodes.required(node, 1)))
+        first = editor.constant_like(nodes.required(node, 1), 0 * values.known_array(nodes.required(node, 1)))
         return editor.copy(node, [pushdown.write(editor, span), first]).outputs[0]
 
     return Selection.replacing(node, write)
@@ -74,7 +75,7 @@ def _worthwhile(node: ir.Node, axis: int, span: Span) -> Pushdown | None:
         return None
     pushdown = Pushdown.above(node, axis)
     saving = (1 - share) * sum(cost.multiply_adds(layer.node) for layer in pushdown.layers())
-    copying = sum(NODE + PASS * share * convolution.elements(value) for value in pushdown.entries())
+    copying = sum(NODE + PASS * share * measures.elements(value) for value in pushdown.entries())
     return pushdown if saving > copying else None
 
 
@@ -91,14 +92,14 @@ class SplitConvOutputs(Tunable, NodeOptimizer):
 
 def _split(node: ir.Node, context: Context) -> Decision:
     x = nodes.required(node)
-    sizes = [size for value in node.outputs if (size := convolution.length(value)) is not None]
+    sizes = [size for value in node.outputs if (size := measures.length(value)) is not None]
     if not residency.is_image(x) or parameters.axis_of(node) != CHANNEL_AXIS or len(sizes) != len(node.outputs):
         return None
     pushdown = Pushdown.above(node, CHANNEL_AXIS)
-    convs = [conv for member in pushdown.members if (conv := Convolution.of(member)) is not None]
+    convs = [conv for member in pushdown.members if (conv := linear.plain_conv(member)) is not None]
     if not convs or pushdown.entries():
         return None
-    positions = convolution.positions(x)
+    positions = measures.positions(x)
 
     def before(machine: Machine) -> float:
         convolving = sum(machine.time(pricing.kernel_of(conv)) for conv in convs)

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from onnxfit.analysis import cost_models
 from onnxfit.analysis.blocked import Kernel, Machine
+from onnxfit.linear import LinearLayer
 from onnxfit.rewrite.optimizer import Context
-from onnxfit.speed.convolution import Convolution
 
 Time: TypeAlias = Callable[[Machine], float]
 
@@ -21,7 +21,7 @@ def machines(context: Context) -> Sequence[Machine]:
     return cost_models.of(context.target).blocked_machines
 
 
-def kernel_of(conv: Convolution) -> Kernel:
+def kernel_of(conv: LinearLayer) -> Kernel:
     return Kernel(conv.inputs, conv.outputs, conv.taps, conv.group)
 
 

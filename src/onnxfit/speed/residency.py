@@ -6,13 +6,14 @@ import enum
 
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis.blocked import Machine
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters, ranks, since
 from onnxfit.rewrite import patterns
 from onnxfit.shapes import infer
-from onnxfit.speed import convolution, pricing
-from onnxfit.speed.convolution import CHANNEL_AXIS, Convolution
+from onnxfit.speed import measures, pricing
+from onnxfit.speed.measures import CHANNEL_AXIS
 
 ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "com.microsoft:Gelu")
 POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
@@ -35,8 +36,8 @@ def is_image(value: ir.Value) -> bool:
     """
     if nodes.source(value, *families.DEQUANTIZE) is not None:
         return False
-    has_form = values.rank(value) == ranks.PICTURE and convolution.length(value) is not None
-    return has_form and convolution.is_float(value) and not values.is_constant(value)
+    has_form = values.rank(value) == ranks.PICTURE and measures.length(value) is not None
+    return has_form and measures.is_float(value) and not values.is_constant(value)
 
 
 def images(node: ir.Node) -> list[ir.Value]:
@@ -48,7 +49,7 @@ def residency(node: ir.Node, machine: Machine) -> Residency:
     operands = images(node)
     if not operands or len(nodes.results(node)) != 1 or not is_image(node.outputs[0]):
         return Residency.PLAIN
-    if (conv := Convolution.of(node)) is not None:
+    if (conv := linear.plain_conv(node)) is not None:
         kernel = pricing.kernel_of(conv)
         if machine.reads_blocks(kernel):
             return Residency.BLOCKED
@@ -79,7 +80,7 @@ def _follows(node: ir.Node) -> bool:
     operands = nodes.present(node)
     if op in ("Add", "Sum", "Mul"):
         # Only a sum may broadcast, and not along the channels.
-        forms = {values.dims(value) if op == "Mul" else convolution.length(value) for value in operands}
+        forms = {values.dims(value) if op == "Mul" else measures.length(value) for value in operands}
         return all(map(is_image, operands)) and len(forms) == 1
     if op in families.RESIZE:
         is_fixed = all(map(values.is_constant, operands[1:]))
@@ -87,7 +88,7 @@ def _follows(node: ir.Node) -> bool:
     if op == "BatchNormalization":
         return all(map(values.is_constant, operands[1:]))
     if can_end_conv(node):
-        return Convolution.of(nodes.private_source(operands[0], "Conv")) is not None
+        return linear.plain_conv(nodes.private_source(operands[0], "Conv")) is not None
     return op in ACTIVATIONS
 
 

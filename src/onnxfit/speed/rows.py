@@ -16,7 +16,7 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.speed import pricing, stretches
-from onnxfit.speed.convolution import HEIGHT_AXIS, WIDTH_AXIS
+from onnxfit.speed.measures import HEIGHT_AXIS, WIDTH_AXIS
 from onnxfit.speed.stretches import ROWS, Stretch
 
 # What one thread may lose, as a share of its time, so that several can gain.

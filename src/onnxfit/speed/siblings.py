@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.graph import nodes
 from onnxfit.graph.tensors import Array
+from onnxfit.linear import LinearLayer
 from onnxfit.ops import parameters
+from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
-from onnxfit.speed import convolution
-from onnxfit.speed.convolution import CHANNEL_AXIS, Convolution
+from onnxfit.speed.measures import CHANNEL_AXIS
 
 
 class MergeSiblings(NodeOptimizer):
@@ -25,8 +27,8 @@ class MergeSiblings(NodeOptimizer):
         return {"Add": _added, "Concat": _joined}
 
 
-def _siblings(results: Sequence[ir.Value]) -> list[Convolution] | None:
-    convs = [conv for value in results if (conv := Convolution.of(convolution.sole_source(value))) is not None]
+def _siblings(results: Sequence[ir.Value]) -> list[LinearLayer] | None:
+    convs = [conv for value in results if (conv := linear.plain_conv(patterns.sole_source(value))) is not None]
     if len(convs) != len(results) or len(convs) < 2 or any(conv.is_shared or conv.pads is None for conv in convs):
         return None
     forms = {(conv.x, conv.group, tuple(conv.strides), tuple(conv.dilations)) for conv in convs}
@@ -42,13 +44,13 @@ def _added(node: ir.Node, _: Context) -> Decision:
         return Declined(node, "neither kernel lies within the other")
 
     def write(editor: Editor) -> ir.Value:
-        weight = large.weight() + np.pad(small.weight(), [(0, 0), (0, 0), *margins])
-        return large.rewritten(editor, large.x, weight, large.bias() + small.bias())
+        weight = large.weight_array() + np.pad(small.weight_array(), [(0, 0), (0, 0), *margins])
+        return large.rewritten(editor, large.x, weight, large.bias_array() + small.bias_array())
 
     return Selection.replacing(node, write)
 
 
-def _margins(small: Convolution, large: Convolution) -> list[parameters.Widths] | None:
+def _margins(small: LinearLayer, large: LinearLayer) -> list[parameters.Widths] | None:
     """The taps of zero on each axis that turn the small kernel into the large one."""
     rank = len(large.kernel)
     extra: Array = np.subtract(large.pads, small.pads).reshape(2, rank)  # type: ignore[arg-type]
@@ -62,7 +64,7 @@ def _joined(node: ir.Node, _: Context) -> Decision:
     if parameters.axis_of(node) != CHANNEL_AXIS:
         return None
     operands = nodes.present(node)
-    sources = [convolution.sole_source(value) for value in operands]
+    sources = [patterns.sole_source(value) for value in operands]
     relus = [source for source in sources if source is not None and nodes.op(source) == "Relu"]
     is_rectified = len(relus) == len(operands)
     convs = _siblings([nodes.required(relu) for relu in relus] if is_rectified else operands)
@@ -73,8 +75,8 @@ def _joined(node: ir.Node, _: Context) -> Decision:
         return Declined(node, "the Convs are grouped, or their windows differ")
 
     def write(editor: Editor) -> ir.Value:
-        weight = np.concatenate([conv.weight() for conv in convs])
-        merged = first.rewritten(editor, first.x, weight, np.concatenate([conv.bias() for conv in convs]))
+        weight = np.concatenate([conv.weight_array() for conv in convs])
+        merged = first.rewritten(editor, first.x, weight, np.concatenate([conv.bias_array() for conv in convs]))
         return editor.op("Relu", merged) if is_rectified else merged
 
     return Selection.replacing(node, write)

@@ -6,18 +6,19 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.graph import nodes, tags, values
+from onnxfit.linear import LinearLayer
 from onnxfit.ops import families
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import weights
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import axes
-from onnxfit.speed import convolution, layers
-from onnxfit.speed.convolution import CHANNEL_AXIS
-from onnxfit.speed.layers import Layer
+from onnxfit.speed import measures
+from onnxfit.speed.measures import CHANNEL_AXIS
 
-_ROW_WISE = families.ELEMENTWISE | {"LayerNormalization", "RMSNormalization", "Transpose", *layers.OPS}
+_ROW_WISE = families.ELEMENTWISE | {"LayerNormalization", "RMSNormalization", "Transpose", *linear.OPS}
 
 
 @dataclass
@@ -50,8 +51,8 @@ class Pushdown:
                 pending.append(operand)
         return pushdown
 
-    def layers(self) -> list[Layer]:
-        return [layer for node in self.members if (layer := Layer.of(node)) is not None]
+    def layers(self) -> list[LinearLayer]:
+        return [layer for node in self.members if nodes.op(node) in linear.OPS and (layer := linear.dense(node))]
 
     def entries(self) -> set[ir.Value]:
         """The computed tensors from outside that would have to be cut."""
@@ -77,7 +78,7 @@ def _cut_inputs(node: ir.Node, axis: int) -> dict[int, int] | None:
     op = nodes.op(node)
     if op not in _ROW_WISE or len(nodes.results(node)) != 1 or (op == "Conv" and axis != CHANNEL_AXIS):
         return None
-    if not convolution.is_float(node.outputs[0]) or (op in layers.OPS and Layer.of(node) is None):
+    if not measures.is_float(node.outputs[0]) or (op in linear.OPS and linear.dense(node) is None):
         return None
     if (along := axes.axis_maps(node).get(axis)) is None:
         return None

@@ -13,7 +13,7 @@ from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import convolution
+from onnxfit.speed import measures
 
 # The spelled form works on runs of the elements after the axis, and starts five nodes.
 _SHORTEST_RUN = 64
@@ -34,12 +34,12 @@ class SpellSoftmax(Tunable, NodeOptimizer):
 def _spelled(node: ir.Node, context: Context) -> Decision:
     x = nodes.required(node)
     axes = parameters.softmax_axes(node)
-    if axes is None or len(axes) != 1 or not convolution.is_float(x) or nodes.source(x, *families.DEQUANTIZE):
+    if axes is None or len(axes) != 1 or not measures.is_float(x) or nodes.source(x, *families.DEQUANTIZE):
         return None
     run = math.prod(values.nominal_shape(x)[axes[0] + 1 :])
-    if run < _SHORTEST_RUN or convolution.elements(x) < _FEWEST_ELEMENTS:
+    if run < _SHORTEST_RUN or measures.elements(x) < _FEWEST_ELEMENTS:
         return None
-    if convolution.length(x, axes[0]) is None:
+    if measures.length(x, axes[0]) is None:
         return Declined(node, "its axis may be empty")
     if not context.can_write("ReduceMax", "Sub", "Exp", "ReduceSum", "Div"):
         return Declined(node, "the target lacks one of the ops")

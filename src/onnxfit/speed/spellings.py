@@ -9,14 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis.blocked import ALIGNMENT, NODE, PASS, Kernel
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters, ranks, since
 from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
-from onnxfit.speed import convolution, residency
-from onnxfit.speed.convolution import CHANNEL_AXIS, HEIGHT_AXIS, WIDTH_AXIS
+from onnxfit.speed import measures, residency
+from onnxfit.speed.measures import CHANNEL_AXIS, HEIGHT_AXIS, WIDTH_AXIS
 from onnxfit.speed.pricing import Time
 
 # Beyond these, the two terms of a spelled PRelu would cancel too many digits.
@@ -45,7 +46,7 @@ def spelling(node: ir.Node) -> Spelling | None:
 def scaled(editor: Editor, x: ir.Value, scale: Array | float = 1.0, shift: Array | float = 0.0) -> ir.Value:
     """A depthwise 1x1 Conv. The runtime fuses an Add or an activation after it."""
     ones = np.ones(_channels(x))
-    return convolution.write(editor, x, (ones * scale).reshape(-1, 1, 1, 1), ones * shift, group=len(ones))
+    return linear.write_conv(editor, x, (ones * scale).reshape(-1, 1, 1, 1), ones * shift, group=len(ones))
 
 
 def can_scale(x: ir.Value) -> bool:
@@ -61,21 +62,21 @@ def per_channel(constant: ir.Value, x: ir.Value) -> Array | None:
     aligned = (1,) * (ranks.PICTURE - len(shape)) + shape
     if math.prod(shape) != aligned[CHANNEL_AXIS]:
         return None
-    return convolution.constant(constant).reshape(-1) * np.ones(_channels(x))
+    return values.known_array(constant).reshape(-1) * np.ones(_channels(x))
 
 
 def _channels(x: ir.Value) -> int:
-    channels = convolution.length(x)
+    channels = measures.length(x)
     assert channels is not None
     return channels
 
 
 def _passes(x: ir.Value, count: int) -> Time:
-    return lambda machine: count * (NODE + PASS * machine.padded(_channels(x)) * convolution.positions(x))
+    return lambda machine: count * (NODE + PASS * machine.padded(_channels(x)) * measures.positions(x))
 
 
 def _pointwise(x: ir.Value, outputs: int) -> Time:
-    return lambda machine: NODE + machine.time_among_blocks(Kernel(_channels(x), outputs)) * convolution.positions(x)
+    return lambda machine: NODE + machine.time_among_blocks(Kernel(_channels(x), outputs)) * measures.positions(x)
 
 
 def prelu_slope(node: ir.Node) -> Array | None:
@@ -171,7 +172,7 @@ def _broadcast(node: ir.Node, full: int) -> Spelling | None:
 
     def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
         plane = editor.op("Reciprocal", operands[1]) if op == "Div" else operands[1 - full]
-        repeated = convolution.write(editor, plane, np.full((_channels(x), 1, 1, 1), -1 if op == "Sub" else 1))
+        repeated = linear.write_conv(editor, plane, np.full((_channels(x), 1, 1, 1), -1 if op == "Sub" else 1))
         return editor.op("Add" if op in ("Add", "Sub") else "Mul", operands[full], repeated)
 
     return Spelling(_passes(x, 2), write, [x])
@@ -200,7 +201,7 @@ def _channel_pad(node: ir.Node) -> Spelling | None:
     outputs = _channels(node.outputs[0])
 
     def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
-        return convolution.write(editor, operands[0], np.eye(outputs, _channels(x), -added.before)[:, :, None, None])
+        return linear.write_conv(editor, operands[0], np.eye(outputs, _channels(x), -added.before)[:, :, None, None])
 
     return Spelling(_pointwise(x, outputs), write)
 
@@ -213,7 +214,7 @@ def _reduction(node: ir.Node) -> Spelling | None:
         return None
     if axes == [CHANNEL_AXIS]:
         weight = np.full((1, _channels(x), 1, 1), 1 / _channels(x) if is_mean else 1)
-        return Spelling(_pointwise(x, 1), lambda editor, operands: convolution.write(editor, operands[0], weight))
+        return Spelling(_pointwise(x, 1), lambda editor, operands: linear.write_conv(editor, operands[0], weight))
     if axes == [HEIGHT_AXIS, WIDTH_AXIS] and is_mean:
         return Spelling(_passes(x, 1), lambda editor, operands: editor.op("GlobalAveragePool", operands[0]), [x])
     return None

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, tags, values
 from onnxfit.graph.dims import STAND_IN_LENGTH, Dim
+from onnxfit.linear import LinearLayer
 from onnxfit.ops import families
 from onnxfit.shapes import infer
-from onnxfit.speed import convolution
-from onnxfit.speed.convolution import Convolution
+from onnxfit.speed import measures
 
 # A signal is folded into this many rows, so that as many threads find work.
 ROWS = 4
@@ -26,8 +27,8 @@ class Stretch:
     reach: int = 0
 
     @property
-    def convs(self) -> list[Convolution]:
-        return [conv for node in self.members if (conv := Convolution.of(node)) is not None]
+    def convs(self) -> list[LinearLayer]:
+        return [conv for node in self.members if (conv := linear.plain_conv(node)) is not None]
 
     @property
     def length(self) -> int:
@@ -56,7 +57,7 @@ class Stretch:
 
 
 def channels(value: ir.Value) -> int:
-    return values.nominal_shape(value)[convolution.CHANNEL_AXIS]
+    return values.nominal_shape(value)[measures.CHANNEL_AXIS]
 
 
 def signals(node: ir.Node) -> list[ir.Value]:
@@ -115,13 +116,13 @@ def _own_reach(node: ir.Node, rank: int) -> int | None:
     if known is None or len(known) != rank or set(known[2:-1]) - {1} or known[-1] == 1:
         return None
     along = signals(node)
-    if not along or not all(values.rank(value) == rank and convolution.is_float(value) for value in along):
+    if not along or not all(values.rank(value) == rank and measures.is_float(value) for value in along):
         return None
     if op != "Conv":
         others = [value for value in nodes.present(node) if value not in along]
         is_broadcast = all(_last_length(value) == 1 for value in others)
-        return 0 if is_broadcast and convolution.is_float(node.outputs[0]) else None
-    conv = Convolution.of(node)
+        return 0 if is_broadcast and measures.is_float(node.outputs[0]) else None
+    conv = linear.plain_conv(node)
     if conv is None or (pads := conv.pads) is None or set(conv.strides) != {1} or conv.taps != conv.kernel[-1]:
         return None
     before = pads[len(pads) // 2 - 1]

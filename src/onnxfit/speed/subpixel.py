@@ -8,14 +8,15 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis.blocked import REORDER, SLOW_KERNELS, Kernel, Machine
 from onnxfit.graph import nodes
 from onnxfit.graph.tensors import Array
+from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import convolution, pricing, residency, spellings
-from onnxfit.speed.convolution import Convolution
+from onnxfit.speed import pricing, residency, spellings
 
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "PRelu")
 _MOST_WEIGHTS = 1 << 18
@@ -33,7 +34,7 @@ class ConvolveBeforeShuffle(Tunable, NodeOptimizer):
 
 
 def _shuffle_before(node: ir.Node) -> ir.Node | None:
-    source = convolution.sole_source(nodes.required(node))
+    source = patterns.sole_source(nodes.required(node))
     is_shuffle = source is not None and nodes.op(source) == "DepthToSpace"
     return source if is_shuffle and residency.is_image(nodes.required(node)) else None
 
@@ -80,7 +81,7 @@ def _kernel_within(pads: list[int]) -> tuple[int, ...]:
 
 
 def _conv(node: ir.Node, context: Context) -> Decision:
-    conv = Convolution.of(node)
+    conv = linear.plain_conv(node)
     if conv is None or (shuffle := _shuffle_before(node)) is None:
         return None
     pads = conv.pads
@@ -109,14 +110,14 @@ def _conv(node: ir.Node, context: Context) -> Decision:
     def write(editor: Editor) -> ir.Value:
         read = _packed(shuffle, conv.inputs)
         written = _packed(shuffle, conv.outputs)
-        fine = conv.weight()
+        fine = conv.weight_array()
         weight = np.zeros((coarse.outputs, coarse.inputs, rows, columns), np.float32)
         for (row, column), (down, across) in itertools.product(np.ndindex(size, size), np.ndindex(*conv.kernel)):
             coarse_row, read_row = divmod(row + down - top, size)
             coarse_column, read_column = divmod(column + across - left, size)
             tap = weight[:, :, coarse_row + coarse_top, coarse_column + coarse_left]
             tap[np.ix_(written[:, row, column], read[:, read_row, read_column])] = fine[:, :, down, across]
-        bias = _unpacked(shuffle, conv.bias())
+        bias = _unpacked(shuffle, conv.bias_array())
         result = conv.rewritten(editor, nodes.required(shuffle), weight, bias, pads=coarse_pads)
         return editor.copy(shuffle, [result]).outputs[0]
 

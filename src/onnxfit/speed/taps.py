@@ -11,13 +11,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis.blocked import NODE, PASS, REORDER, Kernel, Machine
+from onnxfit.linear import LinearLayer
 from onnxfit.ops.parameters import UNPADDED, Widths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import convolution, pricing
-from onnxfit.speed.convolution import Convolution
+from onnxfit.speed import measures, pricing
 
 # The channels between the three Convs are a multiple of this, which fills the blocks of every machine.
 _BLOCK = 16
@@ -78,7 +79,7 @@ class _Axis:
 
 
 def _factored(node: ir.Node, context: Context) -> Decision:
-    conv = Convolution.of(node)
+    conv = linear.plain_conv(node)
     if conv is None or conv.group != 1 or len(conv.kernel) != 2 or conv.outputs >= _BLOCK or conv.is_shared:
         return None
     if (pads := conv.pads) is None:
@@ -98,7 +99,7 @@ def _factored(node: ir.Node, context: Context) -> Decision:
     }
 
     def now(machine: Machine) -> float:
-        return NODE + machine.time(pricing.kernel_of(conv)) * convolution.positions(conv.result)
+        return NODE + machine.time(pricing.kernel_of(conv)) * measures.positions(conv.result)
 
     if not (paying := [axes for axes in times if pricing.pays(context, now, times[axes])]):
         return None
@@ -110,25 +111,25 @@ def _pieces(axes: Sequence[_Axis]) -> int:
     return math.prod(axis.pieces for axis in axes)
 
 
-def _width(conv: Convolution, axes: Sequence[_Axis]) -> int:
+def _width(conv: LinearLayer, axes: Sequence[_Axis]) -> int:
     return -(-_pieces(axes) * conv.outputs // _BLOCK) * _BLOCK
 
 
-def _time(conv: Convolution, axes: Sequence[_Axis], machine: Machine) -> float:
+def _time(conv: LinearLayer, axes: Sequence[_Axis], machine: Machine) -> float:
     width = _width(conv, axes)
     first = Kernel(conv.inputs, width, math.prod(axis.span for axis in axes))
     first_time = machine.time(first) + (0 if machine.writes_blocks(first) else REORDER * width)
-    for axis, length in zip(axes, convolution.spatial_lengths(conv.result)):
+    for axis, length in zip(axes, measures.spatial_lengths(conv.result)):
         first_time *= 1 + axis.extra_positions / length
     rest = machine.time(Kernel(width, width, _pieces(axes), width)) + machine.time(Kernel(width, conv.outputs))
     # Two more tensors leave the cache and come back.
-    return 3 * NODE + (first_time + rest + 2 * PASS * width) * convolution.positions(conv.result)
+    return 3 * NODE + (first_time + rest + 2 * PASS * width) * measures.positions(conv.result)
 
 
-def _write(editor: Editor, conv: Convolution, axes: Sequence[_Axis]) -> ir.Value:
+def _write(editor: Editor, conv: LinearLayer, axes: Sequence[_Axis]) -> ir.Value:
     rows, columns = axes
     width = _width(conv, axes)
-    filled = np.pad(conv.weight(), [(0, 0), (0, 0), (0, rows.filling), (0, columns.filling)])
+    filled = np.pad(conv.weight_array(), [(0, 0), (0, 0), (0, rows.filling), (0, columns.filling)])
     cut = filled.reshape(conv.outputs, conv.inputs, rows.pieces, rows.span, columns.pieces, columns.span)
     first = np.zeros((width, conv.inputs, rows.span, columns.span))
     shifts = np.zeros((width, 1, rows.pieces, columns.pieces))
@@ -138,7 +139,7 @@ def _write(editor: Editor, conv: Convolution, axes: Sequence[_Axis]) -> ir.Value
         shifts[channel, 0, row, column] = 1
         sums[output, channel] = 1
     partial = conv.rewritten(editor, conv.x, first, None, pads=_listed(rows.first_pads, columns.first_pads))
-    aligned = convolution.write(
+    aligned = linear.write_conv(
         editor,
         partial,
         shifts,
@@ -146,7 +147,7 @@ def _write(editor: Editor, conv: Convolution, axes: Sequence[_Axis]) -> ir.Value
         dilations=[rows.distance, columns.distance],
         pads=_listed(rows.shift_pads, columns.shift_pads),
     )
-    return convolution.write(editor, aligned, sums, conv.bias())
+    return linear.write_conv(editor, aligned, sums, conv.bias_array())
 
 
 def _listed(rows: Widths, columns: Widths) -> list[int]:

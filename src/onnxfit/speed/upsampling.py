@@ -7,19 +7,20 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis.blocked import SLOW_KERNELS
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
+from onnxfit.linear import LinearLayer
 from onnxfit.ops import parameters, since, windows
 from onnxfit.ops.parameters import Span
-from onnxfit.qdq import weights
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import convolution, residency
-from onnxfit.speed.convolution import HEIGHT_AXIS, WIDTH_AXIS
+from onnxfit.speed import measures, residency
+from onnxfit.speed.measures import HEIGHT_AXIS, WIDTH_AXIS
 
 _TIME = 2
 # With more channels the matrix product outweighs the scattering. With fewer outputs, the unfolding of a Conv does.
@@ -43,29 +44,24 @@ class FastUpsampling(Tunable, NodeOptimizer):
 
 def _by_phases(node: ir.Node, context: Context) -> Decision:
     """Output `stride * t + phase` reads only every stride-th tap, so each phase is a Conv of the input."""
-    x = nodes.required(node)
-    weight = nodes.required(node, 1)
-    shape = values.static_shape(weight)
-    known = values.dims(x)
-    if shape is None or known is None or len(shape) != 3 or not convolution.has_plain_weights(node):
+    layer = LinearLayer.of(node)
+    if layer is None or not layer.is_plain or len(layer.kernel) != 1 or layer.group != 1:
         return None
-    inputs, outputs, size = shape
-    if (resolved := windows.windows(node)) is None or nodes.attribute(node, "group", 1) != 1:
+    if (known := values.dims(layer.x)) is None or (resolved := windows.windows(node)) is None:
         return None
+    x, inputs, outputs, size = layer.x, layer.inputs, layer.outputs, layer.taps
     (window,) = resolved
     stride = window.stride
     if window.size != size or size % stride or windows.per_axis(node, "output_padding", 0, 0):
         return Declined(node, "its kernel is dilated or is no multiple of its stride, or it pads its output")
-    if stride == 1 or inputs > _MOST_INPUTS or outputs * stride < _FEWEST_PHASES or weights.is_shared(weight):
+    if stride == 1 or inputs > _MOST_INPUTS or outputs * stride < _FEWEST_PHASES or layer.is_shared:
         return None
     taps = size // stride
 
     def write(editor: Editor) -> ir.Value:
-        by_tap = convolution.constant(weight).reshape(inputs, outputs, taps, stride)[:, :, ::-1]
-        kernel = by_tap.transpose(1, 3, 0, 2).reshape(outputs * stride, inputs, taps)
-        held = nodes.operand(node, 2)
-        bias = None if held is None else np.repeat(convolution.constant(held), stride)
-        phases = convolution.write(editor, x, kernel, bias, pads=[taps - 1] * 2)
+        by_tap = layer.weight_array().reshape(outputs, inputs, taps, stride)[:, :, ::-1]
+        kernel = by_tap.transpose(0, 3, 1, 2).reshape(outputs * stride, inputs, taps)
+        phases = linear.write_conv(editor, x, kernel, np.repeat(layer.bias_array(), stride), pads=[taps - 1] * 2)
         # The channels join the batch, so that the Transpose is of matrices.
         apart = editor.op("Reshape", phases, editor.integers([-1, stride, 0]))
         woven = build.transpose(editor, apart, [0, 2, 1])
@@ -89,15 +85,15 @@ def _by_matrices(node: ir.Node, _: Context) -> Decision:
         return None
     if residency.whole_factors(node) is not None or nodes.attribute(node, "antialias"):
         return None
-    height = convolution.length(x, HEIGHT_AXIS)
-    width = convolution.length(x, WIDTH_AXIS)
-    new_height = convolution.length(result, HEIGHT_AXIS)
-    new_width = convolution.length(result, WIDTH_AXIS)
+    height = measures.length(x, HEIGHT_AXIS)
+    width = measures.length(x, WIDTH_AXIS)
+    new_height = measures.length(result, HEIGHT_AXIS)
+    new_width = measures.length(result, WIDTH_AXIS)
     if height is None or width is None or new_height is None or new_width is None:
         return Declined(node, "its height or width is dynamic")
     work = height + width * height / new_height
     is_small = work < SLOW_KERNELS["Resize"] / 2 and height * new_height + width * new_width <= _MOST_WEIGHTS
-    if not is_small or convolution.elements(result) < _FEWEST_ELEMENTS:
+    if not is_small or measures.elements(result) < _FEWEST_ELEMENTS:
         return None
 
     def write(editor: Editor) -> ir.Value:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis.blocked import ALIGNMENT, PASS, REORDER, SLOW_KERNELS, Kernel, Machine
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
@@ -18,9 +19,9 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
-from onnxfit.speed import convolution, pricing, residency, spellings
+from onnxfit.speed import measures, pricing, residency, spellings
 from onnxfit.speed.carriers import Carrier
-from onnxfit.speed.convolution import CHANNEL_AXIS, Convolution
+from onnxfit.speed.measures import CHANNEL_AXIS
 
 # The estimate includes the Convs at both ends, most of whose time stays the same.
 _CLEAR_GAIN = 0.98
@@ -76,7 +77,7 @@ class _Bundle:
             if (value := pending.pop()) in bundle.tensors:
                 continue
             bundle.tensors[value] = None
-            if value.is_graph_output() or convolution.length(value) != channels:
+            if value.is_graph_output() or measures.length(value) != channels:
                 bundle.is_closed = False
             for node in (value.producer(), *value.consumers()):
                 if node is None or node.graph is not start.graph or not (_is_end(node) or _is_channelwise(node)):
@@ -101,16 +102,16 @@ class _Bundle:
         inputs = self._width_of(x, width)
         outputs = self._width_of(result, width)
         op = nodes.op(node)
-        if (conv := Convolution.of(node)) is not None:
+        if (conv := linear.plain_conv(node)) is not None:
             kernel = Kernel(inputs, outputs, conv.taps, width if conv.is_depthwise else 1)
-            return machine.time_among_blocks(kernel) * convolution.positions(result)
+            return machine.time_among_blocks(kernel) * measures.positions(result)
         if op == "Pad":
             per_position = 0 if inputs == outputs else 2 * (REORDER + PASS) * outputs
         elif (op in residency.POOLS and not machine.fills_blocks(width)) or (op == "PRelu" and width % ALIGNMENT):
             per_position = (2 * REORDER + SLOW_KERNELS.get(op, PASS)) * width
         else:
             per_position = PASS * machine.padded(width)
-        return per_position * convolution.positions(x)
+        return per_position * measures.positions(x)
 
     def _width_of(self, value: ir.Value, width: int) -> int:
         return width if value in self.tensors else values.nominal_shape(value)[CHANNEL_AXIS]
@@ -134,19 +135,19 @@ class _Bundle:
     def _widened(self, editor: Editor, node: ir.Node, operands: list[ir.Value | None], width: int) -> ir.Value:
         x = operands[0]
         assert x is not None
-        if (conv := Convolution.of(node)) is not None:
+        if (conv := linear.plain_conv(node)) is not None:
             outputs = self._width_of(conv.result, width)
             inputs = 1 if conv.is_depthwise else self._width_of(conv.x, width)
-            weight = _extended(_extended(conv.weight(), 0, outputs), 1, inputs)
+            weight = _extended(_extended(conv.weight_array(), 0, outputs), 1, inputs)
             group = width if conv.is_depthwise else 1
-            return conv.rewritten(editor, x, weight, _extended(conv.bias(), 0, outputs), group=group)
+            return conv.rewritten(editor, x, weight, _extended(conv.bias_array(), 0, outputs), group=group)
         if nodes.op(node) == "Pad" and (added := spellings.added_channels(node)) is not None:
             return build.pad(editor, x, [(0, 0), (added.before, self._pad_after(node, width)), (0, 0), (0, 0)])
         if (carrier := _resize(node)) is not None:
             return carrier.write(editor, x)
         for index, value in enumerate(node.inputs):
-            if value is not None and values.is_constant(value) and convolution.elements(value) > 1:
-                numbers = convolution.constant(value).reshape(-1, 1, 1)
+            if value is not None and values.is_constant(value) and measures.elements(value) > 1:
+                numbers = values.known_array(value).reshape(-1, 1, 1)
                 operands[index] = editor.constant(_extended(numbers, 0, width))
         return editor.copy(node, operands).outputs[0]
 
@@ -158,7 +159,7 @@ def _extended(array: Array, axis: int, length: int) -> Array:
 def _is_end(node: ir.Node) -> bool:
     if not infer.is_sound(node) or values.rank(nodes.operand(node, 0)) != ranks.PICTURE or not residency.images(node):
         return False
-    if (conv := Convolution.of(node)) is not None:
+    if (conv := linear.plain_conv(node)) is not None:
         return conv.group == 1 and not conv.is_shared
     return nodes.op(node) == "Pad" and spellings.added_channels(node) is not None
 
@@ -167,7 +168,7 @@ def _is_channelwise(node: ir.Node) -> bool:
     op = nodes.op(node)
     if not infer.is_sound(node) or len(nodes.results(node)) != 1 or not (images := residency.images(node)):
         return False
-    if (conv := Convolution.of(node)) is not None:
+    if (conv := linear.plain_conv(node)) is not None:
         return conv.is_depthwise
     if op in families.RESIZE:
         return _resize(node) is not None

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from onnxfit.analysis import cost
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, maps
+from onnxfit.linear import LinearLayer
+from onnxfit.ops import families
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import SelectorManager, quantization, weights
 from onnxfit.report import SplitRegion
@@ -24,20 +25,15 @@ def split(editor: Editor, ratio: Ratio, manager: SelectorManager) -> list[SplitR
     done = []
     lengths = []
     for position, node in enumerate(members):
-        if nodes.op(node) not in ("Conv", "ConvTranspose"):
+        layer = LinearLayer.of(node)
+        if layer is None or not layer.kernel or not all(map(weights.is_rearrangeable, nodes.present(node)[1:])):
             continue
-        shape = values.static_shape(node.inputs[1])
-        if shape is None or not all(map(weights.is_rearrangeable, nodes.present(node)[1:])):
-            continue
-        groups = nodes.attribute(node, "group", 1)
-        lengths.append(groups if groups > 1 else shape[_weight_axis(node, ratio.axis)])
+        lengths.append(layer.group if layer.group > 1 else layer.inputs if ratio.axis == "cin" else layer.outputs)
         parts = borders(lengths[-1], ratio.shares)
-        dq = quantization.dq_of(node.inputs[0]) if manager.group(node) else None
-        transposed_groups = (
-            groups > 1 and nodes.op(node) == "ConvTranspose" and weights.channel_axis(nodes.required(node, 1)) == 1
-        )
+        dq = quantization.dq_of(layer.x) if manager.group(node) else None
+        transposed_groups = layer.group > 1 and layer.output_axis == weights.channel_axis(layer.weight) == 1
         if all(parts) and (dq is None or quantization.is_per_tensor(dq)) and not transposed_groups:
-            last = _write(editor, node, shape, dq, parts, ratio)
+            last = _write(editor, layer, dq, parts, ratio)
             span = marks[position], marks[position + 1]
             done.append(SplitRegion(nodes.label(node), nodes.label(last), 1, "ratio", ratio.axis, len(parts), 0, span))
     if not lengths:
@@ -45,14 +41,6 @@ def split(editor: Editor, ratio: Ratio, manager: SelectorManager) -> list[SplitR
     if not done:
         raise too_many_parts(ratio, max(lengths))
     return done
-
-
-def _weight_axis(node: ir.Node, axis: str) -> int:
-    """Where the weight of an ungrouped convolution has the input's or the output's channels."""
-    described = maps.index_map(node)
-    assert described is not None and described.channels is not None
-    label = described.channels if axis == "cin" else described.becomes[described.channels]
-    return described.inputs[1].index(label)
 
 
 def _followers(node: ir.Node) -> list[ir.Node]:
@@ -68,27 +56,22 @@ def _followers(node: ir.Node) -> list[ir.Node]:
     return chain
 
 
-def _write(
-    editor: Editor, node: ir.Node, shape: tuple[int, ...], dq: ir.Node | None, parts: list[range], ratio: Ratio
-) -> ir.Node:
-    """`shape` is the weight's. Returns the last node that was replaced."""
-    groups = nodes.attribute(node, "group", 1)
+def _write(editor: Editor, layer: LinearLayer, dq: ir.Node | None, parts: list[range], ratio: Ratio) -> ir.Node:
+    """Returns the last node that was replaced."""
+    node, groups, bias = layer.node, layer.group, layer.bias
     x = nodes.required(dq or node)
-    weight = nodes.required(node, 1)
-    bias = nodes.operand(node, 2)
     sums = groups == 1 and ratio.axis == "cin"
     followers = [] if sums else _followers(node)
-    per_group = [shape[0] // groups, shape[1]]
-    outputs, inputs = per_group if nodes.op(node) == "Conv" else per_group[::-1]
+    per_group = [count // groups for count in (layer.inputs, layer.outputs, layer.shape[0])]
     results = []
     for index, part in enumerate(parts):
         editor.before(node).tagging(part_tags(index, ratio.devices))
         if groups > 1:
-            read, written, stored = (range(part.start * n, part.stop * n) for n in (inputs, outputs, per_group[0]))
-            own_weight = weights.sliced(editor, weight, 0, stored)
+            read, written, stored = (range(part.start * n, part.stop * n) for n in per_group)
+            own_weight = weights.sliced(editor, layer.weight, 0, stored)
         else:
             read = written = part
-            own_weight = weights.sliced(editor, weight, _weight_axis(node, ratio.axis), part)
+            own_weight = layer.sliced(editor, inputs=part) if sums else layer.sliced(editor, outputs=part)
         own_input = build.slice_(editor, x, {1: Span(read.start, read.stop)}) if groups > 1 or sums else x
         if dq is not None:
             own_input = editor.copy(dq, [own_input, *dq.inputs[1:]]).outputs[0]

@@ -130,6 +130,49 @@ def test_a_dynamic_batch_is_pinned_in_every_input():
     assert shapes == [[5, 3], [2, 5, 3], [2, 5, 3]]
 
 
+def input_shapes(result):
+    return [[d.dim_param or d.dim_value for d in v.type.tensor_type.shape.dim] for v in result.model.graph.input]
+
+
+HOLD_A_BATCH = {
+    "reshape": "g(float[N,4,4,4] x) => (float[N,16,4] y) { y = Reshape(x, $tokens) }",
+    "reshape that takes any batch": "g(float[N,3,4] x) => (float[N,12] y) { f = Reshape(x, $flat) y = Softmax(f) }",
+    "class token": "g(float[N,3,4] x) => (float[N,4,4] y) { y = Concat<axis=1>($token, x) }",
+    "resize": "g(float[N,3,4,5] x) => (float[N,3,7,9] y) { y = Resize(x, , , $sizes) }",
+    "squeeze": "g(float[N,3,4] x) => (float[N,3,4] y) { s = Squeeze(x, $zero) y = Unsqueeze(s, $zero) }",
+    "first sample": "g(float[N,3,4] x) => (float[N,3,4] y) { s = Gather(x, $first) y = Unsqueeze(s, $zero) }",
+}
+
+
+@pytest.mark.parametrize("size", [3, "n"])
+@pytest.mark.parametrize("name", HOLD_A_BATCH)
+def test_a_declared_batch_is_not_trusted_against_the_constants(name, size):
+    result = onnxfit.optimize(parse(HOLD_A_BATCH[name], **WEIGHTS), batch=size, verify=False)
+    assert_each_sample_alone(parse(HOLD_A_BATCH[name].replace("[N", "[1"), **WEIGHTS), result)
+
+
+def test_a_batch_that_is_folded_away_and_restored_is_only_renamed():
+    text = "g(float[N,3] x) => (float[N,3] y) { f = Reshape(x, $flat) p = Softmax(f) s = Shape(x) y = Reshape(p, s) }"
+    result = onnxfit.optimize(parse(text, **WEIGHTS), batch="b", verify=False)
+    assert result.report.changes == [onnxfit.Change("batch", "the dynamic batch is now b")]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "pinned"),
+    [
+        ("float[batch,seq] x, float[seq] p", "y = Add(x, p)", [[5, "seq"], ["seq"]]),
+        ("float[a,b] x, float[c] p", "y = Add(x, p)", [[5, "b"], ["c"]]),
+        ("float[a,b] x, float[c,d] p", "y = Add(x, p)", [[5, "b"], [5, "d"]]),
+        ("float[a,4] x, float[boxes,4] p", "y = Gemm<transB=1>(x, p)", [[5, 4], ["boxes", 4]]),
+        ("float[seq,batch] x", "y = Relu(x)", [["seq", 5]]),
+        ("float[a,b,4] x", "h = LSTM<hidden_size=2>(x, $lstm_w, $lstm_r) y = Flatten(h)", [["a", 5, 4]]),
+    ],
+)
+def test_only_the_batch_is_pinned(inputs, body, pinned):
+    model = parse(f"g({inputs}) => (float[?,?] y) {{ {body} }}", **WEIGHTS)
+    assert input_shapes(onnxfit.optimize(model, batch=5, verify=False)) == pinned
+
+
 def test_data_for_one_sample_serves_the_batch():
     model = parse(MODELS["classifier"], **WEIGHTS)
     report = onnxfit.optimize(model, batch=3, data=draw(model)).report

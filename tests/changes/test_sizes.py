@@ -27,6 +27,9 @@ def exported(text, h, w):
         "axes": ints(2, 3),
         "ones": np.ones((1, 1, h, w), np.float32),
         "parts": ints(h - 2, 2),
+        "count": np.float32(h * w),
+        "fewer": np.float32(h * w - 1),
+        "share": np.float32([1 / (3 * h * w)]),
         "fixed": ints(1, 3, 11, 13),
     }
     same = [max(3 - (length % 2 or 2), 0) for length in (h, w)]
@@ -50,6 +53,9 @@ MODELS = {
     "same padding": "[,,,] y = Conv<strides=[2,2], pads=SAME>(x, $k)",
     "plane of ones": "[,,,] y = Concat<axis=1>(x, $ones)",
     "expanded mean": "[,,,] p = GlobalAveragePool(x) e = Expand(p, $image) y = Concat<axis=1>(e, x)",
+    "mean as a sum": "[,,,] s = ReduceSum(x, $axes) y = Div(s, $count)",
+    "unbiased variance": "[,,,] q = Mul(x, x) m = ReduceMean(q, $axes) t = Mul(m, $count) y = Div(t, $fewer)",
+    "gram matrix": "[,,] a = Reshape(x, $tokens) t = Transpose<perm=[0,2,1]>(a) g = MatMul(a, t) y = Mul(g, $share)",
     "computed shape": "[,,,] s = Shape(x) f = Flatten(x) p = Softmax(f) y = Reshape(p, s)",
 }  # fmt: skip
 
@@ -61,6 +67,67 @@ def test_it_is_as_if_exported_at_the_new_size(name, old):
     result = onnxfit.optimize(exported(MODELS[name], *old), resize_input=(1, 3, *new), verify=False)
     onnx.checker.check_model(result.model, full_check=True)
     assert_same_outputs(exported(MODELS[name], *new), result.model)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_fixed_size_becomes_dynamic(name):
+    result = onnxfit.optimize(exported(MODELS[name], 8, 12), resize_input="1,3,h,w", verify=False)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert shapes(result)[0] == [1, 3, "h", "w"]
+    for size in [(8, 12), (14, 6) if name == "blocks" else (15, 6)]:
+        assert_same_outputs(exported(MODELS[name], *size), result.model)
+
+
+def pooled(size, kernel, name=""):
+    model = parse(
+        f"g(float[1,1,{size[0]},{size[1]}] x) => (float[1,1,?,?] y) {{ y = AveragePool<kernel_shape={kernel}, strides={kernel}>(x) }}"
+    )
+    model.graph.node[0].name = name
+    return model
+
+
+@pytest.mark.parametrize(
+    ("old", "kernel", "name", "new_kernel"),
+    [
+        ((32, 32), [16, 16], "", [24, 48]),
+        ((24, 36), [4, 6], "", [8, 16]),
+        ((24, 24), [4, 4], "adaptive_avg_pool2d", [8, 16]),
+        ((4, 4), [2, 2], "", [2, 2]),
+        ((32, 32), [4, 4], "", [4, 4]),
+        ((16, 32), [8, 8], "", [8, 8]),
+    ],
+)
+def test_an_adaptive_pool_keeps_its_bins_and_another_its_kernel(old, kernel, name, new_kernel):
+    result = onnxfit.optimize(pooled(old, kernel, name), resize_input="1,1,48,96", verify=False)
+    assert_same_outputs(pooled((48, 96), new_kernel), result.model)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "size", "cause"),
+    [(4, "48,48", "may pool by 4 or to 6 bins"), (12, "47,48", "pools to 2 bins"), (12, "h,w", "pools to 2 bins")],
+)
+def test_a_pool_is_refused_where_its_new_kernel_is_not_known(kernel, size, cause):
+    with pytest.raises(onnxfit.UnmetError, match=cause):
+        onnxfit.optimize(pooled((24, 24), [kernel] * 2), resize_input=f"1,1,{size}", verify=False)
+
+
+@pytest.mark.parametrize("number", [256.0, 1 / 40, 19.5, 1 / (40 * 256)])
+def test_a_number_that_may_be_the_size_is_refused(number):
+    model = parse("g(float[1,1,40,256] x) => (float[1,1,40,256] y) { s = Sigmoid(x) y = Mul(s, $n) }", n=number)
+    with pytest.raises(onnxfit.UnmetError, match=r"Mul 'y' holds .* may come from the old size"):
+        onnxfit.optimize(model, resize_input="1,1,8,8", verify=False)
+
+
+def test_a_position_that_is_divided_by_a_width_is_refused():
+    text = "g(float[1,1,6,5] x) => (int64[1,1] y) { f = Flatten(x) i = ArgMax<axis=1>(f) y = Div(i, $n) }"
+    with pytest.raises(onnxfit.UnmetError, match="Div 'y' holds 5"):
+        onnxfit.optimize(parse(text, n=np.int64(5)), resize_input="1,1,8,8", verify=False)
+
+
+def test_the_levels_of_a_byte_are_no_size():
+    text = "g(float[1,1,256,256] x) => (float[1,1,256,256] y) { a = Div(x, $all) s = Sigmoid(a) y = Mul(s, $top) }"
+    result = onnxfit.optimize(parse(text, all=256.0, top=255.0), resize_input="1,1,8,8", verify=False)
+    assert_same_outputs(parse(text.replace("256", "8"), all=256.0, top=255.0), result.model)
 
 
 def test_what_was_assumed_is_named_as_unchecked():
@@ -98,6 +165,9 @@ def test_a_refusal_names_what_is_tied_to_the_size(body, cause):
     model = parse(f"g(float[1,3,4,4] x) => (float[] y) {{ {body} }}", **weights)
     with pytest.raises(onnxfit.UnmetError, match=cause):
         onnxfit.optimize(model, resize_input="1,3,5,6")
+    if "tied" in cause:
+        with pytest.raises(onnxfit.UnmetError, match=cause):
+            onnxfit.optimize(model, resize_input="1,3,h,w")
 
 
 TEXT = "g(int64[batch,seq] ids, float[batch,seq] mask) => (float[batch,seq] y) { f = Cast<to=1>(ids) y = Mul(f, mask) }"

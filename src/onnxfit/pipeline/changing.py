@@ -172,15 +172,18 @@ class _Changer:
             self._changed.unchecked.append("the original's results at the new size, which it does not take")
 
     def _batch(self, size: int | str) -> None:
-        exported = batch.first_length(self._model)
-        if not isinstance(exported, int):
-            self._pin(batch.dynamic_axes(self._model, size))
-            self._record("batch", f"the dynamic batch is now {size}")
-        elif exported != size:
-            self._keep_original()
-            self._axes = batch.change(self._context(), size, self._changed.notes)
-            self._record("batch", f"from {exported} to {size}")
+        declared = batch.first_length(self._model)
+        earlier = self._original
+        self._keep_original()
+        self._axes = batch.change(self._context(), size, self._changed.notes)
+        self.has_pins = self.has_pins or not isinstance(declared, int)
+        if self._axes is not None:
+            self._record("batch", f"from {self._axes.exported} to {size}")
             self._spread_data(self._axes, size)
+            return
+        self._original = earlier
+        if declared != size:
+            self._record("batch", f"the dynamic batch is now {size}")
 
     def _spread_data(self, axes: batch.Axes, size: int | str) -> None:
         """Data for the original is repeated, or cut, to fill the new batch."""

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from onnxfit.changes import folding
+from onnxfit.changes.batch import finding
 from onnxfit.changes.batch.following import Follower
 from onnxfit.changes.batch.places import Place, UnknownLengthError
-from onnxfit.changes.request import OpenShape
 from onnxfit.errors import UnmetError
 from onnxfit.graph import dims as symbolic
-from onnxfit.graph import nodes, values
+from onnxfit.graph import load, nodes, values
 from onnxfit.ops import parameters
 from onnxfit.quantities import some
 from onnxfit.rewrite import build
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
+from onnxfit.shapes import infer
 
 
 @dataclass(frozen=True)
@@ -32,42 +33,47 @@ class Axes:
 
 
 def first_length(model: ir.Model) -> symbolic.Dim:
-    """What the first input with more than one axis has on its first."""
-    shapes = [known for value in nodes.fed_inputs(model.graph) if (known := values.dims(value))]
-    if not shapes:
-        raise UnmetError("no input has an axis that could be the batch")
-    return next((known for known in shapes if len(known) > 1), shapes[0])[0]
+    """The batch, as the first input with more than one axis declares it."""
+    value, axis = finding.leading(model)
+    return values.known_dims(value)[axis]
 
 
-def dynamic_axes(model: ir.Model, size: int | str) -> dict[str, OpenShape]:
-    """For a model whose batch is dynamic already: the shapes that pin or rename it, and leave the other axes."""
-    stated = {values.name(v): v.shape for v in nodes.fed_inputs(model.graph) if v.shape}
-    first = next((shape for shape in stated.values() if len(shape) > 1), next(iter(stated.values())))[0]
-    name = first.value if isinstance(first, ir.SymbolicDim) else None
-    shapes = {}
-    for input_name, shape in stated.items():
-        same = [
-            axis for axis, dim in enumerate(shape) if name and isinstance(dim, ir.SymbolicDim) and dim.value == name
-        ]
-        is_open = not isinstance(shape[0], int) or shape[0] < 0
-        axes = same or ([0] if is_open else [])
-        shapes[input_name] = tuple(size if axis in axes else None for axis in range(len(shape)))
-    return shapes
-
-
-def change(context: Context, size: int | str, notes: list[str]) -> Axes:
-    """For a model whose `first_length` is fixed. Each sample gets what it got alone."""
+def change(context: Context, size: int | str, notes: list[str]) -> Axes | None:
+    """Each sample gets what it got alone. None if the graph took that size already, and was at most pinned."""
     model = context.model
     driver = Driver(context)
-    driver.run(folding.CONSTANTS)
     editor = driver.editor
+    if isinstance(declared := first_length(model), int):
+        inputs = finding.fixed_axes(model, declared)
+        exported: int | None = declared
+    else:
+        inputs = finding.dynamic_axes(model)
+        folded = replace(context, model=load.load(model))
+        infer.infer_model(folded.model)
+        Driver(folded).run(folding.CONSTANTS)
+        exported = finding.held_size(folded.model.graph, inputs)
+        for value, axis in inputs.items():
+            editor.declare(value, value.type, _with_batch(value.shape, axis, exported or size))
+        editor.finish()
+        editor.restart()
+    if exported == 0:
+        raise UnmetError("the model's batch is empty, so it has no sample to repeat")
+    if declared != size:
+        notes += _describe_inputs(model, inputs)
+    if exported is None or exported == size:
+        return None
+    if exported != declared:
+        notes.append(f"The batch was declared dynamic, but the model's constants held a batch of {exported}.")
+    driver.run(folding.CONSTANTS)
     editor.restart()
     _drop_whole_spans(editor)
-    exported = first_length(model)
-    assert isinstance(exported, int)
-    if not exported:
-        raise UnmetError("the model's batch is empty, so it has no sample to repeat")
-    inputs = _input_axes(model, exported, notes)
+    return _rebuild(context, editor, inputs, exported, size, notes)
+
+
+def _rebuild(
+    context: Context, editor: Editor, inputs: Mapping[ir.Value, int], exported: int, size: int | str, notes: list[str]
+) -> Axes:
+    model = context.model
     first = next(iter(inputs))
     count = size if isinstance(size, int) else symbolic.input_dim(values.name(first), inputs[first])
     for value in dict.fromkeys(model.graph.outputs):  # so that any other node can move or be replaced
@@ -103,17 +109,12 @@ def _drop_whole_spans(editor: Editor) -> None:
     editor.finish()
 
 
-def _input_axes(model: ir.Model, exported: int, notes: list[str]) -> dict[ir.Value, int]:
-    found = {}
+def _describe_inputs(model: ir.Model, inputs: Mapping[ir.Value, int]) -> Iterator[str]:
     for value in nodes.fed_inputs(model.graph):
-        known = values.dims(value)
-        if known is None or exported not in known[:2]:
-            notes.append(f"Input '{value.name}' has no batch axis, so all samples share it.")
-            continue
-        found[value] = known.index(exported)
-        if found[value]:
-            notes.append(f"Input '{value.name}' has its batch on axis {found[value]}.")
-    return found
+        if value not in inputs:
+            yield f"Input '{value.name}' has no batch axis, so all samples share it."
+        elif inputs[value]:
+            yield f"Input '{value.name}' has its batch on axis {inputs[value]}."
 
 
 def _with_batch(shape: ir.Shape | None, axis: int, length: int | str | None) -> ir.Shape | None:

@@ -7,19 +7,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import onnx_ir as ir
 
 from onnxfit.changes import folding
 from onnxfit.changes.refusals import RefusedError
-from onnxfit.changes.sizes import constants, operands, parts
+from onnxfit.changes.sizes import constants, numbers, operands, parts
 from onnxfit.changes.sizes.parts import Part, Parts, Precedents
+from onnxfit.changes.sizes.step import Step
 from onnxfit.cleanup.folding import FoldConstants
+from onnxfit.graph import dims as symbolic
 from onnxfit.graph import load, nodes, tags, values
-from onnxfit.graph.dims import Axis, Dims
+from onnxfit.graph.dims import Axis, Dim, Dims
 from onnxfit.ops import families, maps
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.lengths import Lengths, Sources
 from onnxfit.rewrite.optimizer import ANY_OP, Context, Selection
 from onnxfit.shapes import infer
 
@@ -29,14 +33,18 @@ _SHAPE_BYTES = 512
 
 @dataclass
 class Resized:
-    """`updated` counts the nodes whose constants changed. `assumptions` name a node each."""
+    """`updated` counts the nodes whose constants changed. `assumptions` name a node each.
 
+    `takes_old_size` is whether the changed axes are all dynamic now, so that the original can vouch for one size.
+    """
+
+    takes_old_size: bool = False
     updated: int = 0
     assumptions: list[str] = field(default_factory=list)
 
 
-def change(context: Context, lengths: Mapping[Axis, int]) -> Resized:
-    """`lengths` are the new ones, for axes that are fixed now."""
+def change(context: Context, lengths: Mapping[Axis, int | str]) -> Resized:
+    """`lengths` are the new ones, for axes that are fixed now. A name makes an axis dynamic."""
     model = context.model
     driver = Driver(context)
     driver.run(folding.STRUCTURE)
@@ -46,7 +54,7 @@ def change(context: Context, lengths: Mapping[Axis, int]) -> Resized:
     walk = _Walk(context, driver.editor)
     walk.run(lengths)
     driver.editor.restart()
-    return walk.resized
+    return replace(walk.resized, takes_old_size=all(isinstance(length, str) for length in lengths.values()))
 
 
 def _fold_if_small(context: Context, editor: Editor, node: ir.Node) -> bool:
@@ -74,17 +82,21 @@ class _Walk:
         self._editor = editor
         self._precedents = Precedents()
         self._axes: dict[ir.Value, list[Parts]] = {}
-        self._varying = set(context.model.graph.inputs)
+        self._varying: set[ir.Value] = set()
+        self._named: dict[str, Dim] = {}
 
-    def run(self, lengths: Mapping[Axis, int]) -> None:
+    def run(self, lengths: Mapping[Axis, int | str]) -> None:
         graph = self._editor.model.graph
         twin_model = load.load(self._editor.model)
         infer.infer_model(twin_model)
         pairs = list(zip(graph, twin_model.graph, strict=True))
         twin_editor = Editor(twin_model)
         twin_context = replace(self._context, model=twin_model)
+        self._varying.update(twin_model.graph.inputs)
         for value in graph.inputs:
             self._resize_input(value, lengths)
+        self._writer = Lengths(self._editor, Sources(graph.inputs, self._editor.opset))
+        self._numbers = numbers.Numbers(self._precedents.old_lengths())
         for node, twin in pairs:
             infer.infer_node(twin)
             was_sound = _is_sound(twin)
@@ -98,15 +110,21 @@ class _Walk:
                 self._editor.declare(value, value.type, _declared(value.shape, known))
         self._editor.finish()
 
-    def _resize_input(self, value: ir.Value, lengths: Mapping[Axis, int]) -> None:
+    def _resize_input(self, value: ir.Value, lengths: Mapping[Axis, int | str]) -> None:
         if (old := values.dims(value)) is None or value.shape is None:
             return
         axes = [Axis(values.name(value), position) for position in range(len(old))]
-        new = tuple(lengths.get(axis, length) for axis, length in zip(axes, old))
-        self._editor.declare(value, value.type, _declared(value.shape, new))
+        new = tuple(self._length(axis, lengths.get(axis), length) for axis, length in zip(axes, old))
+        stated = [lengths.get(axis, dim) for axis, dim in zip(axes, value.shape)]
+        self._editor.declare(value, value.type, ir.Shape(stated))
         values.record(value, new)
         origins = [axis if axis in lengths else None for axis in axes]
         self._note(value, [(Part(*part),) for part in zip(old, new, origins)])
+
+    def _length(self, axis: Axis, asked: int | str | None, old: Dim) -> Dim:
+        if isinstance(asked, str):
+            return self._named.setdefault(asked, symbolic.input_dim(*axis, symbolic.nominal(old), least=1))
+        return old if asked is None else asked
 
     def _note(self, value: ir.Value, axes: list[Parts]) -> None:
         self._axes[value] = axes
@@ -124,12 +142,18 @@ class _Walk:
         infer.infer_node(node)
         if not was_sound or (infer.is_sound(node) and _fold_if_small(self._context, self._editor, node)):
             return
-        if not self._varying.isdisjoint(nodes.reads(node)):
-            self._varying.update(node.outputs)
+        if not self._varying.isdisjoint(nodes.reads(twin)):
+            self._varying.update(twin.outputs)
         first = self._axes_of(nodes.operand(node, 0), nodes.operand(twin, 0))
         pairs = zip((*node.inputs, *nodes.captured(node)), (*twin.inputs, *nodes.captured(twin)))
         is_reached = any(not part.is_fixed for pair in pairs for axis in self._axes_of(*pair) for part in axis)
-        dealt = self._update(node, twin, first) if is_reached else []
+        step = Step(
+            self._editor, node, twin, first, self._varying, self._precedents, self._writer, partial(self._assume, node)
+        )
+        before = _spelling(node)
+        dealt = self._update(step) if is_reached else []
+        self._numbers.update(step)
+        self.resized.updated += before != _spelling(node)
         if not _is_sound(node):
             at_fault = next((inner for inner in _members(node)[::-1] if not infer.is_sound(inner)), node)
             shapes = (values.static_shape(value) for value in at_fault.inputs[:2])
@@ -140,23 +164,23 @@ class _Walk:
             if _became_empty(value, old):
                 raise RefusedError(node, "would give an empty tensor; the size is too small")
             self._note(value, dealt or self._followed(node, twin, index))
+            if not all(map(self._writer.sources.give, values.dims(value) or ())):
+                self._writer.sources.add(value)
 
-    def _update(self, node: ir.Node, twin: ir.Node, first: list[Parts]) -> list[Parts]:
-        def assume(what: str) -> None:
-            if (sentence := f"{nodes.named(node)} {what}") not in self.resized.assumptions:
-                self.resized.assumptions.append(sentence)
+    def _assume(self, node: ir.Node, what: str) -> None:
+        if (sentence := f"{nodes.named(node)} {what}") not in self.resized.assumptions:
+            self.resized.assumptions.append(sentence)
 
-        before = _spelling(node)
-        step = constants.Step(self._editor, node, twin, first, self._precedents, assume)
+    def _update(self, step: Step) -> list[Parts]:
+        node = step.node
         dealt = []
         if nodes.bodies(node):
-            assume("holds no size, in its body or its count of steps")
-        if first and nodes.op(node) in families.RESHAPING:
+            step.assume("holds no size, in its body or its count of steps")
+        if step.axes and nodes.op(node) in families.RESHAPING:
             dealt = constants.reshape(step)
-        elif first and (update := constants.UPDATES.get(nodes.op(node))) is not None:
+        elif step.axes and (update := constants.UPDATES.get(nodes.op(node))) is not None:
             update(step)
-        operands.refit(self._context, self._editor, node, twin, self._varying)
-        self.resized.updated += before != _spelling(node)
+        operands.refit(self._context, step)
         infer.infer_node(node)
         return dealt
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxfit.changes import evaluation
 from onnxfit.changes.refusals import RefusedError
+from onnxfit.changes.sizes.step import Step
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
 from onnxfit.ops import families, maps, since
@@ -20,10 +21,11 @@ from onnxfit.rewrite.optimizer import Context
 _BY_POSITION = frozenset({"GatherND", "GatherElements", "ScatterND", "ScatterElements", "GridSample", "MaxUnpool"})
 
 
-def refit(context: Context, editor: Editor, node: ir.Node, twin: ir.Node, varying: set[ir.Value]) -> None:
-    """`twin` is the node at the old size, and `varying` has the values that depend on an input."""
+def refit(context: Context, step: Step) -> None:
+    """A constant that is the same all along a changed axis is stretched to fit. Any other is refused."""
+    node, twin = step.node, step.twin
     grew = values.dims(node.inputs[0]) != values.dims(twin.inputs[0])
-    if grew and nodes.op(node) in _BY_POSITION and node.inputs[1] not in varying:
+    if grew and nodes.op(node) in _BY_POSITION and twin.inputs[1] not in step.varying:
         raise _tied(node, nodes.required(node, 1))
     if (described := maps.index_map(twin)) is None:
         return
@@ -32,25 +34,18 @@ def refit(context: Context, editor: Editor, node: ir.Node, twin: ir.Node, varyin
         raise _tied(node, nodes.required(node, 1))
     for label in dict.fromkeys(label for labels in described.inputs.values() for label in labels):
         if nodes.op(node) != "Concat" or label not in described.whole:
-            _refit_label(context, editor, node, twin, described, label, varying)
+            _refit_label(context, step, described, label)
 
 
-def _refit_label(
-    context: Context,
-    editor: Editor,
-    node: ir.Node,
-    twin: ir.Node,
-    described: IndexMap,
-    label: Label,
-    varying: set[ir.Value],
-) -> None:
+def _refit_label(context: Context, step: Step, described: IndexMap, label: Label) -> None:
+    editor, node, twin = step.editor, step.node, step.twin
     ports = described.ports(twin, label)
     changed = [port for port in ports if _length(node, port) != _length(twin, port)]
     if not changed:
         return
     old = _length(twin, changed[0])
     new = _length(node, changed[0])
-    if not isinstance(new, int):
+    if new is None:
         return
     for port in ports:
         value = nodes.required(node, port.input)
@@ -59,13 +54,15 @@ def _refit_label(
         if _length(twin, port) != old or found == new or broadcasts or not isinstance(found, int):
             continue
         single = None if described.products else _single_slice(context, editor, value, port.axis)
-        if single is None and value in varying and not values.is_constant(_behind(value)):
+        if single is None and twin.inputs[port.input] in step.varying and not values.is_constant(_behind(value)):
+            if not isinstance(new, int):
+                raise RefusedError(node, f"gets a dynamic length and the fixed length {found} on one axis")
             raise RefusedError(node, f"gets the lengths {new} and {found} on one axis; try a size that divides evenly")
         if single is None:
             raise _tied(node, value)
         if nodes.op(node) not in families.BROADCASTING:
             shape = [new if axis == port.axis else 1 for axis in range(len(values.known_dims(value)))]
-            single = editor.op("Expand" if editor.opset >= since.EXPAND else "Tile", single, editor.integers(shape))
+            single = editor.op("Expand" if editor.opset >= since.EXPAND else "Tile", single, step.vector(shape))
         editor.set_input(node, port.input, single)
 
 
@@ -76,19 +73,19 @@ def _length(node: ir.Node, port: Port) -> Dim | None:
 
 def _single_slice(context: Context, editor: Editor, value: ir.Value, axis: int) -> ir.Value | None:
     """The value with length 1 on the axis, if it is the same all along it."""
-    if _is_broadcast(value, axis - len(values.known_dims(value))):
-        return build.slice_(editor, value, {axis: Span(0, 1)})
-    whole = evaluation.computed(context, value)
-    if whole is None or not whole.size or (whole != np.take(whole, [0], axis)).any():
+    source = value
+    while (writer := nodes.source(source, "Expand", "Slice", "Tile")) is not None:
+        source = nodes.required(writer)
+    from_end = axis - len(values.known_dims(value))
+    if (known := values.dims(source)) is None:
         return None
-    return editor.constant(np.take(whole, [0], axis))
-
-
-def _is_broadcast(value: ir.Value, axis_from_end: int) -> bool:
-    while (writer := nodes.source(value, "Expand", "Slice", "Tile")) is not None:
-        value = nodes.required(writer)
-    known = values.dims(value)
-    return known is not None and (len(known) < -axis_from_end or known[axis_from_end] == 1)
+    if len(known) >= -from_end and known[from_end] != 1:
+        whole = evaluation.computed(context, source)
+        if whole is None or not whole.size or (whole != np.take(whole, [0], from_end)).any():
+            return None
+        if source is value:
+            return editor.constant(np.take(whole, [0], axis))
+    return build.slice_(editor, value, {axis: Span(0, 1)})
 
 
 def _tied(node: ir.Node, value: ir.Value) -> RefusedError:

@@ -57,6 +57,10 @@ class Precedents:
         found = {part.new for part in self._new[old] if part.origin == origin}
         return found.pop() if len(found) == 1 else None
 
+    def old_lengths(self) -> set[int]:
+        """The fixed lengths that have changed."""
+        return {old for old, found in self._new.items() if isinstance(old, int) and any(p.new != old for p in found)}
+
     def parts(self, whole: Part) -> Parts:
         """For an axis that lost track of them, as the tokens do when a class token comes and goes."""
         return self._merged.get((whole.old, whole.new), (whole,)) if whole.origin is None else (whole,)
@@ -117,7 +121,8 @@ def _split(part: Part, count: Dim, dealt: Dealt, *, keeps_count: bool) -> tuple[
     if (block := symbolic.quotient(part.old, count)) is None:
         raise IndivisibleError(f"mixes a length of {part.old} with others")
     kept = count if keeps_count else block
-    if (scaled := symbolic.quotient(part.new, kept)) is None:
+    scaled = part.new // kept  # a dynamic length has to be a multiple, as in a model that was exported so
+    if isinstance(part.new, int) and scaled * kept != part.new:
         raise IndivisibleError(f"needs a multiple of {kept} where it now gets {part.new}")
     if keeps_count:
         return Part(count, count), Part(block, scaled, part.origin)

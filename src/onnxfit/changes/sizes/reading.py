@@ -17,9 +17,9 @@ from onnxfit.ops import ranks
 
 @dataclass
 class Asked:
-    """`lengths` are the new ones of fixed axes. `pins` are for the dynamic axes, by input."""
+    """`lengths` are the new lengths or names of fixed axes. `pins` are for the dynamic axes, by input."""
 
-    lengths: dict[Axis, int] = field(default_factory=dict)
+    lengths: dict[Axis, int | str] = field(default_factory=dict)
     pins: dict[str, OpenShape] = field(default_factory=dict)
 
 
@@ -42,10 +42,8 @@ def read(model: ir.Model, shapes: Mapping[str, OpenShape], new_batch: int | str 
                 continue
             if is_batch:
                 raise UsageError(f"axis 0 of input '{name}' is the batch; change it with --batch {new}")
-            if not isinstance(new, int) or new < 1:
-                raise UsageError(
-                    f"axis {axis} of input '{name}' is fixed, so its new length has to be a number above 0"
-                )
+            if new == 0:
+                raise UsageError(f"axis {axis} of input '{name}' needs a length above 0, or a name to be dynamic")
             asked.lengths[Axis(name, axis)] = new
     return asked
 

@@ -49,6 +49,7 @@ from onnxfit.transformers import grouping, heads, multi_head, norms, simplificat
 # Within a stage, optimizers run in this order.
 BUILT_IN: tuple[type[Optimizer], ...] = (
     control_flow.InlineFunctions,
+    unsigned.GuardSaturation,
     dead.RemoveDeadCode,
     pools.SettleCeilMode,
     folding.FoldShapes,

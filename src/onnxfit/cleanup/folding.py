@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxfit import limits
 from onnxfit.cleanup import evaluation
-from onnxfit.graph import nodes, tensors, values
+from onnxfit.graph import nodes, saturation, tensors, values
 from onnxfit.graph.dims import Dims, Symbol, never_zero
 from onnxfit.ops import families, kernels, permutations
 from onnxfit.qdq import quantization, weights
@@ -57,6 +57,8 @@ def _fold(node: ir.Node, context: Context) -> Decision:
         return None
     if families.is_random(node):
         return Declined(node, "it is random")
+    if saturation.saturates_as_written(node):
+        return Declined(node, "its result depends on the CPU, since some kernels for uint8 by int8 saturate")
     written = nodes.results(node)
     if any(values.dtype(value) in (None, ir.DataType.STRING) for value in (*nodes.present(node), *written)):
         return None

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from onnxfit import limits
 from onnxfit.errors import ModelError
-from onnxfit.graph import disguises, nodes, normalize, storage, tensors
+from onnxfit.graph import disguises, nodes, normalize, saturation, storage, tensors
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -53,6 +53,7 @@ def load(source: ModelSource) -> ir.Model:
         model = _deserialize(_read(Path(source)), Path(source).absolute())
     else:
         raise ModelError(f"expected a path, onnx.ModelProto or onnx_ir.Model, not {type(source).__name__}")
+    saturation.unwrap(model)
     normalize.normalize(model)
     return model
 

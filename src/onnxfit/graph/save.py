@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit import files, limits
 from onnxfit.errors import UsageError
-from onnxfit.graph import disguises, nodes, storage, tensors, values
+from onnxfit.graph import disguises, nodes, saturation, storage, tensors, values
 from onnxfit.graph.load import TEXT_SUFFIXES
 
 _PAGE = 4096
@@ -45,6 +45,7 @@ def needs_data_file(model: ir.Model) -> bool:
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all its weights inside."""
+    model = saturation.wrapped(model)
     external = (slot for slot in storage.slots(model) if isinstance(slot.tensor, ir.ExternalTensor))
     with storage.swapped([(slot, tensors.in_memory(slot.tensor)) for slot in external]):
         return _serialize(model)
@@ -71,6 +72,7 @@ def write(model: ir.Model, path: Path) -> list[Path]:
 
     The data file is named after its content. So no name ever stands for other weights than it once did.
     """
+    model = saturation.wrapped(model)
     written = [path]
     moved: list[tuple[storage.Slot, ir.TensorProtocol]] = []
     if needs_data_file(model):

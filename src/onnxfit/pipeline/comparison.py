@@ -48,7 +48,7 @@ def compare(first: ModelSource, second: ModelSource, signature: Signature, optio
             return Verification(DIFFERS, f"{lost}; to compare them at one size, pass --input-shape")
     try:
         with (
-            verification.as_given(old.source, old.model) as original,
+            verification.as_reference(old.source, old.model, new.model) as original,
             reference(original, pinned, options) as held,
             verification.as_given(new.source, new.model) as candidate,
         ):

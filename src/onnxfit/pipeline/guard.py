@@ -76,7 +76,7 @@ class Guard:
         job.progress("running the original")
         model = preparation.prepare(job.source, job.signature)
         front = model if adapters.recorded(result.model) == adapters.recorded(model) else result.model
-        staged = verification.as_saved(model) if job.signature.outputs else verification.as_given(job.source, model)
+        staged = verification.as_reference(model if job.signature.outputs else job.source, model, result.model)
         self._original = self._stack.enter_context(staged)
         options = Options(job.data, [*job.shapes_to_try, *result.shapes_to_try], job.bounds)
         try:

@@ -100,10 +100,7 @@ def _stock_warning(compared: Verification, graph: ir.Graph) -> str | None:
     if compared.status == verdicts.VERIFIED:
         return None
     signed = any(quantization.is_dq(n) and quantization.integer_type(n) is ir.DataType.INT8 for n in nodes.walk(graph))
-    cure = (
-        " Run optimize with --target cpu; if that does not cure it, the int8 kernels are saturating, "
-        "so add --enable uint8-weights."
-    )
+    cure = " Run optimize with --target cpu, which keeps the int8 kernels from saturating."
     warning = f"A stock ONNX Runtime session disagrees with the graph as written: {compared.message}."
     return warning + cure if signed else warning
 

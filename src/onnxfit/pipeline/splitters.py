@@ -19,7 +19,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis, Dim
 from onnxfit.pipeline import planned_size
 from onnxfit.pipeline.planned_size import PlannedSize
-from onnxfit.qdq.unsigned import Uint8Activations
+from onnxfit.qdq.unsigned import GuardSaturation, Uint8Activations
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
@@ -151,7 +151,7 @@ def to_budget(driver: Driver, request: Budget, size: PlannedSize, notes: list[st
             estimate=unsplit, size=size, shortfall=None if request.limit is None else Shortfall(unsplit, unsplit, cause)
         )
     if request.makes_unsigned:  # a stock session would run the bands of an int8 region in float
-        driver.run([Uint8Activations()])
+        driver.run([GuardSaturation(add=True), Uint8Activations()])
         driver.refresh()
 
     done = Split(size=size, estimate_without_bands=budget.lowest_without_bands(editor.model, request).needs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfit import limits
-from onnxfit.graph import load, save
+from onnxfit.graph import load, nodes, saturation, save
 from onnxfit.graph.load import ModelSource
 from onnxfit.quantities import some
 from onnxfit.report import Verification
@@ -33,6 +33,14 @@ def as_given(source: ModelSource, loaded: ir.Model) -> Iterator[Subject]:
     else:
         with as_saved(loaded) as subject:
             yield subject
+
+
+def as_reference(source: ModelSource, loaded: ir.Model, result: ir.Model) -> AbstractContextManager[Subject]:
+    """The original, to judge `result` by. A guarded result is held to exact arithmetic, not to this CPU's."""
+    if saturation.is_guarded(result) and any(map(saturation.saturates_as_written, nodes.walk(loaded.graph))):
+        loaded.metadata_props.update(saturation.MARK)
+        return as_saved(loaded)
+    return as_given(source, loaded)
 
 
 @contextmanager

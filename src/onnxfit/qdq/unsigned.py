@@ -10,12 +10,12 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, saturation, values
 from onnxfit.ops import families
 from onnxfit.qdq import integers, quantization
 from onnxfit.qdq.quantization import Grid
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Optimizer, Rule, Selection
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, Device, NodeOptimizer, Optimizer, Rule, Selection
 
 _INT8 = ir.DataType.INT8
 _UINT8 = ir.DataType.UINT8
@@ -152,7 +152,7 @@ def _bridge(node: ir.Node) -> Selection | None:
 
 
 class Uint8Weights(NodeOptimizer):
-    """Moves int8 weights of uint8 layers to uint8, whose kernels cannot saturate on x86 CPUs without VNNI."""
+    """Moves int8 weights of uint8 layers to uint8, for a runtime that has no other kernels."""
 
     name = "uint8-weights"
     default = False
@@ -168,3 +168,29 @@ def _weight(dq: ir.Node, context: Context) -> Decision:
     if any(other is None or quantization.integer_type(other) is not _UINT8 for other in feeding):
         return Declined(dq, "its layer's input is not uint8; enable uint8-activations too")
     return _constant(dq, context)
+
+
+@dataclass(frozen=True)
+class GuardSaturation(Optimizer):
+    """Makes an int8 file read its weights as uint8 on x86 CPUs without VNNI, where the int8 kernels saturate.
+
+    It only marks the model; `graph.saturation` writes the guards when the model is saved. Without `add`, a model
+    that is guarded stays so, unless the target is not ONNX Runtime's CPU provider.
+    """
+
+    name = "guard-saturation"
+
+    add: bool = False
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection]:
+        model = context.model
+        if not saturation.is_guarded(model):
+            if self.add and saturation.exposed(model):
+                yield Selection((), lambda editor: editor.tag(model, saturation.MARK))
+        elif not self.add and not _may_run_on_cpu_provider(context.target):
+            others = {key: value for key, value in model.metadata_props.items() if key not in saturation.MARK}
+            yield Selection((), lambda editor: editor.journal.set_entries(model.metadata_props, others))
+
+
+def _may_run_on_cpu_provider(target: Device) -> bool:
+    return target.takes_everything and target.cost_model in ("", "onnxruntime-cpu")

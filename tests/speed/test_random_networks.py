@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from support.empty import assert_takes_the_same_empty_inputs
 from support.models import fit
 
 SEEDS = range(int(os.environ.get("ONNXFIT_NETWORKS", 30)))
@@ -102,4 +103,6 @@ class Network:
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_network_keeps_its_outputs(seed):
-    fit(Network(seed).model(), target="cpu", lengths={"h": 7, "w": 9, "t": 33})
+    model = Network(seed).model()
+    result = fit(model, target="cpu", lengths={"h": 7, "w": 9, "t": 33})
+    assert_takes_the_same_empty_inputs(model, result.model)

@@ -34,7 +34,8 @@ def test_other_transposed_convs_stay(size, attributes):
 def resized(coordinates, operands, size="9,13"):
     return fit(
         f"""g (float[2,5,{size}] x) => (float[2,5,?,?] y) {{
-            y = Resize<mode="linear", coordinate_transformation_mode="{coordinates}">(x, , {operands}) }}""",
+            t = Tanh(x)
+            y = Resize<mode="linear", coordinate_transformation_mode="{coordinates}">(t, , {operands}) }}""",
         weights={"factors": np.float32([1, 1, 4.3, 5.5]), "size": np.array([2, 5, 65, 50])},
         target="cpu",
     )
@@ -44,9 +45,9 @@ def resized(coordinates, operands, size="9,13"):
 @pytest.mark.parametrize("operands", ["$factors", ", $size"])
 @pytest.mark.parametrize("size", ["9,13", "12,12"])
 def test_a_resize_by_an_odd_factor_becomes_two_products(coordinates, operands, size):
-    assert ops(resized(coordinates, operands, size)) == ["MatMul", "MatMul"]
+    assert ops(resized(coordinates, operands, size)) == ["Tanh", "MatMul", "MatMul"]
 
 
 @pytest.mark.parametrize("size", ["h,w", "120,20"])
 def test_a_resize_of_a_dynamic_or_large_image_stays(size):
-    assert ops(resized("half_pixel", "$factors", size)) == ["Resize"]
+    assert ops(resized("half_pixel", "$factors", size)) == ["Tanh", "Resize"]

@@ -101,7 +101,8 @@ def write_as_run(model: Runnable, path: Path) -> None:
 
 
 def measure(model: Runnable, feeds: Feeds) -> int:
-    session = Session(model, stock=True, threads=1)
+    """With the default number of threads, since each has a stack and scratch memory of its own."""
+    session = Session(model, stock=True)
     _return_freed_memory()
     Path("/proc/self/clear_refs").write_text(_RESET_HIGH_WATER_MARK)
     loaded = system.own_bytes("VmRSS")

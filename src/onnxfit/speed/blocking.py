@@ -17,7 +17,7 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
-from onnxfit.speed import measures, pricing, residency, spellings
+from onnxfit.speed import infinities, measures, pricing, residency, spellings
 from onnxfit.speed.residency import Residency
 from onnxfit.speed.spellings import Spelling
 
@@ -41,13 +41,13 @@ class BlockedCut(Tunable, Optimizer):
     enters: bool = True
 
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
-        for member in nodes.graphs(graph) if pricing.machines(context) else ():
+        if not pricing.machines(context):
+            return
+        infinite = infinities.tensors(context.model)
+        for member in nodes.graphs(graph):
             gates = residency.fused_gates(member)
-            offers = {
-                node: offer
-                for node in member
-                if node not in gates and nodes.op(node) not in self.keep and (offer := _offer(node)) is not None
-            }
+            free = (node for node in member if node not in gates and nodes.op(node) not in self.keep)
+            offers = {node: offer for node in free if (offer := _offer(node, infinite)) is not None}
             choices = [
                 _Cut(member, machine, offers, gates, self.enters).choose() for machine in pricing.machines(context)
             ]
@@ -62,12 +62,12 @@ class BlockedCut(Tunable, Optimizer):
                     yield Selection.replacing(node, functools.partial(_rewritten, node, offer, positions))
 
 
-def _offer(node: ir.Node) -> Spelling | None:
+def _offer(node: ir.Node, infinite: set[ir.Value]) -> Spelling | None:
     if not infer.is_sound(node) or not node.outputs or not residency.is_image(node.outputs[0]):
         return None
     if any(nodes.op(reader) in families.QUANTIZE for reader in node.outputs[0].consumers()):
         return None
-    return spellings.spelling(node)
+    return spellings.spelling(node, is_finite=node.outputs[0] not in infinite)
 
 
 def _follows_affine(node: ir.Node, spelled: set[ir.Node]) -> bool:

@@ -13,9 +13,9 @@ from onnxfit.graph import nodes
 from onnxfit.linear import AffineMap
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import pricing, residency, spellings
+from onnxfit.speed import infinities, pricing, residency, spellings
 
 
 class BypassPRelu(Tunable, NodeOptimizer):
@@ -52,6 +52,8 @@ def _bypassed(node: ir.Node, context: Context) -> Decision:
 
     if not pricing.pays(context, spelled, bypassed):
         return None
+    if middle in infinities.tensors(context.model):
+        return Declined(node, infinities.REASON)
 
     def write(editor: Editor) -> ir.Value:
         mix = second.affine_map()

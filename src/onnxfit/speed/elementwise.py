@@ -13,7 +13,7 @@ from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import measures
+from onnxfit.speed import infinities, measures
 
 _FEWEST_ELEMENTS = 4096
 _SHORT_RUN = 4
@@ -50,6 +50,8 @@ def _prelu(node: ir.Node, context: Context) -> Decision:
         return Selection.replacing(node, lambda editor: editor.op("LeakyRelu", x, alpha=float(uniform.number)))
     if not (values.known_array(slope) <= 1).all():
         return Declined(node, "a slope is above 1")
+    if not values.known_array(slope).all() and x in infinities.tensors(context.model):
+        return Declined(node, infinities.REASON)
     return Selection.replacing(node, lambda editor: editor.op("Max", x, editor.op("Mul", x, slope)))
 
 

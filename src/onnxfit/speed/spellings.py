@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis.blocked import ALIGNMENT, NODE, PASS, Kernel
-from onnxfit.graph import nodes, values
+from onnxfit.analysis.blocked import ALIGNMENT, AVX512, NODE, PASS, Kernel
+from onnxfit.graph import dims, nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters, ranks, since
 from onnxfit.rewrite import build, patterns
@@ -31,16 +31,22 @@ class Spelling:
     """`write` is given the node's operands as they are by then.
 
     `followed` are the operands that have to be blocked already; a Conv reorders the others by itself.
+    One that `needs_finite` operands would turn an infinity into NaN.
     """
 
     time: Time
     write: Callable[[Editor, Sequence[ir.Value]], ir.Value]
     followed: Sequence[ir.Value] = ()
+    needs_finite: bool = False
 
 
-def spelling(node: ir.Node) -> Spelling | None:
+def spelling(node: ir.Node, *, is_finite: bool) -> Spelling | None:
+    """The fastest that is right, given whether the node's result is known to be finite."""
     spell = _SPELLERS.get(nodes.op(node))
-    return None if spell is None else spell(node)
+    found = None if spell is None else spell(node)
+    if found is None or is_finite or not found.needs_finite:
+        return found
+    return _prelu_by_halves(node) if nodes.op(node) == "PRelu" else None
 
 
 def scaled(editor: Editor, x: ir.Value, scale: Array | float = 1.0, shift: Array | float = 0.0) -> ir.Value:
@@ -51,7 +57,12 @@ def scaled(editor: Editor, x: ir.Value, scale: Array | float = 1.0, shift: Array
 
 def can_scale(x: ir.Value) -> bool:
     """Whether `scaled` would run in blocks."""
-    return residency.is_image(x) and _channels(x) % ALIGNMENT == 0
+    return has_pixels(x) and _channels(x) % ALIGNMENT == 0
+
+
+def has_pixels(x: ir.Value) -> bool:
+    """Whether the value is an image whose height and width are never 0. A Conv or a pool refuses any other."""
+    return residency.is_image(x) and all(map(dims.never_zero, values.known_dims(x)[HEIGHT_AXIS:]))
 
 
 def per_channel(constant: ir.Value, x: ir.Value) -> Array | None:
@@ -89,11 +100,12 @@ def _prelu(node: ir.Node) -> Spelling | None:
     x = nodes.required(node)
     if not can_scale(x) or (slope := prelu_slope(node)) is None:
         return None
+    is_uniform = (slope == slope[0]).all()
     is_flat = ((slope != 0) & (np.abs(slope) < _FLATTEST_SLOPE)).any() and (slope <= 1).all()
 
     def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
         x = operands[0]
-        if (slope == slope[0]).all():
+        if is_uniform:
             return editor.op("LeakyRelu", scaled(editor, x), alpha=float(slope[0]))
         if is_flat:  # a little slower, but its terms do not cancel
             positive = editor.op("Relu", scaled(editor, x, 1 - slope))
@@ -101,7 +113,19 @@ def _prelu(node: ir.Node) -> Spelling | None:
         negative = editor.op("Relu", scaled(editor, x, -1.0))
         return editor.op("Add", scaled(editor, negative, 1 - slope), x)
 
-    return Spelling(_passes(x, 2), write, [] if is_flat or (slope == slope[0]).all() else [x])
+    return Spelling(_passes(x, 2), write, [] if is_flat or is_uniform else [x], needs_finite=not is_uniform)
+
+
+def _prelu_by_halves(node: ir.Node) -> Spelling:
+    """`Relu(x) - slope * Relu(-x)`. It takes a third pass, but one term is always 0, so an infinity stays one."""
+    slope = prelu_slope(node)
+    assert slope is not None
+
+    def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
+        negative = editor.op("Relu", scaled(editor, operands[0], -1.0))
+        return editor.op("Add", scaled(editor, negative, -slope), editor.op("Relu", operands[0]))
+
+    return Spelling(_passes(node.outputs[0], 3), write, [nodes.required(node)])
 
 
 def _activation(node: ir.Node) -> Spelling | None:
@@ -175,7 +199,8 @@ def _broadcast(node: ir.Node, full: int) -> Spelling | None:
         repeated = linear.write_conv(editor, plane, np.full((_channels(x), 1, 1, 1), -1 if op == "Sub" else 1))
         return editor.op("Add" if op in ("Add", "Sub") else "Mul", operands[full], repeated)
 
-    return Spelling(_passes(x, 2), write, [x])
+    # The unused channels of a block have weights of 0.
+    return Spelling(_passes(x, 2), write, [x], needs_finite=not AVX512.fills_blocks(_channels(x)))
 
 
 def _square(node: ir.Node) -> Spelling | None:
@@ -203,14 +228,14 @@ def _channel_pad(node: ir.Node) -> Spelling | None:
     def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
         return linear.write_conv(editor, operands[0], np.eye(outputs, _channels(x), -added.before)[:, :, None, None])
 
-    return Spelling(_pointwise(x, outputs), write)
+    return Spelling(_pointwise(x, outputs), write, needs_finite=True)
 
 
 def _reduction(node: ir.Node) -> Spelling | None:
     x = nodes.required(node)
     axes = parameters.reduced_axes(node)
     is_mean = nodes.op(node) == "ReduceMean"
-    if not residency.is_image(x):
+    if not has_pixels(x):
         return None
     if axes == [CHANNEL_AXIS]:
         weight = np.full((1, _channels(x), 1, 1), 1 / _channels(x) if is_mean else 1)
@@ -223,6 +248,8 @@ def _reduction(node: ir.Node) -> Spelling | None:
 def _resize(node: ir.Node) -> Spelling | None:
     """Whole factors, in the one way of writing them that the blocked kernel takes."""
     if (scales := residency.whole_factors(node)) is None or nodes.opset(node) < since.RESIZE_MODES:
+        return None
+    if not has_pixels(nodes.required(node)):
         return None
     coordinates = nodes.attribute(node, "coordinate_transformation_mode", "half_pixel")
     rounding = nodes.attribute(node, "nearest_mode", "round_prefer_floor")

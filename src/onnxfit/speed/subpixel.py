@@ -16,7 +16,7 @@ from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import pricing, residency, spellings
+from onnxfit.speed import infinities, pricing, residency, spellings
 
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "PRelu")
 _MOST_WEIGHTS = 1 << 18
@@ -106,6 +106,8 @@ def _conv(node: ir.Node, context: Context) -> Decision:
 
     if not pricing.pays(context, before, after):
         return Declined(node, "above the DepthToSpace it would take longer")
+    if conv.result in infinities.tensors(context.model):
+        return Declined(node, infinities.REASON)
 
     def write(editor: Editor) -> ir.Value:
         read = _packed(shuffle, conv.inputs)

@@ -16,9 +16,9 @@ from onnxfit.analysis.blocked import NODE, PASS, REORDER, Kernel, Machine
 from onnxfit.linear import LinearLayer
 from onnxfit.ops.parameters import UNPADDED, Widths
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import measures, pricing
+from onnxfit.speed import infinities, measures, pricing
 
 # The channels between the three Convs are a multiple of this, which fills the blocks of every machine.
 _BLOCK = 16
@@ -103,6 +103,8 @@ def _factored(node: ir.Node, context: Context) -> Decision:
 
     if not (paying := [axes for axes in times if pricing.pays(context, now, times[axes])]):
         return None
+    if conv.result in infinities.tensors(context.model):
+        return Declined(node, infinities.REASON)
     best = min(paying, key=lambda axes: pricing.total(context, times[axes]))
     return Selection.replacing(node, lambda editor: _write(editor, conv, best))
 

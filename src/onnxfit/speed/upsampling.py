@@ -19,7 +19,7 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import measures, residency
+from onnxfit.speed import infinities, measures, residency
 from onnxfit.speed.measures import HEIGHT_AXIS, WIDTH_AXIS
 
 _TIME = 2
@@ -73,7 +73,7 @@ def _by_phases(node: ir.Node, context: Context) -> Decision:
     return Selection.replacing(node, write)
 
 
-def _by_matrices(node: ir.Node, _: Context) -> Decision:
+def _by_matrices(node: ir.Node, context: Context) -> Decision:
     x = nodes.required(node)
     result = node.outputs[0]
     if not residency.is_image(x) or nodes.attribute(node, "mode") != "linear":
@@ -95,6 +95,8 @@ def _by_matrices(node: ir.Node, _: Context) -> Decision:
     is_small = work < SLOW_KERNELS["Resize"] / 2 and height * new_height + width * new_width <= _MOST_WEIGHTS
     if not is_small or measures.elements(result) < _FEWEST_ELEMENTS:
         return None
+    if x in infinities.tensors(context.model):
+        return Declined(node, infinities.REASON)
 
     def write(editor: Editor) -> ir.Value:
         across = np.ascontiguousarray(_interpolation(width, new_width, scales[WIDTH_AXIS], coordinates).T)

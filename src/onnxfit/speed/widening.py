@@ -19,7 +19,7 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
-from onnxfit.speed import measures, pricing, residency, spellings
+from onnxfit.speed import infinities, measures, pricing, residency, spellings
 from onnxfit.speed.carriers import Carrier
 from onnxfit.speed.measures import CHANNEL_AXIS
 
@@ -55,7 +55,9 @@ class WidenChannels(Tunable, Optimizer):
             now = functools.partial(bundle.time, channels)
             times = {width: functools.partial(bundle.time, width) for width in widths if bundle.can_take(width)}
             paying = [width for width in times if pricing.pays(context, now, times[width], _CLEAR_GAIN)]
-            if paying:
+            if paying and not infinities.tensors(context.model).isdisjoint(bundle.tensors):
+                yield Declined(node, infinities.REASON)
+            elif paying:
                 best = min(paying, key=lambda width: pricing.total(context, times[width]))
                 yield Selection((node,), functools.partial(bundle.widen, best))
 

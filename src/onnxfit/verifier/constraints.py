@@ -12,10 +12,15 @@ import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
-from onnxfit.graph.dims import Axis, Dim, Kind
-from onnxfit.ops import families
+from onnxfit.graph.dims import Axis, Dim, Dims, Kind
+from onnxfit.ops import families, maps
+from onnxfit.ops.maps import attention
+from onnxfit.shapes import infer
 
 _LARGEST_STRIDE = 512
+# Where an attention op reads its past keys. The past values follow, and both are [batch, heads, tokens, width].
+_PAST_KEYS = {"Attention": 4, "com.microsoft:GroupQueryAttention": 3, "com.microsoft:MultiHeadAttention": 6}
+_CACHE_RANK = 4
 
 
 class Equation(NamedTuple):
@@ -37,11 +42,15 @@ class Constraints:
     @staticmethod
     def of(graph: ir.Graph) -> Constraints:
         pairs = dict.fromkeys(pair for node in graph for pair in _matched(node) if 1 not in pair)
-        equations = dict.fromkeys(equation for first, second in pairs for equation in _solved(first - second))
         caches: dict[Axis, Dim] = {}
         for node in nodes.walk(graph):
             if nodes.op(node) == "Concat":
                 caches.update(_appended(node))
+            for past, wanted in _attention_caches(node):
+                pairs.update(dict.fromkeys((past[axis], wanted[axis]) for axis in (0, 1, 3)))
+                if (cache := input_axis(past[2])) is not None:
+                    caches[cache] = wanted[2]
+        equations = dict.fromkeys(equation for first, second in pairs for equation in _solved(first - second))
         return Constraints(list(equations), caches, _stride(graph))
 
 
@@ -101,6 +110,19 @@ def _appended(concat: ir.Node) -> dict[Axis, Dim]:
     if len(shapes) != 2 or len(lengths) != 2 or (cache := input_axis(lengths[0])) is None:
         return {}
     return {cache: lengths[1]}
+
+
+def _attention_caches(node: ir.Node) -> Iterator[tuple[Dims, Dims]]:
+    """The dims of each cache that an attention op reads, with those of what it appends to it."""
+    first = _PAST_KEYS.get(nodes.op(node))
+    if first is None or not infer.is_sound(node) or (described := maps.index_map(node)) is None:
+        return
+    for index, (batch, heads, _, width) in enumerate(attention.CACHES, first):
+        past = values.dims(nodes.operand(node, index))
+        lengths = (described.length(node, label) for label in (batch, heads, attention.QUERIES, width))
+        wanted = tuple(length for length in lengths if length is not None)
+        if past is not None and len(past) == len(wanted) == _CACHE_RANK:
+            yield past, wanted
 
 
 def _stride(graph: ir.Graph) -> int:

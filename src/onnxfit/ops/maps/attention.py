@@ -22,7 +22,7 @@ _KEY_WIDTH = "key width"
 _VALUE_WIDTH = "value width"
 _RESULT = "heads and value width"
 _SCORES = (BATCH, HEADS, QUERIES, KEYS)
-_CACHES = [(BATCH, _KEY_HEADS, KEYS, _KEY_WIDTH), (BATCH, _KEY_HEADS, KEYS, _VALUE_WIDTH)]
+CACHES = [(BATCH, _KEY_HEADS, KEYS, _KEY_WIDTH), (BATCH, _KEY_HEADS, KEYS, _VALUE_WIDTH)]
 
 
 # The inputs that every attention op starts with.
@@ -80,7 +80,7 @@ def _attention(node: ir.Node, sizes: _Sizes, operands: Mapping[int, Labels], *, 
     labels: Labels = (BATCH, HEADS, QUERIES, _KEY_WIDTH) if has_head_axis else (BATCH, QUERIES, "query width")
     result: Labels = (BATCH, HEADS, QUERIES, _VALUE_WIDTH) if has_head_axis else (BATCH, QUERIES, _RESULT)
     inputs = {0: labels, **operands}
-    outputs = [result, *_CACHES, _SCORES][: len(node.outputs)]
+    outputs = [result, *CACHES, _SCORES][: len(node.outputs)]
     every = {label for tensor in (*inputs.values(), *outputs) for label in tensor}
     free = {BATCH} if causal or len(nodes.results(node)) > 1 else {BATCH, QUERIES}
     return IndexMap(

@@ -30,6 +30,7 @@ def exported(text, h, w):
         "count": np.float32(h * w),
         "fewer": np.float32(h * w - 1),
         "share": np.float32([1 / (3 * h * w)]),
+        "factors": np.float32([1, 1, h, w]),
         "fixed": ints(1, 3, 11, 13),
     }
     same = [max(3 - (length % 2 or 2), 0) for length in (h, w)]
@@ -50,6 +51,8 @@ MODELS = {
     "crop": "[,,,] y = Slice(x, $starts, $ends, $axes)",
     "roll": "[,,,] a, b = Split<axis=2>(x, $parts) y = Concat<axis=2>(b, a)",
     "pool over the image": "[,,,] y = AveragePool<kernel_shape=KERNEL>(x)",
+    "resize from a pool over the image": "[,,,] p = MaxPool<kernel_shape=KERNEL>(x) r = Resize(p, , , $image) y = Add(r, x)",
+    "factors from a global pool": "[,,,] p = GlobalAveragePool(x) r = Resize(p, , $factors) y = Concat<axis=1>(r, x)",
     "same padding": "[,,,] y = Conv<strides=[2,2], pads=SAME>(x, $k)",
     "plane of ones": "[,,,] y = Concat<axis=1>(x, $ones)",
     "expanded mean": "[,,,] p = GlobalAveragePool(x) e = Expand(p, $image) y = Concat<axis=1>(e, x)",
@@ -76,6 +79,18 @@ def test_a_fixed_size_becomes_dynamic(name):
     assert shapes(result)[0] == [1, 3, "h", "w"]
     for size in [(8, 12), (14, 6) if name == "blocks" else (15, 6)]:
         assert_same_outputs(exported(MODELS[name], *size), result.model)
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+@pytest.mark.parametrize("size", ["9", "n"])
+def test_a_factor_that_was_a_ratio_of_sizes_follows_them(size, opset):
+    text = """g(float[1,1,1,13] x) => (float[1,1,1,13] y) { p = MaxPool<kernel_shape=[1,1], strides=[1,2]>(x)
+        y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(p, $none, $ratio) }"""
+    none = np.float32([])
+    model = parse(text, opset, none=none, ratio=np.float32([1, 1, 1, 13 / 7]))
+    result = onnxfit.optimize(model, resize_input=f"1,1,1,{size}", verify=False)
+    again = parse(text.replace("13", "9").replace("$ratio", "$none, $sizes"), opset, none=none, sizes=ints(1, 1, 1, 9))
+    assert_same_outputs(again, result.model)
 
 
 def pooled(size, kernel, name=""):

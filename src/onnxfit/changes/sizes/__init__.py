@@ -93,8 +93,8 @@ class _Walk:
         twin_editor = Editor(twin_model)
         twin_context = replace(self._context, model=twin_model)
         self._varying.update(twin_model.graph.inputs)
-        for value in graph.inputs:
-            self._resize_input(value, lengths)
+        for value, old in zip(graph.inputs, twin_model.graph.inputs):
+            self._resize_input(value, old, lengths)
         self._writer = Lengths(self._editor, Sources(graph.inputs, self._editor.opset))
         self._numbers = numbers.Numbers(self._precedents.old_lengths())
         for node, twin in pairs:
@@ -110,7 +110,7 @@ class _Walk:
                 self._editor.declare(value, value.type, _declared(value.shape, known))
         self._editor.finish()
 
-    def _resize_input(self, value: ir.Value, lengths: Mapping[Axis, int | str]) -> None:
+    def _resize_input(self, value: ir.Value, twin: ir.Value, lengths: Mapping[Axis, int | str]) -> None:
         if (old := values.dims(value)) is None or value.shape is None:
             return
         axes = [Axis(values.name(value), position) for position in range(len(old))]
@@ -119,21 +119,21 @@ class _Walk:
         self._editor.declare(value, value.type, ir.Shape(stated))
         values.record(value, new)
         origins = [axis if axis in lengths else None for axis in axes]
-        self._note(value, [(Part(*part),) for part in zip(old, new, origins)])
+        self._note(twin, [(Part(*part),) for part in zip(old, new, origins)])
 
     def _length(self, axis: Axis, asked: int | str | None, old: Dim) -> Dim:
         if isinstance(asked, str):
             return self._named.setdefault(asked, symbolic.input_dim(*axis, symbolic.nominal(old), least=1))
         return old if asked is None else asked
 
-    def _note(self, value: ir.Value, axes: list[Parts]) -> None:
-        self._axes[value] = axes
+    def _note(self, twin: ir.Value, axes: list[Parts]) -> None:
+        self._axes[twin] = axes
         for axis in axes:
             self._precedents.add(axis)
 
     def _axes_of(self, value: ir.Value | None, twin: ir.Value | None) -> list[Parts]:
-        if value in self._axes:
-            return self._axes[value]
+        if twin in self._axes:
+            return self._axes[twin]
         old = values.dims(twin)
         new = values.dims(value)
         return [] if old is None or new is None else [(Part(*pair),) for pair in zip(old, new)]
@@ -163,7 +163,7 @@ class _Walk:
         for index, (value, old) in enumerate(zip(node.outputs, twin.outputs)):
             if _became_empty(value, old):
                 raise RefusedError(node, "would give an empty tensor; the size is too small")
-            self._note(value, dealt or self._followed(node, twin, index))
+            self._note(old, dealt or self._followed(node, twin, index))
             if not all(map(self._writer.sources.give, values.dims(value) or ())):
                 self._writer.sources.add(value)
 

@@ -5,7 +5,9 @@ A file does not say which of its numbers were computed from the size. What canno
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from fractions import Fraction
 
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.changes.sizes import parts, sliding
@@ -14,9 +16,11 @@ from onnxfit.changes.sizes.step import Step, listed
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
-from onnxfit.ops import families, parameters
+from onnxfit.ops import families, parameters, since
 from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
+
+_ROUNDING = 1e-6  # of a factor in float32
 
 
 def reshape(step: Step) -> list[Parts]:
@@ -48,6 +52,9 @@ def reshape(step: Step) -> list[Parts]:
 def _resize(step: Step) -> None:
     """A size is that of an earlier tensor, or a whole multiple or fraction of the input's, or else it is fixed."""
     node = step.node
+    if not parameters.resizes_by_size(node):
+        _resize_by_scales(step)
+        return
     old_sizes = listed(step.twin, 3)
     sizes = listed(node, 3)
     if not old_sizes or not sizes:
@@ -60,6 +67,39 @@ def _resize(step: Step) -> None:
         updated.append(size if size != old else _new_size(step, axis, old))
     if updated != sizes:
         step.set_list("sizes", 3, updated)
+
+
+def _resize_by_scales(step: Step) -> None:
+    """Converters write a size as its ratio to the input's, such as 513/33, or 33 after a global pool."""
+    node = step.node
+    scales = parameters.resize_scales(step.twin)
+    if scales is None or scales != parameters.resize_scales(node):
+        return
+    stated = {}
+    for axis, (scale, before) in enumerate(zip(scales, step.dims(step.twin.inputs[0]))):
+        if isinstance(before, int) and scale != 1 and not all(part.is_fixed for part in step.axes[axis]):
+            size = round(before * scale)
+            if math.isclose(size, before * scale, rel_tol=_ROUNDING) and (before == 1 or not _is_round(scale)):
+                stated[axis] = _new_size(step, axis, size)
+    if not stated:
+        return
+    position = parameters.resize_operands(node)
+    if position.sizes is None:
+        raise RefusedError(node, "has factors that came from the old size; convert the model with --opset 11 first")
+    ratios = [Fraction(scale).limit_denominator() for scale in scales]
+    scaled = [now * ratio.numerator // ratio.denominator for now, ratio in zip(step.dims(node.inputs[0]), ratios)]
+    sizes = [stated.get(axis, length) for axis, length in enumerate(scaled)]
+    no_scales = None if step.editor.opset >= since.RESIZE_WITHOUT_REGION else step.editor.constant([], "float32")
+    step.editor.set_input(node, position.scales, no_scales)
+    step.editor.set_input(node, position.sizes, step.vector(sizes))
+    step.editor.set_attributes(node, axes=None)
+
+
+def _is_round(scale: float) -> bool:
+    """Whether someone would have typed the factor, as 1.5 or 1/3."""
+    return math.isclose(scale, round(scale, 2), rel_tol=_ROUNDING) or math.isclose(
+        1 / scale, round(1 / scale), rel_tol=_ROUNDING
+    )
 
 
 def _new_size(step: Step, axis: int, old: Dim) -> Dim:
@@ -174,10 +214,10 @@ def _gather(step: Step) -> None:
 
 UPDATES: dict[str, Callable[[Step], None]] = {
     **dict.fromkeys(families.POOL | families.CONVOLUTION, sliding.update),
+    **dict.fromkeys(families.RESIZE, _resize),
     "ConvTranspose": _conv_transpose,
     "Expand": _expand,
     "Gather": _gather,
-    "Resize": _resize,
     "Slice": _slice,
     "Split": _split,
 }

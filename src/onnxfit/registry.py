@@ -81,6 +81,7 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     unsigned.Uint8Activations,
     unsigned.Uint16Activations,
     unsigned.Uint8Weights,
+    half_precision.ClampMasks,
     half_precision.ClampFills,
     cut.CutTransposes,
     pointwise.PixelLayers,

@@ -17,26 +17,25 @@ from onnxfit.report import Change, OptimizeReport
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Feeds
 from onnxfit.shapes import declare
-from onnxfit.verifier import given, verdicts
+from onnxfit.verifier import given, ranges, verdicts
 from onnxfit.verifier.reference import Options, UnverifiableError, reference
 from onnxfit.verifier.verdicts import UNVERIFIED, VERIFIED
-
-# The verifier draws its ordinary inputs first, and extreme ones after them.
-_TRIALS = 3
 
 
 def convert(job: Job, model: ir.Model, report: OptimizeReport, max_error: float) -> OptimizeReport:
     job.progress("converting to float16")
     declared = declare.declared_bytes(model)
     with explained("--precision float16"):
-        halved = halving.halve(Editor(model), _trials(job, model), max_error)
+        samples = _trials(job, model)
+        extremes = [] if job.data is not None else ranges.extremes(model.graph, samples)
+        halved = halving.halve(Editor(model), samples, max_error, extremes)
     declare.declare(model, allowance=declared, refine_outputs=False)
     kept = ", ".join(f"{count} for {hazard}" for hazard, count in halved.kept.items())
     origin = "drawn inputs" if job.data is None else "the given data"
     loss = f"changes output '{halved.loss.output}' by {halved.loss.error:.2%} on {origin}"
     summary = f"{verdicts.counted(halved.narrowed, 'node')} went to float16, which {loss}"
     summary += f"; kept in float32: {kept}" if kept else ""
-    notes = [] if job.data is not None else ["Real inputs may have other ranges; pass some with --data for float16."]
+    notes = []
     if report.memory_after.measured is not None:
         notes.append("The memory budget was measured before the change to float16.")
     if report.timing is not None:
@@ -64,6 +63,6 @@ def _trials(job: Job, model: ir.Model) -> list[Feeds]:
         return [given.in_new_form(job.data, original, model, added)]
     try:
         with verification.as_saved(model) as subject, reference(subject, model, Options()) as drawn:
-            return [trial.draw.feeds for trial in drawn.trials[:_TRIALS] if trial.draw.magnitude == 1]
+            return [trial.draw.feeds for trial in drawn.trials if trial.draw.magnitude == 1]
     except UnverifiableError as reason:
         raise UnmetError(f"float16 is chosen by running the model, and {reason}") from reason

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, tensors, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Context, Decision, Exactness, NodeOptimizer, Rule, Selection
+from onnxfit.rewrite.optimizer import Context, Decision, Exactness, NodeOptimizer, Optimizer, Rule, Selection, Stage
+from onnxfit.targets import masks
 
 LARGEST = float(np.finfo(np.float16).max)
+# Large enough to mask, and small enough that two masks and a score still add up in float16.
+_FILL = 30_000.0
 
 # The ops that bring in a mask's fill. Layers are left out, since reading all their weights would be slow.
 _MASKING = ("Where", "Add", "Sub", "Mul", "Expand", "Pad", "Concat", "Equal", "Trilu", "Slice")
@@ -40,28 +44,62 @@ def _is_beyond(held: Array) -> Array:
     return np.asarray(np.isfinite(held) & (np.abs(held) > LARGEST))
 
 
+def _clamped(held: Array, limit: float = _FILL) -> Array:
+    return np.where(_is_beyond(held), np.copysign(limit, held), held).astype(held.dtype)
+
+
+class ClampMasks(Optimizer):
+    """Brings a mask's fill into the range of float16, where it does nothing but hide positions from a Softmax.
+
+    Only a row that is masked throughout changes: in float32 the fill had swallowed its scores.
+    """
+
+    name = "clamp-masks"
+    exactness = Exactness.LOSSY
+    stage = Stage.LOWERING
+    default = False
+
+    def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection]:
+        filled = masks.filled(graph, LARGEST)
+        uses = [
+            (node, index)
+            for node in nodes.walk(graph)
+            for index, value in enumerate(node.inputs)
+            if value in filled and (held := masks.held(value)) is not None and _is_beyond(held).any()
+        ]
+
+        def apply(editor: Editor) -> None:
+            for node, index in uses:
+                editor.set_input(node, index, _clamped_fill(editor.before(node), nodes.required(node, index)))
+
+        if uses:
+            yield Selection(tuple(dict.fromkeys(node for node, _ in uses)), apply)
+
+
+def _clamped_fill(editor: Editor, fill: ir.Value) -> ir.Value:
+    if (node := fill.producer()) is None:
+        return editor.derived([fill], _clamped)
+    return editor.copy(
+        node, node.inputs, value=tensors.as_tensor(_clamped(node.attributes["value"].value.numpy()))
+    ).outputs[0]
+
+
 @dataclass(frozen=True)
 class ClampFills(NodeOptimizer):
-    """Replaces a constant that float16 cannot hold, such as a mask's fill of -3.4e38, by one of size `limit`.
-
-    The default is large enough to mask, and small enough that two masks and a score still add up in float16.
-    """
+    """Replaces a constant that float16 cannot hold, such as a mask's fill of -3.4e38, by one of size `limit`."""
 
     name = "clamp-fills"
     exactness = Exactness.LOSSY
     default = False
 
-    limit: float = 30_000.0
+    limit: float = _FILL
 
     def rules(self) -> Mapping[str, Rule]:
         return dict.fromkeys(_LOOKED_AT, self._clamped)
 
     def _clamped(self, node: ir.Node, _: Context) -> Decision:
         found = list(overflows(node))
-        limit = min(abs(self.limit), LARGEST)
-
-        def clamp(held: Array) -> Array:
-            return np.where(_is_beyond(held), np.copysign(limit, held), held)
+        clamp = partial(_clamped, limit=min(abs(self.limit), LARGEST))
 
         def apply(editor: Editor) -> None:
             for overflow in found:

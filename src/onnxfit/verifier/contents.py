@@ -60,15 +60,16 @@ class Role:
     steers: bool  # its elements decide how large tensors get
     table_rows: int | None  # of the smallest table that it indexes
     settings: tuple[int, ...]  # values that it is compared with, and one that it is not
+    scales_a_fill: bool  # so it is a mask of zeros and ones, although of floats
 
     @staticmethod
-    def of(value: ir.Value, steering: set[ir.Value]) -> Role:
+    def of(value: ir.Value, steering: set[ir.Value], masks: set[ir.Value]) -> Role:
         kind = values.dtype(value)
         if kind is None or kind is ir.DataType.UNDEFINED or kind.numpy().kind not in "biuf":
             raise UndrawableError(f"input '{value.name}' is not a tensor of plain numbers")
         name = values.name(value).lower()
         settings = _SAMPLE_RATES if name in _SAMPLE_RATE_NAMES else _settings(value)
-        return Role(name, kind.numpy(), value in steering, _table_rows(value), settings)
+        return Role(name, kind.numpy(), value in steering, _table_rows(value), settings, value in masks)
 
     @property
     def is_switch(self) -> bool:
@@ -86,11 +87,11 @@ class Style:
 
 
 def fill(role: Role, shape: tuple[int, ...], style: Style) -> Array:
-    if role.kind.kind == "f":
+    if role.kind.kind == "f" and not role.scales_a_fill:
         return np.asarray(_floats(role, shape, style), role.kind)
-    if "mask" in role.name and math.prod(shape) > 1:
+    if role.scales_a_fill or ("mask" in role.name and math.prod(shape) > 1):
         mask = np.ones(shape, role.kind)
-        if style.spread is not Spread.UNIT:
+        if shape and style.spread is not Spread.UNIT:
             mask[..., shape[-1] - shape[-1] // 4 :] = 0
         return mask
     if role.kind.kind == "b":

@@ -13,6 +13,7 @@ from onnxfit.graph import nodes, tensors, values
 from onnxfit.quantities import format_bytes
 from onnxfit.runtime import system
 from onnxfit.runtime.base import Allowance, Feeds
+from onnxfit.targets import masks
 from onnxfit.verifier import contents
 from onnxfit.verifier.contents import Role, Spread, Style
 from onnxfit.verifier.footprint import Estimator, Footprint
@@ -62,7 +63,8 @@ class Drawer:
     def __init__(self, model: ir.Model) -> None:
         graph = model.graph
         steering = contents.steering(graph)
-        self._roles = {values.name(value): Role.of(value, steering) for value in nodes.fed_inputs(graph)}
+        switches = masks.switches(graph)
+        self._roles = {values.name(value): Role.of(value, steering, switches) for value in nodes.fed_inputs(graph)}
         floats = [role for role in self._roles.values() if role.kind.kind == "f"]
         self.is_steered = any(role.steers for role in floats)
         self.heeds_spread = not floats or not all(role.steers for role in floats)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,9 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.changes import schemas
-from onnxfit.changes.precision import casts, hazards, running
+from onnxfit.changes.precision import casts, hazards, probing, running
 from onnxfit.changes.precision.casts import Retyping, Types
-from onnxfit.changes.precision.hazards import Hazard, Masks
+from onnxfit.changes.precision.hazards import Hazard, Magnitudes
 from onnxfit.changes.precision.running import Loss
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.errors import UnmetError
@@ -33,6 +33,7 @@ _MASK_FILL = 2.0**14
 # Rounding alone costs a deep network about half of this. Past it, single nodes are sought that are to blame.
 _USUAL_ERROR = 0.02
 _MOST_SEARCHES = 4
+_HELD_SAMPLES = 8
 _WORTHWHILE_SHARE = 0.75
 # The mean and the inverse deviation that a norm may return, which are always float32.
 _STATISTICS_OUTPUTS = (1, 2)
@@ -75,39 +76,64 @@ class _Pinning(NamedTuple):
     loss: Loss
 
 
-def halve(editor: Editor, trials: Sequence[Feeds], max_error: float) -> Halved:
-    """Tries plans on copies until one keeps the error on the trials within the bound, and then applies it."""
+def halve(editor: Editor, samples: Iterable[Feeds], max_error: float, extremes: Iterable[Feeds] = ()) -> Halved:
+    """Tries plans on copies until one keeps the error on every sample within the bound, and then applies it.
+
+    `samples` is read several times. On the `extremes` no error is measured, but nothing may overflow or vanish.
+    """
     model = editor.model
     for node in nodes.walk(model.graph):
         if nodes.op(node) in families.QUANTIZE:
             raise RefusedError(node, "quantizes an activation, and a Cast beside it would keep runtimes from fusing it")
     try:
-        search = _Search(model, trials)
+        search = _Search(model, samples, extremes)
         plan = search.within(max_error)
         chosen = _choose(model.graph, plan.pinned)
         _apply(editor, chosen)
-        running.run(model, trials[:1])
+        running.run(model, list(itertools.islice(samples, 1)))
     except RunError as error:
         raise UnmetError(f"float16 is chosen by running the model, and ONNX Runtime fails on it: {error}") from error
-    return Halved(plan.loss, len(chosen), Counter(plan.pinned.values()), running.silent(search.expected))
+    return Halved(plan.loss, len(chosen), Counter(plan.pinned.values()), search.silent)
 
 
 class _Search:
-    def __init__(self, model: ir.Model, trials: Sequence[Feeds]) -> None:
+    """Searches on a few samples, and takes on any of the others that its plan then fails on."""
+
+    def __init__(self, model: ir.Model, samples: Iterable[Feeds], extremes: Iterable[Feeds]) -> None:
         self._model = model
-        self._trials = trials
-        self.expected = running.run(model, trials)
+        self._samples = samples
+        self._trials = list(itertools.islice(samples, _HELD_SAMPLES))
+        self._expected = running.run(model, self._trials)
+        self.silent = running.silent(self._expected)
         if (random := next(filter(families.is_random, nodes.walk(model.graph)), None)) is not None:
-            again = running.run(model, trials)
-            if running.worst(self.expected, again).error:
+            again = running.run(model, self._trials)
+            if running.worst(self._expected, again).error:
                 raise RefusedError(random, "makes the outputs random; pass inputs that silence it with --data")
-        self._magnitudes = running.largest_magnitudes(model, trials)
+        self._usual = Magnitudes.over(probing.magnitudes(model, samples))
+        self._extreme = Magnitudes.over(probing.magnitudes(model, extremes, may_fail=True))
 
     def within(self, bound: float) -> _Pinning:
+        plan = self._on_trials(bound)
+        others = itertools.islice(self._samples, _HELD_SAMPLES, None)
+        while batch := list(itertools.islice(others, _HELD_SAMPLES)):
+            expected = running.run(self._model, batch)
+            self.silent = [name for name in running.silent(expected) if name in self.silent]
+            loss = running.loss(self._halved(_choose(self._model.graph, plan.pinned)), batch, expected)
+            if loss.error > bound:
+                self._trials += batch
+                self._expected += expected
+                return self.within(bound)
+            plan = plan._replace(loss=max(plan.loss, loss))
+        return plan
+
+    def _hazards(self, *, clamp_masks: bool) -> dict[ir.Node, Hazard]:
+        return hazards.find(self._model.graph, self._usual, self._extreme, clamp_masks=clamp_masks)
+
+    def _on_trials(self, bound: float) -> _Pinning:
         graph = self._model.graph
         aim = min(bound, _USUAL_ERROR)
-        plan = self._pinning(hazards.find(graph, self._magnitudes, Masks.CLAMPED))
-        if plan.loss.error > aim and (safer := hazards.find(graph, self._magnitudes, Masks.KEPT)) != plan.pinned:
+        plan = self._pinning(self._hazards(clamp_masks=True))
+        if plan.loss.error > aim and (safer := self._hazards(clamp_masks=False)) != plan.pinned:
             plan = self._better(plan, self._pinning(safer), bound)
         first_loss = plan.loss
         culprits: list[ir.Node] = []
@@ -141,10 +167,13 @@ class _Search:
         return list(chosen)[bisect.bisect_left(range(len(chosen) - 1), True, key=is_past)]
 
     def _loss(self, chosen: Mapping[ir.Node, Retyping]) -> Loss:
+        return running.loss(self._halved(chosen), self._trials, self._expected)
+
+    def _halved(self, chosen: Mapping[ir.Node, Retyping]) -> ir.Model:
         editor = running.copy_of(self._model)
         twins = dict(zip(nodes.walk(self._model.graph), nodes.walk(editor.model.graph), strict=True))
         _apply(editor, {twins[node]: retyping for node, retyping in chosen.items()})
-        return running.loss(editor.model, self._trials, self.expected)
+        return editor.model
 
 
 def _too_lossy(loss: Loss, bound: float, culprits: list[ir.Node]) -> UnmetError:

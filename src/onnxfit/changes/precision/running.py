@@ -1,4 +1,4 @@
-"""Runs a model to see the ranges of its tensors, and what float16 does to its outputs."""
+"""Runs a model to see what float16 does to its outputs."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ import onnx_ir as ir
 
 from onnxfit import limits
 from onnxfit.changes.precision import widening
-from onnxfit.graph import load, nodes, values
-from onnxfit.rewrite import build
+from onnxfit.graph import load
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Allowance, Feeds, Outputs, RunError
 from onnxfit.runtime.isolated import IsolatedSession
@@ -48,24 +47,6 @@ def knows_opset(version: int) -> bool:
         except RunError:
             return False
     return True
-
-
-def largest_magnitudes(model: ir.Model, trials: Sequence[Feeds]) -> dict[str, float]:
-    """Of each float32 tensor of the main graph, by name."""
-    editor = copy_of(model)
-    graph = editor.model.graph
-    every = (*nodes.fed_inputs(graph), *(value for node in graph for value in nodes.results(node)))
-    probes = {}
-    for value in [value for value in every if values.dtype(value) is ir.DataType.FLOAT]:
-        editor.after(value, graph)
-        flat = editor.op("Reshape", editor.op("Abs", value), editor.integers([-1]))
-        shape = values.static_shape(value)
-        never_empty = flat if shape is not None and 0 not in shape else build.pad(editor, flat, [(0, 1)])
-        probes[values.name(value)] = editor.op("ReduceMax", never_empty, keepdims=0)
-    editor.set_outputs(graph, [*graph.outputs, *probes.values()])
-    editor.finish()
-    results = run(editor.model, trials)
-    return {name: float(np.max([result[values.name(probe)] for result in results])) for name, probe in probes.items()}
 
 
 def loss(half_model: ir.Model, trials: Sequence[Feeds], expected: Sequence[Outputs]) -> Loss:

@@ -151,6 +151,13 @@ def test_a_device_that_computes_in_float16_gets_a_fill_that_it_holds(target, lar
     np.testing.assert_allclose(run(result.model, feeds)[0], run(model, feeds)[0], atol=1e-6)
 
 
+def test_a_query_from_which_all_is_hidden_keeps_its_result():
+    model = parse(MASKED.replace("float[1,8] keep", "float[4,8] keep"), 17, **WEIGHTS)
+    result = onnxfit.optimize(model, target="qnn", verify=False)
+    feeds = {**draw(model), "keep": np.tri(4, 8, -1, np.float32)}
+    np.testing.assert_allclose(run(result.model, feeds)[0], run(model, feeds)[0], atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -167,7 +174,7 @@ def test_a_huge_number_that_is_no_fill_is_not_clamped(body):
 
 
 def doubles(body, number):
-    model = parse(f"g(double[4,8] x) => (double[4,8] y) {{ {body} }}", w=np.float64(WEIGHTS["w"]), c=np.float64(number))
+    model = parse(f"g(double[4,8] x) => (double[4,8] y) {{ {body} }}", w=np.float64(WEIGHTS["w"]), c=np.array(number))
     return model, running.copy_of(onnxfit.load(model))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, tensors, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
+from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Exactness, NodeOptimizer, Optimizer, Rule, Selection, Stage
 from onnxfit.targets import masks
@@ -19,6 +21,7 @@ from onnxfit.targets import masks
 LARGEST = float(np.finfo(np.float16).max)
 # Large enough to mask, and small enough that two masks and a score still add up in float16.
 _FILL = 30_000.0
+_FLOOR = 20_000.0
 
 # The ops that bring in a mask's fill. Layers are left out, since reading all their weights would be slow.
 _MASKING = ("Where", "Add", "Sub", "Mul", "Expand", "Pad", "Concat", "Equal", "Trilu", "Slice")
@@ -51,7 +54,8 @@ def _clamped(held: Array, limit: float = _FILL) -> Array:
 class ClampMasks(Optimizer):
     """Brings a mask's fill into the range of float16, where it does nothing but hide positions from a Softmax.
 
-    Only a row that is masked throughout changes: in float32 the fill had swallowed its scores.
+    In float32 the fill swallows the scores of a row that is masked throughout. A floor under the sum does the same.
+    A mask that all queries share gets none, so the result changes for a sample that is nothing but padding.
     """
 
     name = "clamp-masks"
@@ -69,11 +73,27 @@ class ClampMasks(Optimizer):
         ]
 
         def apply(editor: Editor) -> None:
+            reached = masks.onward(nodes.required(node, index) for node, index in uses)
+            for softmax in [node for node in nodes.walk(graph) if _may_be_swallowed(node, reached)]:
+                floored = build.clip(editor.before(softmax), nodes.required(softmax), -_FLOOR, math.inf)
+                editor.set_input(softmax, 0, floored)
             for node, index in uses:
                 editor.set_input(node, index, _clamped_fill(editor.before(node), nodes.required(node, index)))
 
         if uses:
             yield Selection(tuple(dict.fromkeys(node for node, _ in uses)), apply)
+
+
+def _may_be_swallowed(softmax: ir.Node, masked: set[ir.Value]) -> bool:
+    """Whether a mask is added to its scores that may hide everything from one query, and not from another."""
+    added = nodes.source(softmax.inputs[0], "Add") if nodes.op(softmax) == "Softmax" else None
+    for mask in masked.intersection(added.inputs if added else ()):
+        if (held := values.array(mask)) is not None and held.ndim:
+            if _is_beyond(held).all(-1).any():
+                return True
+        elif (known := values.dims(mask)) is None or known[-2:-1] not in ((), (1,)):
+            return True
+    return False
 
 
 def _clamped_fill(editor: Editor, fill: ir.Value) -> ir.Value:

@@ -27,16 +27,16 @@ def held(value: ir.Value) -> Array | None:
 def filled(graph: ir.Graph, above: float) -> set[ir.Value]:
     """The constants of more than this size that only hide positions, and the tensors on their way."""
     fills = [value for value in _only_hiding(graph) if _is_fill(value, above)]
-    reached = _onward(fills)
+    reached = onward(fills)
     compared = {value: [n for n in value.consumers() if nodes.op(n) in families.COMPARISON] for value in fills}
-    return _onward(value for value in fills if all(reached.issuperset(node.inputs) for node in compared[value]))
+    return onward(value for value in fills if all(reached.issuperset(node.inputs) for node in compared[value]))
 
 
 def given(graph: ir.Graph) -> set[ir.Value]:
     """The inputs that are added to scores, in which callers put fills of their own, and the tensors on their way."""
     hiding = _only_hiding(graph)
     added = {x for x in graph.inputs if x in hiding and _is_added(x)}
-    return _onward(added - switches(graph))
+    return onward(added - switches(graph))
 
 
 def switches(graph: ir.Graph) -> set[ir.Value]:
@@ -92,7 +92,8 @@ def _origins(value: ir.Value) -> list[ir.Value]:
     return [x for x in reached if nodes.source(x, *_PASSES_ON) is None]
 
 
-def _onward(start: Iterable[ir.Value]) -> set[ir.Value]:
+def onward(start: Iterable[ir.Value]) -> set[ir.Value]:
+    """These parts of a mask, and the tensors that they go into."""
     pending = list(start)
     found = set(pending)
     while pending:

@@ -117,7 +117,8 @@ def whole_lengths(node: ir.Node) -> list[Dim | None]:
     for label, combiner in described.whole.items():
         if combiner is Combiner.SUM or nodes.op(node) not in PRODUCTS:
             shapes = [(values.dims(node.inputs[port.input]), port.axis) for port in described.ports(node, label)]
-            found.append(min((known and known[axis] for known, axis in shapes), key=_of_length, default=1))
+            lengths = [None if known is None else known[axis] for known, axis in shapes]
+            found.append(min(lengths, key=_of_length, default=1))
     return found
 
 

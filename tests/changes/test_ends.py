@@ -132,3 +132,23 @@ def test_a_second_cut_gives_a_new_length_a_new_name():
         twice = Concat<axis=0>(x, x) a = Relu(twice) y = Concat<axis=0>(a, x) }"""
     tail = onnxfit.optimize(parse(text), inputs="a", verify=False).model
     assert len({value.type.tensor_type.shape.dim[0].dim_param for value in tail.graph.input}) == 2
+
+
+def test_a_cut_can_follow_a_local_function():
+    model = parse("""g(float[n,4] x) => (float[n,4] y) { a = local.twice(x) b = Relu(a) y = Tanh(b) }
+        <domain: "local", opset_import: ["": 21]> twice (u) => (v) { v = Add(u, u) }""")
+    assert ops(onnxfit.optimize(model, inputs="a", outputs="b")) == ["Relu"]
+    assert ops(onnxfit.optimize(model, outputs="a", verify=False)) == ["Add"]
+
+
+@pytest.mark.parametrize(("declared", "shape", "rank"), [("2,4", None, 2), ("2,t,4", None, 3), ("2,t,4", "2,5,4", 3)])
+def test_a_cut_after_an_if_has_the_rank_that_the_model_is_written_for(declared, shape, rank):
+    text = f"""g(float[2,t,4] x) => (float[{declared}] y) {{
+        s = Shape<start=1, end=2>(x) c = Equal(s, $one)
+        l = If(c) <then_branch = t() => (float[2,4] p) {{ p = Squeeze(x, $one) }},
+                   else_branch = e() => (float[2,t,4] q) {{ q = Identity(x) }}>
+        r = Relu(l) y = Neg(r) }}"""
+    model = parse(text, one=np.int64([1]))
+    head = onnxfit.optimize(model, outputs="r", input_shape=shape, verify=False).model
+    tail = onnxfit.optimize(model, inputs="r", input_shape=shape and {"x": shape}, verify=False).model
+    assert [len(end.type.tensor_type.shape.dim) for end in (head.graph.output[0], tail.graph.input[0])] == [rank] * 2

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from support.models import assert_same_outputs, ops, parse, run
+from support.models import IS_OLDEST_RUNTIME, assert_same_outputs, ops, parse, run
 
 import onnxfit
 
@@ -18,6 +18,8 @@ WEIGHTS = {
     "flat": np.int64([-1, 4, 3, 5]),
     "limit": np.int64(0),
     "power": np.int64(2),
+    "square": (1, 4, 3, 3),
+    "unit": 1.0,
 }
 
 # The opset that it is written in, the one that it goes to, and its nodes.
@@ -67,7 +69,10 @@ def test_the_outputs_stay(old, new, body):
     [
         (19, 18, 'y = Pad<mode="wrap">(x, $pads, , $one)', "Pad 'y' has mode=wrap"),
         (18, 17, 'y = Resize<antialias=1, mode="linear">(x, , $half)', "Resize 'y' has antialias=1"),
-        (16, 13, "y = GridSample(x, x)", "GridSample 'y' is not in opset 13"),
+        (16, 13, 'y = GridSample<mode="bicubic">(x, x)', "GridSample 'y' is not in opset 13"),
+        (13, 11, 'y = Einsum<equation="abcd,abcc->abcd">(x, $square)', "Einsum 'y' is not in opset 11"),
+        (13, 10, 'y = Resize<mode="cubic">(x, , $twice)', "Resize 'y' is a cubic Resize"),
+        (13, 9, "q = QuantizeLinear(x, $unit) y = DequantizeLinear(q, $unit)", "'q' is not in opset 9"),
         (13, 11, "q = QuantizeLinear(x, $c) y = DequantizeLinear(q, $c)", "'q' has a scale for each channel"),
     ],
 )
@@ -90,11 +95,44 @@ def test_an_empty_batch_works_without_allowzero():
     assert run(result.model, {"x": np.zeros((0, 4, 6), np.float32)})[0].shape == (0, 4, 3, 2)
 
 
-def test_an_empty_tensor_that_needs_allowzero_is_named():
-    text = "g(float[n,m] x) => (float[m,n] y) { s = Shape(x) t = Gather(s, $turn) y = Reshape<allowzero=1>(x, t) }"
-    report = onnxfit.optimize(parse(text, turn=np.int64([1, 0])), opset=13).report
-    assert "Reshape 'y' may fail on an empty tensor" in report.notes[0]
-    assert report.verification.unchecked[0].startswith("empty inputs")
+@pytest.mark.parametrize("opset", [9, 13])
+@pytest.mark.parametrize("target", ["Gather(s, $turn)", "Concat<axis=0>(m, $open, n)", "Concat<axis=0>(m, n, $two)"])
+def test_every_empty_tensor_keeps_its_shape_without_allowzero(target, opset):
+    text = f"""g(float[n,m,2] x) => (float[a,b,c] y) {{
+        s = Shape(x) n = Shape<end=1>(x) m = Shape<start=1, end=2>(x) t = {target} y = Reshape<allowzero=1>(x, t) }}"""
+    model = parse(text, turn=np.int64([1, 2, 0]), open=np.int64([-1]), two=np.int64([2]))
+    result = onnxfit.optimize(model, opset=opset, verify=False)
+    assert result.report.notes == []
+    for shape in [(3, 4, 2), (0, 4, 2), (3, 0, 2), (0, 0, 2)]:
+        feeds = {"x": np.arange(np.prod(shape), dtype=np.float32).reshape(shape)}
+        if "open" not in target or 0 not in shape or not IS_OLDEST_RUNTIME:
+            np.testing.assert_array_equal(run(result.model, feeds)[0], run(model, feeds)[0], strict=True)
+
+
+def test_a_layer_norm_does_not_cancel_whatever_it_returns():
+    model = parse("g(float[n,5] x) => (float[n,5] y, float[n,1] m, float[n,1] i) { y, m, i = LayerNormalization(x, $s) }", 17, **WEIGHTS)  # fmt: skip
+    x = np.float32([[999, 1000, 1001, 1000.5, 998]])
+    _, mean, inverse = run(onnxfit.optimize(model, opset=13, verify=False).model, {"x": x})
+    np.testing.assert_allclose([mean.item(), inverse.item()], [x.mean(), 1 / x.astype(float).std()], rtol=1e-4)
+
+
+def test_opset_6_broadcasts_from_an_axis():
+    body = """a = Add<broadcast=1, axis=1>(x, $c) b = PRelu(a, $c) d = Dropout<is_test=1>(b)
+        e = BatchNormalization<is_test=1>(d, $c, $c, $c, $ones) y = Upsample<height_scale=2.0, width_scale=1.0>(e)"""
+    c = np.float32([1, -2, 3, 0.5])
+    model = parse(f"g(float[n,4,4,4] x) => (float[n,4,8,4] y) {{ {body} }}", 6, c=c, ones=np.ones(4, np.float32))
+    x = np.random.default_rng(0).standard_normal((2, 4, 4, 4)).astype(np.float32)
+    c = c[:, None, None]
+    want = ((np.where(x + c < 0, (x + c) * c, x + c) - c) * c + c).repeat(2, 2)
+    for opset in (9, 13):
+        result = onnxfit.optimize(model, opset=opset, verify=False).model
+        onnx.checker.check_model(result, full_check=True)
+        np.testing.assert_allclose(run(result, {"x": x})[0], want, atol=1e-3)
+
+
+@pytest.mark.parametrize("old", [13, 17])
+def test_an_ir_version_that_is_too_new_is_lowered(old):
+    assert onnxfit.optimize(model_of("y = Sin(x)", old), opset=17, verify=False).model.ir_version == 8
 
 
 def test_going_down_lowers_the_ir_version():

@@ -155,7 +155,7 @@ def fault_in_other_opsets(case):
         if isinstance(feeds[value.name], np.ndarray) and feeds[value.name].ndim < 2:
             model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(value.name), value.name))
             model.graph.input.remove(value)
-    for step, version in enumerate((random.Random(case.name).choice((11, 13, 17)), 21)):
+    for step, version in enumerate((random.Random(case.name).choice((9, 10, 11, 13, 17)), 21)):
         try:
             model = onnxfit.optimize(model, opset=version, only=[], verify=False).model
         except onnxfit.UnmetError as error:

@@ -70,8 +70,8 @@ def misfit(node: ir.Node, version: int) -> str | None:
     for name in node.attributes:
         if name not in schema.attributes:
             return f"has {name}={nodes.attribute(node, name)}, which opset {version} cannot express"
-    if len(node.inputs) > schema.max_input or len(node.outputs) > schema.max_output:
-        return f"has an input or output that it cannot have in opset {version}"
+    if not schema.min_input <= len(node.inputs) <= schema.max_input or len(node.outputs) > schema.max_output:
+        return f"has a number of inputs or outputs that it cannot have in opset {version}"
     for position, formal in enumerate(schema.inputs):
         if formal.option == _SCHEMA.FormalParameterOption.Single and nodes.operand(node, position) is None:
             return f"needs its input '{formal.name}' in opset {version}"

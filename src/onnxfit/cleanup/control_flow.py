@@ -123,16 +123,20 @@ class InlineFunctions(Optimizer):
 
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
         model = context.model
-        calls = [node for node in nodes.walk(graph) if node.op_identifier() in model.functions]
-        if not calls:
+        if not (calls := _calls(model)):
             return
-        if reason := _why_not_inlined(model, calls):
+        if reason := why_not_inlined(model):
             yield Declined(calls[0], reason)
         else:
             yield Selection(tuple(calls), inlining.inline_functions)
 
 
-def _why_not_inlined(model: ir.Model, calls: list[ir.Node]) -> str | None:
+def _calls(model: ir.Model) -> list[ir.Node]:
+    return [node for node in nodes.walk(model.graph) if node.op_identifier() in model.functions]
+
+
+def why_not_inlined(model: ir.Model) -> str | None:
+    calls = _calls(model)
     if any(call.domain in ("", "com.microsoft") for call in calls):
         return "a runtime may have a kernel of its own for this function"
     versions = dict(model.opset_imports)

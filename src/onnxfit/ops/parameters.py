@@ -175,6 +175,28 @@ def _number(node: ir.Node, name: str, index: int, default: float) -> float | Non
     return float(nodes.attribute(node, name, default)) if value is None else values.scalar(value)
 
 
+class ResizeMode(NamedTuple):
+    interpolation: str
+    coordinates: str
+    rounding: str  # matters only for "nearest"
+
+
+def resize_mode(node: ir.Node) -> ResizeMode:
+    """Of a Resize or Upsample of any opset, in the words of the newest. Opset 10 rounds up where it shrinks."""
+    interpolation = nodes.attribute(node, "mode", "nearest").lower().removeprefix("bi")
+    if nodes.op(node) == "Upsample" or nodes.opset(node) < since.RESIZE_MODES:
+        return ResizeMode(interpolation, "asymmetric", "floor")
+    coordinates = nodes.attribute(node, "coordinate_transformation_mode", "half_pixel")
+    return ResizeMode(interpolation, coordinates, nodes.attribute(node, "nearest_mode", "round_prefer_floor"))
+
+
+def repeats_pixels(mode: ResizeMode) -> bool:
+    """Whether enlarging by a whole factor repeats each pixel that many times."""
+    if mode.coordinates in ("asymmetric", "tf_half_pixel_for_nn"):
+        return mode.interpolation == "nearest" and mode.rounding == "floor"
+    return mode.interpolation == "nearest" and "half_pixel" in mode.coordinates and mode.rounding.startswith("round")
+
+
 class ResizeOperands(NamedTuple):
     """Positions among the inputs."""
 

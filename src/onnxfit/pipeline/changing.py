@@ -103,7 +103,6 @@ class _Changer:
         self._changed = changed
         self._original: ir.Model | None = None
         self._axes: batch.Axes | None = None
-        self._may_fail_when_empty = False
 
     def run(self) -> None:
         request = self._request
@@ -208,15 +207,13 @@ class _Changer:
             raise UsageError(f"target {target.name} takes opset {target.max_opset} at most, not {asked}")
         present = normalize.default_opset(self._model)
         wanted = target.max_opset if asked is None and 0 < target.max_opset < present else asked
-        return None if wanted == present else wanted
+        return wanted if wanted and opsets.is_needed(self._model, wanted) else None
 
     def _opset(self, version: int) -> None:
         opsets.check(version)
         self._keep_original()
         present = normalize.default_opset(self._model)
-        warnings = opsets.convert(self._context(), version)
-        self._changed.notes += warnings
-        self._may_fail_when_empty = bool(warnings)
+        opsets.convert(self._context(), version)
         why = "" if self._request.opset else f", the highest that {self._job.target.name} takes"
         self._record("opset", f"from {present} to {version}{why}")
 
@@ -248,11 +245,6 @@ class _Changer:
                 return
             candidate = stack.enter_context(verification.as_saved(self._model))
             found = checking.check(expected, candidate)
-            filled = [trial for trial in expected.trials if all(array.size for array in trial.feeds.values())]
-            if found.status == DIFFERS and self._may_fail_when_empty and filled:
-                self._changed.unchecked.append(f"empty inputs ({found.message})")
-                expected.trials = filled
-                found = checking.check(expected, candidate)
         if found.status == DIFFERS:
             asked = " and ".join(record.name for record in self._changed.records)
             raise UnmetError(f"the change of {asked} would be wrong, so nothing was written: {found.message}")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import onnx_ir as ir
 
+from onnxfit.graph import values
+from onnxfit.graph.dims import Dim
 from onnxfit.graph.tensors import Array
+from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 
@@ -36,6 +39,11 @@ class Term:
     value: ir.Value
 
     __array_ufunc__ = None  # so that `array * term` is left to the term
+
+    @property
+    def dtype(self) -> ir.DataType:
+        """float32 where the type is not known, as for constants."""
+        return values.dtype(self.value) or ir.DataType.FLOAT
 
     def like(self, operand: Operand) -> Term:
         """The operand as a term. Numbers take this term's element type."""
@@ -84,6 +92,13 @@ class Term:
 
     def transpose(self, perm: Sequence[int]) -> Term:
         return self.like(build.transpose(self.editor, self.value, perm))
+
+    def reshape(self, after: Sequence[Dim]) -> Term:
+        """The caller has checked `build.can_reshape`."""
+        return self.like(build.reshape(self.editor, self.value, after))
+
+    def slice(self, spans: Mapping[int, Span]) -> Term:
+        return self.like(build.slice_(self.editor, self.value, spans))
 
     def unsqueeze(self, axes: Sequence[int]) -> Term:
         return self.like(build.unsqueeze(self.editor, self.value, axes))

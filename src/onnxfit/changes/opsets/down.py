@@ -9,11 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.changes import schemas
+from onnxfit.changes.opsets.expansions import indexing, sampling
 from onnxfit.changes.refusals import RefusedError
-from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, normalize, values
+from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters, since
 from onnxfit.rewrite.editor import Editor
+from onnxfit.rewrite.terms import Term
 
 
 class _Moved(NamedTuple):
@@ -22,6 +24,7 @@ class _Moved(NamedTuple):
     first_opset: int
     attribute: str
     position: int
+    convert: Callable[[Array], object] = lambda held: held.reshape(-1).tolist()
 
 
 class _NewValues(NamedTuple):
@@ -32,11 +35,23 @@ class _NewValues(NamedTuple):
     values: tuple[object, ...]
 
 
+def _integer(held: Array) -> int:
+    return int(held.item())
+
+
+def _real(held: Array) -> float:
+    return float(held.item())
+
+
 _MOVED = {
-    **dict.fromkeys(families.REDUCE, _Moved(since.REDUCE_AXES_INPUT, "axes", 1)),
-    **dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), _Moved(since.AXES_INPUT, "axes", 1)),
-    "Split": _Moved(since.SPLIT_INPUT, "split", 1),
-    "DFT": _Moved(since.DFT_AXIS_INPUT, "axis", 2),
+    **{op: [_Moved(since.REDUCE_AXES_INPUT, "axes", 1)] for op in families.REDUCE},
+    **{op: [_Moved(since.AXES_INPUT, "axes", 1)] for op in ("ReduceSum", "Squeeze", "Unsqueeze")},
+    "Clip": [_Moved(since.CLIP_INPUTS, "min", 1, _real), _Moved(since.CLIP_INPUTS, "max", 2, _real)],
+    "DFT": [_Moved(since.DFT_AXIS_INPUT, "axis", 2, _integer)],
+    "Pad": [_Moved(since.PAD_INPUTS, "pads", 1), _Moved(since.PAD_INPUTS, "value", 2, _real)],
+    "Slice": [_Moved(since.SLICE_INPUTS, name, index) for index, name in enumerate(("starts", "ends", "axes"), 1)],
+    "Split": [_Moved(since.SPLIT_INPUT, "split", 1)],
+    "TopK": [_Moved(since.TOP_K_INPUT, "k", 1, _integer)],
 }
 _NEW_VALUES = {
     "Pad": _NewValues(since.WRAPPING_PAD, "mode", ("wrap",)),
@@ -53,8 +68,11 @@ def respell(editor: Editor, node: ir.Node) -> None:
         raise RefusedError(node, f"has {new.attribute}={value}, which came with opset {new.first_opset}")
     if (own := _OWN.get(node.op_type)) is not None:
         own(editor, node)
-    if (moved := _MOVED.get(node.op_type)) is not None and schemas.crosses(node, version, moved.first_opset):
-        _to_attribute(editor, node, moved)
+    for moved in _MOVED.get(node.op_type, ()):
+        if schemas.crosses(node, version, moved.first_opset):
+            _to_attribute(editor, node, moved)
+    if version < since.NEGATIVE_AXES:
+        _count_from_front(editor, node)
     present = normalize.schema(node.op_type, nodes.opset(node))
     older = schemas.schema_at(node, version)
     if present is not None and older is not None:
@@ -64,36 +82,66 @@ def respell(editor: Editor, node: ir.Node) -> None:
     editor.restate(node)
 
 
-def differs_when_empty(node: ir.Node, version: int) -> bool:
-    """Without `allowzero`, a length of 0 in a Reshape's target copies the input's length on that axis."""
-    if nodes.op(node) != "Reshape" or version >= since.ALLOW_ZERO or not nodes.attribute(node, "allowzero"):
-        return False
-    before = values.dims(node.inputs[0])
-    target = values.contents(node.inputs[1])
-    if before is None or target is None:
-        return not values.is_constant(node.inputs[1])
-    return not all(symbolic.never_zero(d) or before[axis : axis + 1] == (d,) for axis, d in enumerate(target.flat))
+def _count_from_front(editor: Editor, node: ir.Node) -> None:
+    """Old opsets have no negative axes."""
+    for name in ("axis", "axes"):
+        stated = nodes.attribute(node, name)
+        if stated is None or np.min(stated) >= 0:
+            continue
+        counts_new_axes = node.op_type in ("Unsqueeze", "OneHot")
+        if (rank := values.rank(node.outputs[0] if counts_new_axes else node.inputs[0])) is None:
+            raise RefusedError(node, "counts axes from the end of a tensor of unknown rank, which needs opset 11")
+        editor.set_attributes(node, **{name: np.where(np.less(stated, 0), np.add(stated, rank), stated).tolist()})
 
 
 def _to_attribute(editor: Editor, node: ir.Node, moved: _Moved) -> None:
     if (operand := nodes.operand(node, moved.position)) is None:
         return
-    if (numbers := values.integers(operand)) is None:
+    if (held := values.array(operand)) is None:
         raise RefusedError(node, f"computes its {moved.attribute} at run time, which needs opset {moved.first_opset}")
     editor.set_input(node, moved.position, None)
-    if numbers:  # an empty list means what an absent one does
-        editor.set_attributes(node, **{moved.attribute: numbers[0] if node.op_type == "DFT" else numbers})
+    if held.size:  # an empty list means what an absent one does
+        editor.set_attributes(node, **{moved.attribute: moved.convert(held)})
 
 
 def _reduce(editor: Editor, node: ir.Node) -> None:
-    if schemas.crosses(node, editor.opset, _MOVED[node.op_type].first_opset) and parameters.listed(node, "axes", 1):
+    (moved,) = _MOVED[node.op_type]
+    if schemas.crosses(node, editor.opset, moved.first_opset) and parameters.listed(node, "axes", 1):
         editor.set_attributes(node, noop_with_empty_axes=None)
 
 
-def _reshape(editor: Editor, node: ir.Node) -> None:
-    target = values.integers(node.inputs[1])
-    if editor.opset < since.ALLOW_ZERO and (target is None or 0 not in target):
-        editor.set_attributes(node, allowzero=None)
+def _gather(editor: Editor, node: ir.Node) -> None:
+    """Old opsets have no negative indices."""
+    known = values.array(node.inputs[1])
+    if schemas.crosses(node, editor.opset, since.NEGATIVE_AXES) and (known is None or (known < 0).any()):
+        data, indices = (Term(editor, nodes.required(node, index)) for index in (0, 1))
+        _count_from_front(editor, node)
+        length = data.shape().gather(nodes.attribute(node, "axis", 0))
+        editor.set_input(node, 1, indexing.from_front(indices, length).value)
+
+
+def _scatter(editor: Editor, node: ir.Node) -> None:
+    if editor.opset < since.GATHER_AND_SCATTER_ELEMENTS and nodes.attribute(node, "reduction", "none") == "none":
+        _gather(editor, node)
+        _count_from_front(editor, node)
+        editor.replace_node(node, editor.op("Scatter", *node.inputs, axis=nodes.attribute(node, "axis")))
+
+
+def _gemm(editor: Editor, node: ir.Node) -> None:
+    if editor.opset < since.GEMM_WITHOUT_BIAS and nodes.operand(node, 2) is None:
+        editor.set_input(node, 2, editor.constant_like(node.outputs[0], [0]))
+
+
+def _slice(editor: Editor, node: ir.Node) -> None:
+    if editor.opset < since.NEGATIVE_AXES and (axes := parameters.slice_axes(node)) and nodes.operand(node, 3):
+        editor.set_input(node, 3, editor.constant_like(nodes.required(node, 3), axes))
+    if editor.opset < since.SLICE_INPUTS and set(parameters.listed(node, "steps", 4) or ()) == {1}:
+        editor.set_input(node, 4, None)
+
+
+def _top_k(editor: Editor, node: ir.Node) -> None:
+    if editor.opset < since.TOP_K_OF_SMALLEST:  # the old op always sorts, which is one of the orders allowed
+        editor.set_attributes(node, sorted=None)
 
 
 def _softmax(editor: Editor, node: ir.Node) -> None:
@@ -103,6 +151,16 @@ def _softmax(editor: Editor, node: ir.Node) -> None:
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
+    if editor.opset < since.RESIZE_MODES:
+        mode = parameters.resize_mode(node)
+        if not sampling.is_upsample(node):
+            raise RefusedError(
+                node, f"is a {mode.interpolation} Resize of a kind that needs opset {since.RESIZE_MODES}"
+            )
+        op = "Upsample" if editor.opset < since.RESIZE else "Resize"
+        scales = editor.constant(parameters.resize_scales(node) or (), np.float32)
+        editor.replace_node(node, editor.op(op, node.inputs[0], scales, mode=mode.interpolation))
+        return
     for position in (1, 2) if editor.opset < since.RESIZE_WITHOUT_REGION else ():
         if nodes.operand(node, position) is None:
             editor.set_input(node, position, editor.constant([], np.float32))
@@ -183,9 +241,13 @@ _OWN: dict[str, Callable[[Editor, ir.Node], None]] = {
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     "DFT": _fourier,
     "Dropout": _dropout,
+    "Gather": _gather,
+    "Gemm": _gemm,
     "GridSample": _grid_sample,
-    "Reshape": _reshape,
     "Resize": _resize,
     "RoiAlign": _roi_align,
+    "ScatterElements": _scatter,
+    "Slice": _slice,
     "Split": _split,
+    "TopK": _top_k,
 }

@@ -81,7 +81,11 @@ def _resize(editor: Editor, node: ir.Node) -> bool:
     scales = nodes.operand(node, 1)
     if scales is None:
         scales = editor.constant(nodes.attribute(node, "scales"), np.float32)
-    mode = nodes.attribute(node, "mode", "nearest").lower().replace("bilinear", "linear")
+    mode = parameters.resize_mode(node).interpolation
+    if editor.opset < since.RESIZE_MODES:  # the Resize of opset 10 enlarges as Upsample did
+        op = "Upsample" if editor.opset < since.RESIZE else "Resize"
+        editor.replace_node(node, editor.op(op, node.inputs[0], scales, mode=mode))
+        return True
     rounding = "floor"
     if mode == "nearest" and node.op_type == "Resize":  # it rounded up along an axis that it shrank
         factors = values.array(scales)
@@ -96,14 +100,14 @@ def _resize(editor: Editor, node: ir.Node) -> bool:
 
 def _clip(editor: Editor, node: ir.Node) -> bool:
     """The converter writes the bounds as float32, whatever the input is. So it does for Pad."""
-    if nodes.opset(node) >= since.CLIP_INPUTS or (bounds := parameters.clip_bounds(node)) is None:
+    if not schemas.crosses(node, editor.opset, since.CLIP_INPUTS) or (bounds := parameters.clip_bounds(node)) is None:
         return False
     editor.replace_node(node, build.clip(editor, nodes.required(node), *bounds))
     return True
 
 
 def _pad(editor: Editor, node: ir.Node) -> bool:
-    if nodes.opset(node) >= since.PAD_INPUTS:
+    if not schemas.crosses(node, editor.opset, since.PAD_INPUTS):
         return False
     x = nodes.required(node)
     fill = nodes.attribute(node, "value")

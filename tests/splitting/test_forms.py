@@ -18,13 +18,13 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Allowance, RunError
 from onnxfit.runtime.isolated import IsolatedSession
 from onnxfit.shapes import declare, infer
-from onnxfit.splitting import bands, ordering, placing, sliding, streaming, unrolled
+from onnxfit.splitting import bands, carrying, ordering, placing, sliding, unrolled
 from onnxfit.splitting.loops import DYNAMIC_OPSET, SEQUENCE_OPSET, Join
 from onnxfit.splitting.regions import Region
 from onnxfit.splitting.rows import RowMap
 from onnxfit.splitting.seeds import Strategy
 
-LOOPS = [(module, join) for module in (sliding, streaming) for join in Join]
+LOOPS = [(module, join) for module in (sliding, carrying) for join in Join]
 FORMS = [(unrolled, None), *LOOPS]
 USUAL_BATCHES = 2
 # The first batches must reach every form many times. A later one may draw few regions that a form takes.
@@ -69,8 +69,8 @@ def writer(editor, region, module, join, pick):
             and sliding.planned_schedules(region, np.array([plan.band]), join)[1][0]
         )
         return is_split and partial(sliding.write, editor, region, plan)
-    plan = streaming.Streaming(pick.randint(1, 4), join)
-    return streaming.can_write(region, sources) and partial(streaming.write, editor, region, plan)
+    plan = carrying.Carrying(pick.randint(1, 4), join)
+    return carrying.can_write(region, sources) and partial(carrying.write, editor, region, plan)
 
 
 def sizes_that_run(model, feeds, pick):
@@ -141,7 +141,7 @@ def test_a_side_branch_off_the_input_is_not_carried(mode, join):
         a = Conv <pads = [1,1,1,1]> (x, $first)  b = Conv <pads = [1,1,1,1]> (a, $last)  large = DepthToSpace <blocksize = 2> (b)
         c = Conv <pads = [1,1,1,1]> (large, $tail)  base = Resize <mode = "{mode}"> (x, , $twice)  y = Add (c, base) }}"""
     model = parse(text, first=(4, 3, 3, 3), last=(12, 4, 3, 3), tail=(3, 3, 3, 3), twice=np.float32([1, 1, 2, 2]))
-    result = split_by_hand(model, (streaming, join), random.Random(0))
+    result = split_by_hand(model, (carrying, join), random.Random(0))
     (loop,) = (node for node in result.graph.node if node.op_type == "Loop")
     assert sum(value.name.startswith("carried") for value in loop.attribute[0].g.input) == 3  # one for each Conv
     for height in (1, 2, 6, 23):
@@ -196,7 +196,7 @@ def test_a_pool_whose_only_window_overhangs_is_split_right_or_left_out(pool, for
 def test_a_skip_proves_that_a_pool_has_whole_windows():
     pool = "AveragePool <kernel_shape = [2,2], strides = [2,2]>"
     model = pooled_between_convolutions(pool, "up = Resize (c, , $twice)  y = Concat <axis = 1> (a, up)")
-    result = split_by_hand(model, (streaming, Join.SEQUENCE), random.Random(0))
+    result = split_by_hand(model, (carrying, Join.SEQUENCE), random.Random(0))
     assert "AveragePool" in loop_ops(result)
     for height in (2, 6, 30):
         assert_same_outputs(model, result, lengths={"H": height, "W": 2})
@@ -207,7 +207,7 @@ def test_padding_around_a_tensor_of_no_rows_is_all_zeros(join):
     text = """g (float[1,3,H,6] x) => (float[n,c,h,w] y) {
         a = Conv <pads = [1,1,1,1]> (x, $same)  p = MaxPool <kernel_shape = [3,1]> (a)  y = Pad (p, $widths) }"""
     model = parse(text, same=(3, 3, 3, 3), widths=[0, 0, 2, 0, 0, 0, 1, 0])
-    result = split_by_hand(model, (streaming, join), random.Random(0))
+    result = split_by_hand(model, (carrying, join), random.Random(0))
     assert "Pad" in loop_ops(result)
     for height in (2, 3, 20):
         assert_same_outputs(model, result, lengths={"H": height})

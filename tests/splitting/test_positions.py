@@ -8,7 +8,7 @@ from support.models import assert_same_outputs, ops, parse
 import onnxfit
 from onnxfit.graph import save, values
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting.staging import STAGERS
+from onnxfit.splitting.enablers import ENABLERS
 
 CONSTANTS = {
     "zero": np.int64(0),
@@ -34,12 +34,12 @@ def positions(body, result="int64[a,b] y", **weights):
     return parse(f"g (float[N] q, float[M] k) => ({result}) {{ {RAMPS}  {body} }}", **CONSTANTS, **weights)
 
 
-def staged(model):
+def applied(model):
     """None if the rewrite declines."""
     loaded = onnxfit.load(model)
     editor = Editor(loaded)
     node = next(node for node in loaded.graph if node.op_type == "Sub")
-    if not STAGERS["Sub"](editor.before(node), node, None):
+    if not ENABLERS["Sub"](editor.before(node), node, None):
         return None
     editor.finish()
     result = save.to_proto(loaded)
@@ -72,7 +72,7 @@ LONG = {
 @pytest.mark.parametrize(("body", "outputs"), LONG.values(), ids=LONG)
 def test_a_long_function_of_the_distance_is_worked_out_once_for_each(body, outputs):
     model = positions(body, outputs)
-    result = staged(model)
+    result = applied(model)
     logs = [node for node in onnxfit.load(result).graph if node.op_type == "Log"]
     assert {values.rank(node.outputs[0]) for node in logs} == {1}
     for lengths in SIZES:
@@ -82,7 +82,7 @@ def test_a_long_function_of_the_distance_is_worked_out_once_for_each(body, outpu
 def test_stored_positions_are_ramps_too():
     body = f"d = Sub ($stored_rows, $stored_columns)  {BUCKETS}  y = Identity (bucket)"
     model = positions(body, stored_rows=np.arange(4, 9).reshape(5, 1), stored_columns=np.arange(-2, 20))
-    result = staged(model)
+    result = applied(model)
     assert "Gather" in ops(result)
     assert_same_outputs(model, result)
 
@@ -90,7 +90,7 @@ def test_stored_positions_are_ramps_too():
 def test_short_functions_get_numbers_of_their_own_and_no_table():
     body = f"{PAIRS}  d = Sub (rows, columns)  y = Clip (d, , $far)  turned = Transpose (d)  z = Neg (turned)"
     model = positions(body, "int64[a,b] y, int64[b,a] z")
-    result = staged(model)
+    result = applied(model)
     assert (ops(result).count("Range"), "Transpose" in ops(result)) == (4, False)
     for lengths in SIZES:
         assert_same_outputs(model, result, lengths=lengths)
@@ -99,7 +99,7 @@ def test_short_functions_get_numbers_of_their_own_and_no_table():
 def test_no_distance_is_looked_up_when_there_are_no_pairs():
     steps = " ".join(f"d{index + 1} = Add (d{index}, $zero)" for index in range(8))
     model = positions(f"{PAIRS}  d0 = Sub (rows, columns)  {steps}  y = Gather ($embedding, d8)", "float[a,b,2] y")
-    assert_same_outputs(model, staged(model), lengths={"N": 50, "M": 0})  # 49 is past the embedding's end
+    assert_same_outputs(model, applied(model), lengths={"N": 50, "M": 0})  # 49 is past the embedding's end
 
 
 DECLINED = {
@@ -114,14 +114,14 @@ DECLINED = {
 
 @pytest.mark.parametrize("body", DECLINED.values(), ids=DECLINED)
 def test_other_differences_stay(body):
-    assert staged(positions(body, gaps=np.int64([[0], [1], [3]]))) is None
+    assert applied(positions(body, gaps=np.int64([[0], [1], [3]]))) is None
 
 
 def test_a_function_and_its_transpose_are_not_one_function():
     body = f"""rows = Unsqueeze (i, $last)  d = Sub (rows, i)  {BUCKETS}
         turned = Transpose (bucket)  twice = Mul (turned, $two)  y = Add (bucket, twice)"""
     model = positions(body)
-    assert_same_outputs(model, staged(model), lengths={"N": 9})
+    assert_same_outputs(model, applied(model), lengths={"N": 9})
 
 
 def disentangled(depth):

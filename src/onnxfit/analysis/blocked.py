@@ -1,19 +1,15 @@
 """What float convolutions cost in ONNX Runtime's blocked layout, which holds channels in blocks of one vector.
 
-Times are in multiply-adds at the machine's peak. docs/speed.md says how they were measured.
+Times are in the unit of `times`.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-# For each element: one pass of a cheap elementwise op, and one change into or out of the blocked layout.
-PASS = 8
-REORDER = 12
-# For each element that a node's plain kernel reads, where that is not one pass.
-SLOW_KERNELS = {"PRelu": 100, "DepthToSpace": 100, "ReduceMean": 100, "ReduceSum": 30, "Pow": 20, "Resize": 200}
-# For starting a node.
-NODE = 100_000
+from onnxfit.analysis.times import PASS, REORDER
+from onnxfit.linear import LinearLayer
+
 # A blocked convolution reads channels in multiples of this.
 ALIGNMENT = 4
 
@@ -32,6 +28,10 @@ class Kernel:
     outputs: int
     taps: int = 1
     group: int = 1
+
+    @staticmethod
+    def of(conv: LinearLayer) -> Kernel:
+        return Kernel(conv.inputs, conv.outputs, conv.taps, conv.group)
 
     @property
     def is_depthwise(self) -> bool:

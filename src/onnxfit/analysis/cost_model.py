@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfit.analysis import liveness
+from onnxfit.analysis import liveness, times
 from onnxfit.analysis.blocked import Machine
 from onnxfit.graph import nodes, values
 
@@ -26,30 +25,7 @@ class FormCosts:
 
 
 @dataclass(frozen=True)
-class TimeCosts:
-    """Time is counted in multiply-adds."""
-
-    per_byte: float = 1.5
-    per_node: float = 60_000
-    # For each run of neighbouring elements that a Gather copies.
-    per_pick: float = 300
-    # The share of a split's copies and extra nodes that is really paid. An accelerator compiles most of them away.
-    split_overhead: float = 0.05
-    # For each element of the result, of ops that take much longer than their bytes do.
-    per_element: Mapping[str, float] = field(default_factory=dict)
-
-    def of_elements(self, node: ir.Node) -> float:
-        """What the node takes beside its multiply-adds and its bytes."""
-        op = nodes.op(node)
-        elements = sum(math.prod(values.nominal_shape(value)) for value in nodes.results(node))
-        if op != "Gather":
-            return self.per_element.get(op, 0) * elements
-        from_axis = values.nominal_shape(nodes.required(node))[nodes.attribute(node, "axis", 0) :]
-        return self.per_pick * elements / max(math.prod(from_axis[1:]), 1)
-
-
-@dataclass(frozen=True)
-class Bands:
+class BandedRun:
     """What the memory of a run depends on, once it has Loops over bands."""
 
     live_peak: int
@@ -65,7 +41,8 @@ class CostModel(liveness.Buffers):
     """On paper: nodes run in the file's order, and every tensor has a buffer of its own size while it is needed."""
 
     forms = FormCosts()
-    time = TimeCosts()
+    # The share of a split's copies and extra nodes that is really paid. An accelerator compiles most of them away.
+    split_overhead = 0.05
     # Whether a model takes less memory inside a Loop of one step, and with its shapes hidden.
     gains_from_enclosure = False
     # Whether `run_bytes` can be checked by running the model here.
@@ -76,6 +53,10 @@ class CostModel(liveness.Buffers):
     def counts(self, graph: ir.Graph, on_host: Collection[ir.Node]) -> dict[str, int]:
         """What a run's time depends on beside its work, for a report. `on_host` has the nodes that are refused."""
         return {}
+
+    def slow_kernel_time(self, node: ir.Node) -> float:
+        """What the node takes beside its multiply-adds and its bytes."""
+        return times.picks(node) if nodes.op(node) == "Gather" else 0
 
     def stays_outside(self, weight: ir.Value) -> bool:
         """Whether a Loop's body runs as fast on this weight of an outer graph as on a copy of its own."""
@@ -93,6 +74,6 @@ class CostModel(liveness.Buffers):
         """The same, if the graph were put inside a Loop of one step as it is."""
         return self.run_bytes(graph)
 
-    def banded_bytes(self, bands: Bands) -> int:
+    def banded_bytes(self, bands: BandedRun) -> int:
         """The same, for a plan that is not written yet."""
         return bands.live_peak + bands.returned

@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfit.analysis.blocked import NODE, PASS, REORDER, SLOW_KERNELS, Machine
-from onnxfit.graph import nodes, values
+from onnxfit.analysis import measures, residency, times
+from onnxfit.analysis.blocked import Machine
+from onnxfit.analysis.residency import Residency
+from onnxfit.analysis.times import NODE, PASS, REORDER
+from onnxfit.graph import nodes
 from onnxfit.mincut import SINK, SOURCE, Network
 from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
-from onnxfit.speed import infinities, measures, pricing, residency, spellings
-from onnxfit.speed.residency import Residency
+from onnxfit.speed import infinities, pricing, spellings
 from onnxfit.speed.spellings import Spelling
 
 _PLAIN = SOURCE
@@ -152,19 +154,9 @@ class _Cut:
         self._writes[node] = vertex
         self._reads[node] = vertex
         self._network.edge(_PLAIN, vertex, blocked_time)
-        self._network.edge(vertex, _BLOCKED, _plain_time(node))
+        self._network.edge(vertex, _BLOCKED, NODE + times.plain_kernel(node))
         for value in followed:
             can_enter = self._enters and spellings.can_scale(value)
             entering = NODE + PASS * measures.elements(value) if can_enter else None
             self._network.edge(self._side_of(value), vertex, entering)
             self._followed.append(_Operand(node, value))
-
-
-def _plain_time(node: ir.Node) -> int:
-    op = nodes.op(node)
-    is_nearest = op == "Resize" and nodes.attribute(node, "mode", "nearest") == "nearest"
-    per_element = 2 * PASS if is_nearest else SLOW_KERNELS.get(op, PASS)
-    tensors = (value for value in (*node.inputs[:1], *node.outputs) if value is not None)
-    if op.startswith("Reduce") and values.dims(node.outputs[0]) and measures.length(node.outputs[0]) != 1:
-        per_element = PASS  # over the last axes it is fast
-    return NODE + per_element * max(map(measures.elements, tensors))

@@ -8,14 +8,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis.blocked import PASS, Kernel, Machine
+from onnxfit.analysis import residency
+from onnxfit.analysis.blocked import Kernel, Machine
+from onnxfit.analysis.times import PASS
 from onnxfit.graph import nodes
 from onnxfit.linear import AffineMap
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import infinities, pricing, residency, spellings
+from onnxfit.speed import infinities, pricing, spellings
 
 
 class BypassPRelu(Tunable, NodeOptimizer):

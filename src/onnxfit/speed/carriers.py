@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.analysis import measures
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters
 from onnxfit.ops.reach import POINTWISE
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import axes
-from onnxfit.speed import measures
 
 _OPS = families.RESHAPING | families.RESIZE | {"Transpose"}
 

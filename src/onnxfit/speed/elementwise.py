@@ -7,13 +7,14 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.analysis import measures
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import infinities, measures
+from onnxfit.speed import infinities
 
 _FEWEST_ELEMENTS = 4096
 _SHORT_RUN = 4

@@ -10,17 +10,18 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import linear
+from onnxfit.analysis import measures
+from onnxfit.analysis.times import PASS, REORDER
 from onnxfit.graph import nodes, values
 from onnxfit.linear import AffineMap, LinearLayer
 from onnxfit.ops import parameters
 from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
-from onnxfit.speed import measures
 from onnxfit.speed.carriers import Carrier
 
-# Multiply-adds that take as long as resizing, transposing or adding one element.
-_PER_ELEMENT = 20
+# For resizing, transposing or adding one element, which may also take it out of the blocked layout.
+_PER_ELEMENT = PASS + REORDER
 # A smaller share of a layer's work is not worth changing the model for.
 _LEAST_SAVING = 0.1
 
@@ -57,7 +58,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Part:
+class InputPart:
     """Some of a layer's input channels."""
 
     value: ir.Value
@@ -84,15 +85,15 @@ def _hoisted(node: ir.Node, context: Context) -> Decision:
     return Selection.replacing(node, lambda editor: _write(editor, layer, moved, staying))
 
 
-def _parts(layer: LinearLayer) -> list[Part] | None:
+def _parts(layer: LinearLayer) -> list[InputPart] | None:
     source = patterns.sole_source(layer.x)
     is_joined = source is not None and nodes.op(source) == "Concat" and parameters.axis_of(source) == layer.axis
-    parts: list[Part] = []
+    parts: list[InputPart] = []
     for value in nodes.present(source) if source is not None and is_joined else [layer.x]:
         if (count := measures.length(value, layer.axis)) is None:
             return None
         start = parts[-1].channels.stop if parts else 0
-        parts.append(Part(value, range(start, start + count), _best_route(layer, value, count)))
+        parts.append(InputPart(value, range(start, start + count), _best_route(layer, value, count)))
     return parts
 
 
@@ -124,7 +125,7 @@ def _best_route(layer: LinearLayer, value: ir.Value, channels: int) -> Route:
     return max(routes, key=lambda route: route.saving)
 
 
-def _write(editor: Editor, layer: LinearLayer, moved: Sequence[Part], staying: Sequence[Part]) -> ir.Value:
+def _write(editor: Editor, layer: LinearLayer, moved: Sequence[InputPart], staying: Sequence[InputPart]) -> ir.Value:
     whole = layer.affine_map()
     bias = whole.bias
     terms = []

@@ -8,7 +8,10 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis.blocked import NODE, PASS, REORDER, Machine
+from onnxfit.analysis import residency
+from onnxfit.analysis.blocked import Kernel, Machine
+from onnxfit.analysis.measures import HEIGHT_AXIS
+from onnxfit.analysis.times import NODE, PASS, REORDER
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dims
 from onnxfit.linear import LinearLayer
@@ -16,9 +19,8 @@ from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import pricing, residency, stretches
-from onnxfit.speed.measures import HEIGHT_AXIS
-from onnxfit.speed.stretches import ROWS, Stretch
+from onnxfit.speed import pricing, signal_regions
+from onnxfit.speed.signal_regions import ROWS, SignalRegion
 
 _SIGNAL_RANK = 3
 # These have a blocked kernel or a blocked spelling.
@@ -34,21 +36,21 @@ class LiftConvolutions(Tunable, Optimizer):
 
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
         for member in nodes.graphs(graph) if pricing.machines(context) else ():
-            for stretch in stretches.stretches(member, _SIGNAL_RANK):
-                image = _image_to_restore(stretch, context)
-                before = functools.partial(_plain_time, stretch)
-                after = functools.partial(_lifted_time, stretch)
+            for region in signal_regions.find(member, _SIGNAL_RANK):
+                image = _image_to_restore(region, context)
+                before = functools.partial(_plain_time, region)
+                after = functools.partial(_lifted_time, region)
                 if image is not None or pricing.pays(context, before, after):
-                    yield Selection(tuple(stretch.members), functools.partial(_lift, stretch, image))
+                    yield Selection(tuple(region.members), functools.partial(_lift, region, image))
 
 
-def _image_to_restore(stretch: Stretch, context: Context) -> Dims | None:
+def _image_to_restore(region: SignalRegion, context: Context) -> Dims | None:
     """The height and width, if pointwise layers work on a flattened image and gain from joining its blocked ops."""
-    borders = {value: image for value in (*stretch.entries(), *stretch.exits()) if (image := _as_image(value))}
-    if stretch.reach or not borders:
+    borders = {value: image for value in (*region.entries(), *region.exits()) if (image := _as_image(value))}
+    if region.reach or not borders:
         return None
     plane = values.known_dims(next(iter(borders.values())))[HEIGHT_AXIS:]
-    for value in (*stretch.entries(), *stretch.exits()):
+    for value in (*region.entries(), *region.exits()):
         flat = values.known_dims(value)
         unflattened = flat[:HEIGHT_AXIS] + plane
         if not build.can_reshape(flat, unflattened) or not build.can_reshape(unflattened, flat):
@@ -56,13 +58,13 @@ def _image_to_restore(stretch: Stretch, context: Context) -> Dims | None:
 
     def saved(machine: Machine) -> int:
         blocked = [value for value, image in borders.items() if residency.meets_blocks(image, machine)]
-        return REORDER * sum(map(stretches.channels, blocked))
+        return REORDER * sum(map(signal_regions.channels, blocked))
 
     def before(machine: Machine) -> float:
-        return _plain_time(stretch, machine) / stretch.length + saved(machine)
+        return _plain_time(region, machine) / region.length + saved(machine)
 
     def after(machine: Machine) -> float:
-        return _convolving(stretch, machine) + _reordering(stretch) - saved(machine)
+        return _convolving(region, machine) + _reordering(region) - saved(machine)
 
     return plane if pricing.never_loses(context, before, after) else None
 
@@ -80,30 +82,30 @@ def _as_image(signal: ir.Value) -> ir.Value | None:
     return None
 
 
-def _convolving(stretch: Stretch, machine: Machine) -> float:
-    return sum(machine.time_among_blocks(pricing.kernel_of(conv)) for conv in stretch.convs)
+def _convolving(region: SignalRegion, machine: Machine) -> float:
+    return sum(machine.time_among_blocks(Kernel.of(conv)) for conv in region.convs)
 
 
-def _reordering(stretch: Stretch) -> int:
-    unblocked = (node for node in stretch.members if nodes.op(node) not in _BLOCKED_OPS)
-    return REORDER * (stretch.crossing() + 2 * sum(stretches.channels(node.outputs[0]) for node in unblocked))
+def _reordering(region: SignalRegion) -> int:
+    unblocked = (node for node in region.members if nodes.op(node) not in _BLOCKED_OPS)
+    return REORDER * (region.crossing() + 2 * sum(signal_regions.channels(node.outputs[0]) for node in unblocked))
 
 
-def _plain_time(stretch: Stretch, _: Machine) -> float:
-    return stretch.length * sum(pricing.kernel_of(conv).plain_time() for conv in stretch.convs)
+def _plain_time(region: SignalRegion, _: Machine) -> float:
+    return region.length * sum(Kernel.of(conv).plain_time() for conv in region.convs)
 
 
-def _lifted_time(stretch: Stretch, machine: Machine) -> float:
+def _lifted_time(region: SignalRegion, machine: Machine) -> float:
     """With the cost of `fold-rows`, without which one thread would do all the work."""
-    convolving = _convolving(stretch, machine)
-    folding = convolving * stretch.overlap(ROWS) + 2 * PASS * stretch.crossing()
-    return stretch.length * (convolving + _reordering(stretch) + folding) + 4 * ROWS * NODE
+    convolving = _convolving(region, machine)
+    folding = convolving * region.overlap(ROWS) + 2 * PASS * region.crossing()
+    return region.length * (convolving + _reordering(region) + folding) + 4 * ROWS * NODE
 
 
-def _lift(stretch: Stretch, plane: Dims | None, editor: Editor) -> None:
+def _lift(region: SignalRegion, plane: Dims | None, editor: Editor) -> None:
     """To the given height and width, or else to a height of 1."""
-    entries = set(stretch.entries())
-    exits = set(stretch.exits())
+    entries = set(region.entries())
+    exits = set(region.exits())
     lifted: dict[ir.Value, ir.Value] = {}
 
     def with_height(value: ir.Value | None) -> ir.Value | None:
@@ -117,7 +119,7 @@ def _lift(stretch: Stretch, plane: Dims | None, editor: Editor) -> None:
         return lifted[value]
 
     restored = {}
-    for node in stretch.members:
+    for node in region.members:
         editor.before(node)
         operands = list(map(with_height, node.inputs))
         conv = linear.plain_conv(node)

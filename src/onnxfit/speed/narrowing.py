@@ -8,8 +8,10 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis import cost
-from onnxfit.analysis.blocked import NODE, PASS, REORDER, Kernel, Machine
+from onnxfit.analysis import cost, measures, residency
+from onnxfit.analysis.blocked import Kernel, Machine
+from onnxfit.analysis.measures import CHANNEL_AXIS
+from onnxfit.analysis.times import NODE, PASS, REORDER
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.ops import parameters
@@ -18,8 +20,7 @@ from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import measures, pricing, residency
-from onnxfit.speed.measures import CHANNEL_AXIS
+from onnxfit.speed import pricing
 from onnxfit.speed.slice_pushdown import Pushdown
 
 _LARGEST_SHARE = 0.75
@@ -102,7 +103,7 @@ def _split(node: ir.Node, context: Context) -> Decision:
     positions = measures.positions(x)
 
     def before(machine: Machine) -> float:
-        convolving = sum(machine.time(pricing.kernel_of(conv)) for conv in convs)
+        convolving = sum(machine.time(Kernel.of(conv)) for conv in convs)
         return 3 * NODE + (convolving + (2 * REORDER + PASS) * sum(sizes)) * positions
 
     def after(machine: Machine) -> float:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from onnxfit.analysis import cost_models
-from onnxfit.analysis.blocked import Kernel, Machine
-from onnxfit.linear import LinearLayer
+from onnxfit.analysis.blocked import Machine
 from onnxfit.rewrite.optimizer import Context
 
 Time: TypeAlias = Callable[[Machine], float]
@@ -19,10 +18,6 @@ _CLEAR_GAIN = 0.9
 def machines(context: Context) -> Sequence[Machine]:
     """None for a target that has no blocked layout."""
     return cost_models.of(context.target).blocked_machines
-
-
-def kernel_of(conv: LinearLayer) -> Kernel:
-    return Kernel(conv.inputs, conv.outputs, conv.taps, conv.group)
 
 
 def pays(context: Context, before: Time, after: Time, clear_gain: float = _CLEAR_GAIN) -> bool:

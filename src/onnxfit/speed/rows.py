@@ -8,16 +8,17 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfit.analysis.blocked import PASS, Machine
+from onnxfit.analysis.blocked import Kernel, Machine
+from onnxfit.analysis.measures import HEIGHT_AXIS, WIDTH_AXIS
+from onnxfit.analysis.times import PASS
 from onnxfit.graph import nodes
 from onnxfit.ops import ranks, since
 from onnxfit.rewrite import lengths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import pricing, stretches
-from onnxfit.speed.measures import HEIGHT_AXIS, WIDTH_AXIS
-from onnxfit.speed.stretches import ROWS, Stretch
+from onnxfit.speed import pricing, signal_regions
+from onnxfit.speed.signal_regions import ROWS, SignalRegion
 
 # What one thread may lose, as a share of its time, so that several can gain.
 _MOST_EXTRA = 0.25
@@ -42,21 +43,21 @@ class FoldRows(Tunable, Optimizer):
         if self.rows < 2 or not pricing.machines(context):
             return
         for member in nodes.graphs(graph):
-            for stretch in stretches.stretches(member, ranks.PICTURE):
-                work = min(_work(stretch, machine) for machine in pricing.machines(context))
-                if work * stretch.length < _LEAST_WORK:
+            for region in signal_regions.find(member, ranks.PICTURE):
+                work = min(_work(region, machine) for machine in pricing.machines(context))
+                if work * region.length < _LEAST_WORK:
                     continue
                 if context.opset < since.SLICE_INPUTS:
-                    yield Declined(stretch.members[0], "before opset 10 a Slice cannot take computed bounds")
-                elif stretch.overlap(self.rows) + 2 * PASS * stretch.crossing() / work > _MOST_EXTRA:
-                    yield Declined(stretch.members[0], "the overlap and the copies would cost too much")
+                    yield Declined(region.members[0], "before opset 10 a Slice cannot take computed bounds")
+                elif region.overlap(self.rows) + 2 * PASS * region.crossing() / work > _MOST_EXTRA:
+                    yield Declined(region.members[0], "the overlap and the copies would cost too much")
                 else:
-                    yield Selection(tuple(stretch.members), functools.partial(_fold, stretch, self.rows))
+                    yield Selection(tuple(region.members), functools.partial(_fold, region, self.rows))
 
 
-def _work(stretch: Stretch, machine: Machine) -> float:
+def _work(region: SignalRegion, machine: Machine) -> float:
     """For each position."""
-    return sum(machine.time(pricing.kernel_of(conv)) for conv in stretch.convs)
+    return sum(machine.time(Kernel.of(conv)) for conv in region.convs)
 
 
 class _Rows:
@@ -98,15 +99,15 @@ class _Rows:
         return editor.op("Reshape", joined, editor.op("Concat", editor.integers([0, 0, 1]), self._total, axis=0))
 
 
-def _fold(stretch: Stretch, count: int, editor: Editor) -> None:
-    first = stretch.members[0]
-    rows = _Rows(editor.before(first), stretches.signals(first)[0], count, stretch.reach)
-    exits = set(stretch.exits())
+def _fold(region: SignalRegion, count: int, editor: Editor) -> None:
+    first = region.members[0]
+    rows = _Rows(editor.before(first), signal_regions.signals(first)[0], count, region.reach)
+    exits = set(region.exits())
     folded: dict[ir.Value | None, ir.Value] = {}
     restored = {}
-    for node in stretch.members:
+    for node in region.members:
         editor.before(node)
-        for value in stretches.signals(node):
+        for value in signal_regions.signals(node):
             if value not in folded:
                 folded[value] = rows.fold(value)
         result = editor.copy(node, [folded.get(value, value) for value in node.inputs]).outputs[0]

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import linear
+from onnxfit.analysis.measures import CHANNEL_AXIS
 from onnxfit.graph import nodes
 from onnxfit.graph.tensors import Array
 from onnxfit.linear import LinearLayer
@@ -15,7 +16,6 @@ from onnxfit.ops import parameters
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection
-from onnxfit.speed.measures import CHANNEL_AXIS
 
 
 class MergeSiblings(NodeOptimizer):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxfit import linear
+from onnxfit.analysis import measures
+from onnxfit.analysis.measures import CHANNEL_AXIS
 from onnxfit.graph import nodes, tags, values
 from onnxfit.linear import LinearLayer
 from onnxfit.ops import families
@@ -15,8 +17,6 @@ from onnxfit.qdq import weights
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import axes
-from onnxfit.speed import measures
-from onnxfit.speed.measures import CHANNEL_AXIS
 
 _ROW_WISE = families.ELEMENTWISE | {"LayerNormalization", "RMSNormalization", "Transpose", *linear.OPS}
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from onnxfit.analysis import measures
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import measures
 
 # The spelled form works on runs of the elements after the axis, and starts five nodes.
 _SHORTEST_RUN = 64

@@ -10,14 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis.blocked import ALIGNMENT, AVX512, NODE, PASS, Kernel
+from onnxfit.analysis import measures, residency
+from onnxfit.analysis.blocked import ALIGNMENT, AVX512, Kernel
+from onnxfit.analysis.measures import CHANNEL_AXIS, HEIGHT_AXIS, WIDTH_AXIS
+from onnxfit.analysis.times import NODE, PASS
 from onnxfit.graph import dims, nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters, ranks, since
 from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
-from onnxfit.speed import measures, residency
-from onnxfit.speed.measures import CHANNEL_AXIS, HEIGHT_AXIS, WIDTH_AXIS
 from onnxfit.speed.pricing import Time
 
 # Beyond these, the two terms of a spelled PRelu would cancel too many digits.

@@ -9,14 +9,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis.blocked import REORDER, SLOW_KERNELS, Kernel, Machine
+from onnxfit.analysis import residency
+from onnxfit.analysis.blocked import Kernel, Machine
+from onnxfit.analysis.times import REORDER, SLOW_KERNELS
 from onnxfit.graph import nodes
 from onnxfit.graph.tensors import Array
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import infinities, pricing, residency, spellings
+from onnxfit.speed import infinities, pricing, spellings
 
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "PRelu")
 _MOST_WEIGHTS = 1 << 18
@@ -99,7 +101,7 @@ def _conv(node: ir.Node, context: Context) -> Decision:
     shuffling = SLOW_KERNELS["DepthToSpace"]
 
     def before(machine: Machine) -> float:
-        return area * (machine.time(pricing.kernel_of(conv)) + (shuffling + 2 * REORDER) * conv.inputs)
+        return area * (machine.time(Kernel.of(conv)) + (shuffling + 2 * REORDER) * conv.inputs)
 
     def after(machine: Machine) -> float:
         return machine.time(coarse) + (shuffling + REORDER) * coarse.outputs

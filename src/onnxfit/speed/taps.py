@@ -12,13 +12,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis.blocked import NODE, PASS, REORDER, Kernel, Machine
+from onnxfit.analysis import measures
+from onnxfit.analysis.blocked import Kernel, Machine
+from onnxfit.analysis.times import NODE, PASS, REORDER
 from onnxfit.linear import LinearLayer
 from onnxfit.ops.parameters import UNPADDED, Widths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import infinities, measures, pricing
+from onnxfit.speed import infinities, pricing
 
 # The channels between the three Convs are a multiple of this, which fills the blocks of every machine.
 _BLOCK = 16
@@ -99,7 +101,7 @@ def _factored(node: ir.Node, context: Context) -> Decision:
     }
 
     def now(machine: Machine) -> float:
-        return NODE + machine.time(pricing.kernel_of(conv)) * measures.positions(conv.result)
+        return NODE + machine.time(Kernel.of(conv)) * measures.positions(conv.result)
 
     if not (paying := [axes for axes in times if pricing.pays(context, now, times[axes])]):
         return None

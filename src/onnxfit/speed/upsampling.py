@@ -8,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis.blocked import SLOW_KERNELS
+from onnxfit.analysis import measures, residency
+from onnxfit.analysis.measures import HEIGHT_AXIS, WIDTH_AXIS
+from onnxfit.analysis.times import SLOW_KERNELS
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.linear import LinearLayer
@@ -19,8 +21,7 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
-from onnxfit.speed import infinities, measures, residency
-from onnxfit.speed.measures import HEIGHT_AXIS, WIDTH_AXIS
+from onnxfit.speed import infinities
 
 _TIME = 2
 # With more channels the matrix product outweighs the scattering. With fewer outputs, the unfolding of a Conv does.

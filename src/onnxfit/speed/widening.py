@@ -10,7 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis.blocked import ALIGNMENT, PASS, REORDER, SLOW_KERNELS, Kernel, Machine
+from onnxfit.analysis import measures, residency
+from onnxfit.analysis.blocked import ALIGNMENT, Kernel, Machine
+from onnxfit.analysis.measures import CHANNEL_AXIS
+from onnxfit.analysis.times import PASS, REORDER, SLOW_KERNELS
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, ranks
@@ -19,9 +22,8 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
-from onnxfit.speed import infinities, measures, pricing, residency, spellings
+from onnxfit.speed import infinities, pricing, spellings
 from onnxfit.speed.carriers import Carrier
-from onnxfit.speed.measures import CHANNEL_AXIS
 
 # The estimate includes the Convs at both ends, most of whose time stays the same.
 _CLEAR_GAIN = 0.98
@@ -48,22 +50,22 @@ class WidenChannels(Tunable, Optimizer):
             widths = sorted({machine.padded(channels) for machine in pricing.machines(context)} - {channels})
             if not widths:
                 continue
-            bundle = _Bundle.around(value, channels)
-            seen.update(bundle.tensors)
-            if not bundle.is_closed:
+            group = _ChannelGroup.around(value, channels)
+            seen.update(group.tensors)
+            if not group.is_closed:
                 continue
-            now = functools.partial(bundle.time, channels)
-            times = {width: functools.partial(bundle.time, width) for width in widths if bundle.can_take(width)}
+            now = functools.partial(group.time, channels)
+            times = {width: functools.partial(group.time, width) for width in widths if group.can_take(width)}
             paying = [width for width in times if pricing.pays(context, now, times[width], _CLEAR_GAIN)]
-            if paying and not infinities.tensors(context.model).isdisjoint(bundle.tensors):
+            if paying and not infinities.tensors(context.model).isdisjoint(group.tensors):
                 yield Declined(node, infinities.REASON)
             elif paying:
                 best = min(paying, key=lambda width: pricing.total(context, times[width]))
-                yield Selection((node,), functools.partial(bundle.widen, best))
+                yield Selection((node,), functools.partial(group.widen, best))
 
 
 @dataclass
-class _Bundle:
+class _ChannelGroup:
     """Tensors whose channels run in step. It is closed if dense Convs and Pads write and read them all."""
 
     channels: int
@@ -72,22 +74,22 @@ class _Bundle:
     is_closed: bool = True
 
     @staticmethod
-    def around(start: ir.Value, channels: int) -> _Bundle:
-        bundle = _Bundle(channels)
+    def around(start: ir.Value, channels: int) -> _ChannelGroup:
+        group = _ChannelGroup(channels)
         pending = [start]
         while pending:
-            if (value := pending.pop()) in bundle.tensors:
+            if (value := pending.pop()) in group.tensors:
                 continue
-            bundle.tensors[value] = None
+            group.tensors[value] = None
             if value.is_graph_output() or measures.length(value) != channels:
-                bundle.is_closed = False
+                group.is_closed = False
             for node in (value.producer(), *value.consumers()):
                 if node is None or node.graph is not start.graph or not (_is_end(node) or _is_channelwise(node)):
-                    bundle.is_closed = False
-                elif node not in bundle.members:
-                    bundle.members[node] = None
+                    group.is_closed = False
+                elif node not in group.members:
+                    group.members[node] = None
                     pending += [] if _is_end(node) else [*residency.images(node), node.outputs[0]]
-        return bundle
+        return group
 
     def can_take(self, width: int) -> bool:
         """A Pad that reads the added channels gives them out as its zeros."""

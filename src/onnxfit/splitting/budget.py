@@ -18,7 +18,7 @@ from onnxfit.graph.dims import Dim
 from onnxfit.quantities import format_bytes
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting import placing, sliding, streaming, unrolled, variants
+from onnxfit.splitting import carrying, placing, sliding, unrolled, variants
 from onnxfit.splitting.loops import DYNAMIC_OPSET, SEQUENCE_OPSET, Join
 from onnxfit.splitting.options import Setting, Unrolled
 from onnxfit.splitting.planner import Choice, Plan, Planner
@@ -157,11 +157,11 @@ def _cause(lowest: Candidate, every: list[Candidate], setting: Setting) -> str:
         advice = f"Dynamic lengths can be split from opset {DYNAMIC_OPSET} on, so try --opset {DYNAMIC_OPSET}"
     elif is_dynamic and setting.join is Join.STACK and lowest.variant is None:
         advice = "A Loop without sequences cannot split a length that may be 0, so try --input-shape"
-    elif lowest.obstacle is not None and not lowest.obstacle.is_output:
-        advice = f"Try a smaller input, or run the model in two parts, cut with --outputs {lowest.obstacle.tensor}"
+    elif lowest.bottleneck is not None and not lowest.bottleneck.is_output:
+        advice = f"Try a smaller input, or run the model in two parts, cut with --outputs {lowest.bottleneck.tensor}"
     else:
         advice = "Try a smaller input, or a narrower output with --output-type uint8"
-    return ("" if lowest.obstacle is None else f", set by {lowest.obstacle}") + f". {advice}"
+    return ("" if lowest.bottleneck is None else f", set by {lowest.bottleneck}") + f". {advice}"
 
 
 def write(editor: Editor, budget: Budget, candidate: Candidate) -> Written:
@@ -185,8 +185,8 @@ def _planned_again(editor: Editor, setting: Setting, candidate: Candidate) -> Pl
     variant = candidate.variant
     assert variant is not None
     for only in (candidate.taken_apart, None):
-        staged = variants.stage(editor, setting, variant, only)
-        plan = Planner(editor.model.graph, setting, variant.strategy, staged.repeats).within(candidate.peak)
+        applied = variants.apply(editor, setting, variant, only)
+        plan = Planner(editor.model.graph, setting, variant.strategy, applied.repeats).within(candidate.peak)
         if plan is not None and (only is None or plan.extra.multiply_adds <= candidate.extra_multiply_adds):
             return plan
         variants.undo(editor)
@@ -207,7 +207,7 @@ def _write_choice(editor: Editor, choice: Choice, marks: list[float], costs: Cos
         placing.replace_region(editor, region, partial(sliding.write, editor, region, form, shared=shared))
     else:
         name = "loop-carry"
-        placing.replace_region(editor, region, partial(streaming.write, editor, region, form, shared=shared))
+        placing.replace_region(editor, region, partial(carrying.write, editor, region, form, shared=shared))
     axis = str(region.rows[region.outputs[0]].axis)
     extra = round(choice.option.extra.multiply_adds)
     span = marks[choice.start], marks[choice.stop]

@@ -12,15 +12,16 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.analysis import times
 from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import normalize
 from onnxfit.graph.tensors import Array
-from onnxfit.splitting import bands, sliding, streaming, unrolled
+from onnxfit.splitting import bands, carrying, sliding, unrolled
+from onnxfit.splitting.carrying import Carrying
 from onnxfit.splitting.loops import DYNAMIC_OPSET, Join
 from onnxfit.splitting.pricing import Effort, Extra, Prices, Work
 from onnxfit.splitting.regions import Region
 from onnxfit.splitting.sliding import Sliding
-from onnxfit.splitting.streaming import Streaming
 
 # A carried tensor is read and written by a Concat, and by a change of layout on either side. That is six passes,
 # which take as long as four over a whole image, since a band is still in the cache.
@@ -64,7 +65,7 @@ class Unrolled:
         return [Fraction(1)] * self.bands
 
 
-Form: TypeAlias = Sliding | Streaming | Unrolled
+Banding: TypeAlias = Sliding | Carrying | Unrolled
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Option:
     caller, and can seldom put them where anything else has been.
     """
 
-    form: Form
+    form: Banding
     steps: int
     peak: int
     returned: int
@@ -85,7 +86,7 @@ class Option:
 class _Priced(NamedTuple):
     """One entry for each form."""
 
-    forms: Sequence[Form]
+    forms: Sequence[Banding]
     steps: Array
     working: Array
     extra: Extra
@@ -104,8 +105,8 @@ def options(region: Region, work: Work, setting: Setting, total: Effort, runs: i
         prices = Prices(region, work)
         if sliding.can_write(region, sources, setting.join):
             found.append(_sliding(region, prices, setting.join))
-        if streaming.can_write(region, sources):
-            found.append(_streaming(region, prices, setting.join))
+        if carrying.can_write(region, sources):
+            found.append(_carrying(region, prices, setting.join))
     each = (
         zip(p.working.tolist(), p.extra.time.tolist(), p.extra.multiply_adds.tolist(), p.steps.tolist(), p.forms)
         for p in found
@@ -121,7 +122,7 @@ def options(region: Region, work: Work, setting: Setting, total: Effort, runs: i
 
 
 def _with_outputs(
-    form: Form, steps: int, working: float, extra: Effort, region: Region, work: Work, setting: Setting
+    form: Banding, steps: int, working: float, extra: Effort, region: Region, work: Work, setting: Setting
 ) -> Option:
     if setting.join is None:
         outputs = sum(work.bytes[value] for value in region.outputs)
@@ -155,7 +156,7 @@ def _sliding(region: Region, prices: Prices, join: Join) -> _Priced:
     return _Priced(forms, steps, prices.working_bytes(rows), prices.extra(steps, rows))
 
 
-def _streaming(region: Region, prices: Prices, join: Join) -> _Priced:
+def _carrying(region: Region, prices: Prices, join: Join) -> _Priced:
     delays = region.delays
     assert delays is not None
     late = max(-(-delays.lag[value] // region.per_stride[value]) for value in region.outputs)
@@ -169,13 +170,13 @@ def _streaming(region: Region, prices: Prices, join: Join) -> _Priced:
     extended = state + prices.row_bytes * carried * rows
     picking_share = np.minimum(_STEPS_AT_THE_ENDS / steps, 1) if join is Join.SEQUENCE else 1
     overhead = (
-        _PASSES_PER_CARRY * prices.time.per_byte * extended.sum(axis=1)
-        + _PASSES_PER_STATE * prices.time.per_byte * state.sum()
+        _PASSES_PER_CARRY * times.BYTE * extended.sum(axis=1)
+        + _PASSES_PER_STATE * times.BYTE * state.sum()
         + (rows + history) @ (prices.row_pick_time * carried) * picking_share
-        + _NODES_PER_CARRY * prices.time.per_node * carried.sum()
+        + _NODES_PER_CARRY * times.NODE * carried.sum()
     )
     working = prices.working_bytes(rows) + _STATES_HELD * state.sum() + _EXTENDED_HELD * extended.max(axis=1)
-    forms = [Streaming(band, join) for band in heights.tolist()]
+    forms = [Carrying(band, join) for band in heights.tolist()]
     return _Priced(forms, steps, working, prices.extra(steps, rows, overhead))
 
 

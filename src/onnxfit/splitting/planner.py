@@ -45,7 +45,7 @@ class Choice:
     peak: int
 
 
-class Summit(NamedTuple):
+class PeakSite(NamedTuple):
     """Where a plan's memory is highest: at one unit, or in the region of a choice."""
 
     planner: Planner
@@ -60,10 +60,10 @@ class Plan:
     choices: tuple[Choice, ...]
     peak: int
     extra: Effort
-    summit: Summit | None
+    peak_site: PeakSite | None
 
 
-class _Step(NamedTuple):
+class _Prefix(NamedTuple):
     """The cheapest way to get through the units before some position: the way to `start`, and then this."""
 
     share: float
@@ -185,13 +185,13 @@ class Planner:
         return None
 
     def _cheapest(self, limit: int) -> Plan | None:
-        best = [_Step(0.0, 0, None)]
+        best = [_Prefix(0.0, 0, None)]
         for position, live in enumerate(self.run.live):
             can_stay_whole = live <= limit and position not in self._must_split
-            step = _Step(best[-1].share if can_stay_whole else math.inf, position, None)
+            step = _Prefix(best[-1].share if can_stay_whole else math.inf, position, None)
             for start, last in self._ways_to_end(position, limit):
                 if (share := best[start].share + last.extra.share_of(self.total)) < step.share:
-                    step = _Step(share, start, last)
+                    step = _Prefix(share, start, last)
             best.append(step)
         if best[-1].share == math.inf:
             return None
@@ -199,7 +199,7 @@ class Planner:
         stop = len(self.order)
         while stop:
             step = best[stop]
-            parts.append(step.last or Plan((), self.run.live[step.start], Effort(), Summit(self, step.start, None)))
+            parts.append(step.last or Plan((), self.run.live[step.start], Effort(), PeakSite(self, step.start, None)))
             stop = step.start
         return _in_sequence(parts[::-1])
 
@@ -208,8 +208,8 @@ class Planner:
         for choices in self._ending_at.get(position + 1, ()):
             if fitting := bisect.bisect_right(choices, limit, key=lambda choice: choice.peak):
                 choice = choices[fitting - 1]
-                summit = Summit(self, choice.start, choice)
-                yield choice.start, Plan((choice,), choice.peak, choice.option.extra, summit)
+                peak_site = PeakSite(self, choice.start, choice)
+                yield choice.start, Plan((choice,), choice.peak, choice.option.extra, peak_site)
         if position in self._bodies and self.run.live[position] > limit:
             bodies = self._bodies[position]
             outside = self.run.live[position] - max(body.run.peak for body in bodies)
@@ -255,7 +255,7 @@ def _in_sequence(parts: list[Plan]) -> Plan:
         return Plan((), 0, Effort(), None)
     highest = max(parts, key=lambda part: part.peak)
     choices = tuple(choice for part in parts for choice in part.choices)
-    return Plan(choices, highest.peak, sum((part.extra for part in parts if part.choices), Effort()), highest.summit)
+    return Plan(choices, highest.peak, sum((part.extra for part in parts if part.choices), Effort()), highest.peak_site)
 
 
 def _has_empty_part(choice: Choice) -> bool:

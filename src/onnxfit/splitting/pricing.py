@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.analysis import cost
+from onnxfit.analysis import cost, times
 from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
@@ -46,7 +46,7 @@ class Work:
     """What each unit and each of its tensors cost unsplit."""
 
     def __init__(self, units: Sequence[Unit], costs: CostModel) -> None:
-        self.time = costs.time
+        self.split_overhead = costs.split_overhead
         tensors = {value for unit in units for value in (*unit.reads, *unit.writes)}
         self.shape = {value: values.nominal_shape(value) for value in tensors}
         self.bytes = {value: values.nominal_bytes(value) for value in tensors}
@@ -55,7 +55,7 @@ class Work:
         self.runs_alone = {unit: any(self.owner[value] is value for value in unit.writes) for unit in units}
         self.scratch = {unit: costs.scratch(unit) for unit in units}
         self.effort = {unit: self._effort(unit, costs) for unit in units}
-        self.total = sum(self.effort.values(), Effort(costs.time.per_node * sum(self.runs_alone.values())))
+        self.total = sum(self.effort.values(), Effort(times.NODE * sum(self.runs_alone.values())))
 
     def _effort(self, unit: Unit, costs: CostModel) -> Effort:
         if bodies := nodes.bodies(unit.node):
@@ -64,7 +64,7 @@ class Work:
         multiply_adds = cost.multiply_adds(unit.node)
         moved = sum(self.bytes[value] for value in (*unit.reads, *unit.writes) if not values.is_constant(value))
         moves_data = self.runs_alone[unit] and nodes.op(unit.node) != "Shape"
-        other = self.time.per_byte * moved + self.time.of_elements(unit.node)
+        other = times.BYTE * moved + costs.slow_kernel_time(unit.node)
         return Effort(multiply_adds + other * moves_data, multiply_adds)
 
 
@@ -80,16 +80,16 @@ class Prices:
 
     def __init__(self, region: Region, work: Work) -> None:
         self.tensors = list(region.per_stride)
-        self.time = work.time
+        self._split_overhead = work.split_overhead
         self._index = {value: position for position, value in enumerate(self.tensors)}
         units = [layer.unit for layer in region.layers]
         self.count = np.array([region.rows[value].count for value in self.tensors])
         self.per_stride = np.array(list(region.per_stride.values()))
         self.row_bytes = [work.bytes[value] for value in self.tensors] / self.count
         runs = [math.prod(work.shape[value][: region.rows[value].axis]) for value in self.tensors]
-        self.row_pick_time = 2 * self.time.per_byte * self.row_bytes + self.time.per_pick * np.array(runs)
+        self.row_pick_time = 2 * times.BYTE * self.row_bytes + times.PICK * np.array(runs)
         self._row_input_time = self.row_pick_time * self.mask(set(region.inputs))
-        self._output_time = _OUTPUT_PASSES * self.time.per_byte * sum(work.bytes[value] for value in region.outputs)
+        self._output_time = _OUTPUT_PASSES * times.BYTE * sum(work.bytes[value] for value in region.outputs)
 
         self._written = np.array([self._index[unit.writes[0]] for unit in units])
         written_rows = self.count[self._written]
@@ -101,7 +101,7 @@ class Prices:
         picks = _NODES_PER_PICK * (len(region.inputs) + len(region.outputs))
         started = sum(work.runs_alone[unit] for unit in units) + picks
         reread = sum(work.bytes[value] for value in region.whole_reads)
-        self._per_step = self.time.per_node * started + self.time.per_byte * reread
+        self._per_step = times.NODE * started + times.BYTE * reread
 
     def _live_bytes_per_row(self, region: Region, work: Work) -> Array:
         """By tensor and layer."""
@@ -134,4 +134,4 @@ class Prices:
         surplus = np.maximum(rows * steps[:, None] - self.count, 0)[:, self._written]
         each_step = self._per_step + step_overhead + rows @ self._row_input_time
         time = surplus @ self._row_time + steps * each_step + self._output_time
-        return Extra(time * self.time.split_overhead, surplus @ self._row_multiply_adds)
+        return Extra(time * self._split_overhead, surplus @ self._row_multiply_adds)

@@ -58,7 +58,7 @@ class Layer:
         return [value for value in self.unit.reads if value not in self.cut.values()]
 
 
-class _Lead(NamedTuple):
+class _Proposal(NamedTuple):
     unit: Unit
     axis: int
     density: Fraction
@@ -92,30 +92,30 @@ class RowMap:
         return self._local_axes[node]
 
     def _spread(self, seed: Seed, family: int) -> None:
-        reached = self._admit(_Lead(seed.unit, seed.axis, Fraction(1)), family)
+        reached = self._admit(_Proposal(seed.unit, seed.axis, Fraction(1)), family)
         for value in reached:
-            for lead in self._neighbours(value):
-                if lead.unit not in self.layers:
-                    reached += self._admit(lead, family)
+            for proposal in self._neighbours(value):
+                if proposal.unit not in self.layers:
+                    reached += self._admit(proposal, family)
 
-    def _neighbours(self, value: ir.Value) -> Iterator[_Lead]:
+    def _neighbours(self, value: ir.Value) -> Iterator[_Proposal]:
         rows = self.rows[value]
         if value in self.graph.writer and not quantization.is_weight(value):
-            yield _Lead(self.graph.writer[value], rows.axis, rows.density)
+            yield _Proposal(self.graph.writer[value], rows.axis, rows.density)
         for unit in self.readers(value):
             for axis, local in self._local(unit.node).items():
                 if any(_source(unit, index) is value and own == rows.axis for index, own in local.inputs.items()):
-                    yield _Lead(unit, axis, rows.density * local.reach.scale)
+                    yield _Proposal(unit, axis, rows.density * local.reach.scale)
 
-    def _admit(self, lead: _Lead, family: int) -> list[ir.Value]:
+    def _admit(self, proposal: _Proposal, family: int) -> list[ir.Value]:
         """Returns the tensors that are new. A unit that disagrees with what is known stays whole."""
-        unit = lead.unit
-        local = self._local(unit.node).get(lead.axis)
-        if local is None or not self._group_follows(unit, lead.axis, local):
+        unit = proposal.unit
+        local = self._local(unit.node).get(proposal.axis)
+        if local is None or not self._group_follows(unit, proposal.axis, local):
             return []
         cut = {index: _source(unit, index) for index in local.inputs}
-        wanted = [(value, lead.axis, lead.density) for value in unit.writes]
-        wanted += [(cut[index], axis, lead.density / local.reach.scale) for index, axis in local.inputs.items()]
+        wanted = [(value, proposal.axis, proposal.density) for value in unit.writes]
+        wanted += [(cut[index], axis, proposal.density / local.reach.scale) for index, axis in local.inputs.items()]
         found: dict[ir.Value, Rows] = {}
         for value, axis, density in wanted:
             known = values.dims(value)

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnxfit.analysis.cost_model import Bands
+from onnxfit.analysis.cost_model import BandedRun
 from onnxfit.graph import nodes, values
 from onnxfit.rewrite.editor import Editor
-from onnxfit.splitting import enclosure, obstacles, variants
+from onnxfit.splitting import bottlenecks, enclosure, variants
+from onnxfit.splitting.bottlenecks import Bottleneck
 from onnxfit.splitting.loops import DYNAMIC_OPSET
-from onnxfit.splitting.obstacles import Obstacle
 from onnxfit.splitting.options import Setting
 from onnxfit.splitting.planner import Plan, Planner
 from onnxfit.splitting.pricing import Effort
 from onnxfit.splitting.seeds import Strategy
-from onnxfit.splitting.variants import Staged, Variant
+from onnxfit.splitting.variants import Applied, Variant
 
 # In each round, the most that recomputing one tensor may add to the work. The cheap ones are tried alone first.
 _RECOMPUTING_ROUNDS = (0, 0.03, 0.15, 0.15)
@@ -41,7 +41,7 @@ class Candidate:
     needs: int
     extra_work: float
     extra_multiply_adds: float
-    obstacle: Obstacle | None
+    bottleneck: Bottleneck | None
     # Whether the lowest bands there are still set the peak, so that only a second axis would help.
     is_bound_by_one_row: bool = False
     # The part of `needs` that the model's outputs take, which lower bands do not change.
@@ -59,11 +59,11 @@ class Search:
         self._total: Effort | None = None
         self._found: list[Candidate] = []
         self._lowest_peak = math.inf
-        self._obstacle: Obstacle | None = None
+        self._bottleneck: Bottleneck | None = None
         self._can_enclose = _can_enclose(setting)
         for strategy in self._strategies:
             self._found += self._rounds(strategy, _RECOMPUTING_ROUNDS)
-        self._found += without_bands(setting, self._obstacle)
+        self._found += without_bands(setting, self._bottleneck)
 
     def candidates(self) -> list[Candidate]:
         """From the most memory to the least, with ever more work by both measures: more memory never buys more work."""
@@ -82,22 +82,22 @@ class Search:
         added = None
         for most_work in rounds:
             variant = replace(variant, most_work=most_work)
-            staged = variants.stage(editor, self._setting, variant)
-            if staged.extra == added:  # nothing more could be recomputed
+            applied = variants.apply(editor, self._setting, variant)
+            if applied.extra == added:  # nothing more could be recomputed
                 variants.undo(editor)
                 continue
-            added = staged.extra
+            added = applied.extra
             is_usual = most_work < math.inf
-            planner = Planner(editor.model.graph, self._setting, strategy, staged.repeats, self._total)
+            planner = Planner(editor.model.graph, self._setting, strategy, applied.repeats, self._total)
             total = self._total = planner.total
             plans = list(planner.frontier(math.inf))
             for plan in plans:
                 if plan.choices:
-                    found += _described(plan, variant, staged, self._setting, total, self._can_enclose)
+                    found += _described(plan, variant, applied, self._setting, total, self._can_enclose)
             if plans and is_usual and plans[-1].peak < self._lowest_peak:
                 self._lowest_peak = plans[-1].peak
-                self._obstacle = obstacles.of(plans[-1], staged.origins, self._setting.known_tensors)
-            counted = staged.extra if is_usual else Effort()
+                self._bottleneck = bottlenecks.of(plans[-1], applied.origins, self._setting.known_tensors)
+            counted = applied.extra if is_usual else Effort()
             affordable = [plan for plan in plans if (plan.extra + counted).share_of(total) <= self._usual_cap]
             held = {values.name(value) for plan in affordable[-1:] for value in _held_near_the_peak(plan)}
             variants.undo(editor)
@@ -107,10 +107,10 @@ class Search:
         return found
 
 
-def without_bands(setting: Setting, obstacle: Obstacle | None = None) -> Iterator[Candidate]:
+def without_bands(setting: Setting, bottleneck: Bottleneck | None = None) -> Iterator[Candidate]:
     """The model as it is, and inside a Loop of one step."""
     graph = setting.model.graph
-    plain = Candidate(None, 0, frozenset(), False, setting.costs.run_bytes(graph), 0, 0, obstacle)
+    plain = Candidate(None, 0, frozenset(), False, setting.costs.run_bytes(graph), 0, 0, bottleneck)
     yield plain
     if _can_enclose(setting):
         yield replace(plain, is_enclosed=True, needs=setting.costs.enclosed_bytes(graph), extra_work=_ENCLOSURE_WORK)
@@ -145,18 +145,18 @@ def _has_outer_axis(model: ir.Model) -> bool:
 
 
 def _described(
-    plan: Plan, variant: Variant, staged: Staged, setting: Setting, total: Effort, can_enclose: bool
+    plan: Plan, variant: Variant, applied: Applied, setting: Setting, total: Effort, can_enclose: bool
 ) -> Iterator[Candidate]:
-    obstacle = obstacles.of(plan, staged.origins, setting.known_tensors)
-    extra = plan.extra + staged.extra
+    bottleneck = bottlenecks.of(plan, applied.origins, setting.known_tensors)
+    extra = plan.extra + applied.extra
     inside = {layer.unit.node for choice in plan.choices for layer in choice.region.layers}
-    taken_apart = frozenset(node for node, written in staged.written.items() if not inside.isdisjoint(written))
+    taken_apart = frozenset(node for node, written in applied.written.items() if not inside.isdisjoint(written))
     own_weights = sum(setting.costs.copied_bytes(choice.region.whole_reads) for choice in plan.choices)
     returned = sum(choice.option.returned for choice in plan.choices)
     graph = setting.model.graph
     for is_enclosed in (False, True) if can_enclose else (False,):
         weights = own_weights + is_enclosed * setting.costs.copied_bytes(graph.initializers.values())
-        needs = setting.costs.banded_bytes(Bands(plan.peak, _outer_peak(plan), returned, weights, is_enclosed))
+        needs = setting.costs.banded_bytes(BandedRun(plan.peak, _outer_peak(plan), returned, weights, is_enclosed))
         yield Candidate(
             variant,
             plan.peak,
@@ -165,14 +165,14 @@ def _described(
             needs,
             extra.share_of(total),
             extra.multiply_adds,
-            obstacle,
+            bottleneck,
             _is_bound_by_one_row(plan),
             returned,
         )
 
 
 def _is_bound_by_one_row(plan: Plan) -> bool:
-    choice = None if plan.summit is None else plan.summit.choice
+    choice = None if plan.peak_site is None else plan.peak_site.choice
     if choice is None:
         return False
     working = choice.option.peak + choice.option.returned - 2 * sum(map(values.nominal_bytes, choice.region.outputs))
@@ -189,8 +189,8 @@ def _outer_peak(plan: Plan) -> int:
 
 
 def _held_near_the_peak(plan: Plan) -> Iterator[ir.Value]:
-    if plan.summit is not None and plan.summit.choice is None:
-        yield from plan.summit.planner.run.alive_at(plan.summit.position)
+    if plan.peak_site is not None and plan.peak_site.choice is None:
+        yield from plan.peak_site.planner.run.alive_at(plan.peak_site.position)
     for choice in plan.choices:
         if choice.peak >= _NEAR_THE_PEAK * max(other.peak for other in plan.choices):
             yield from choice.planner.held_across(choice.start)

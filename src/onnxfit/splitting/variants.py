@@ -12,11 +12,11 @@ from onnxfit.analysis import liveness
 from onnxfit.graph import nodes, values
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import infer
+from onnxfit.splitting.enablers import ENABLERS, recomputation, shape_reads
 from onnxfit.splitting.options import Setting
 from onnxfit.splitting.pricing import Effort, Work
 from onnxfit.splitting.rows import RowMap
 from onnxfit.splitting.seeds import Strategy
-from onnxfit.splitting.staging import STAGERS, recomputation, shape_reads
 
 # Tensors below this share of the model's peak are left as they are.
 _NEGLIGIBLE_SHARE = 1 / 512
@@ -33,7 +33,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Staged:
+class Applied:
     """`written` gives, for each node that was taken apart, the nodes that stand for it.
 
     `origins` gives, for each of those, what the user knows the node as. `repeats` compute a tensor again.
@@ -45,7 +45,7 @@ class Staged:
     extra: Effort
 
 
-def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir.Node] | None = None) -> Staged:
+def apply(editor: Editor, setting: Setting, variant: Variant, only: Container[ir.Node] | None = None) -> Applied:
     """Takes apart the ops that block regions, or `only` these. The edit is left open, so that it can be undone."""
     model = editor.model
     groups = setting.costs.groups
@@ -55,10 +55,10 @@ def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
     for graph in _plannable(model.graph):
         row_map = RowMap(graph, groups, variant.strategy.seeds)
         for node in reversed(list(graph)):  # so that each one still reads the tensors that have rows
-            if nodes.op(node) in STAGERS and (only is None or node in only) and _largest(node) >= smallest:
+            if nodes.op(node) in ENABLERS and (only is None or node in only) and _largest(node) >= smallest:
                 known = len(editor.added)
                 name = nodes.named(node)
-                if infer.is_sound(node) and STAGERS[nodes.op(node)](editor.before(node), node, row_map):
+                if infer.is_sound(node) and ENABLERS[nodes.op(node)](editor.before(node), node, row_map):
                     written[node] = editor.added[known:]
                     origins.update(dict.fromkeys(written[node], name))
         shape_reads.detach(editor, graph)
@@ -72,7 +72,7 @@ def stage(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
         repeats += repeated.nodes
         extra += repeated.extra
     _settle(editor)
-    return Staged(written, origins, frozenset(repeats), extra)
+    return Applied(written, origins, frozenset(repeats), extra)
 
 
 def undo(editor: Editor) -> None:

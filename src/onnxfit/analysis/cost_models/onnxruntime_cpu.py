@@ -10,9 +10,10 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from onnxfit.analysis import blocked, liveness
-from onnxfit.analysis.cost_model import Bands, CostModel, TimeCosts
+from onnxfit.analysis import blocked, liveness, residency, times
+from onnxfit.analysis.cost_model import BandedRun, CostModel
 from onnxfit.analysis.liveness import Liveness
+from onnxfit.analysis.residency import Residency
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, tags, values
 from onnxfit.ops import families, maps, parameters, windows
@@ -23,7 +24,6 @@ from onnxfit.qdq.units import Unit
 from onnxfit.shapes import infer
 
 _FUSED_ACTIVATIONS = frozenset({"Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "Tanh"})
-_KEEPS_BLOCKS = _FUSED_ACTIVATIONS | families.POOL | {"Conv", "Add", "GlobalAveragePool"}
 _INTEGER_KERNELS = families.RESHAPING | {
     *("Conv", "MatMul", "Gemm", "Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "Softmax", "Where", "Split"),
     *("MaxPool", "AveragePool", "GlobalAveragePool", "Transpose", "Gather", "Slice"),
@@ -31,8 +31,8 @@ _INTEGER_KERNELS = families.RESHAPING | {
 _READS_FROM_OUTSIDE = frozenset({("MatMul", 1), ("Gemm", 1), ("Gather", 0)})
 _MULTI_HEAD = "com.microsoft:MultiHeadAttention"
 _AFTER_THE_VALUES = 3
-# Float convolutions run on channels in blocks of 8, or of 16 with AVX-512.
-_CHANNEL_BLOCK = 16
+# Memory is estimated for the machine with the larger blocks.
+_MACHINE = blocked.AVX512
 _FLOAT_BYTES = 4
 _INT32_BYTES = 4
 _POINTER_BYTES = 8
@@ -46,18 +46,16 @@ _ENCLOSED_RETURN_FACTOR = 1.5
 _SESSION_BASE = 1 << 19
 # For each byte of a weight inside a subgraph, of which a session keeps the stored form as well.
 _BODY_WEIGHT_FACTOR = 1.3
-# In multiply-adds of a large MatMul, for each element of a float32 band that fits the cache, with AVX-512.
-_SLOW_OPS = {
-    **{"Where": 40, "Sign": 70, "GatherElements": 80},
-    **{"Sin": 140, "Cos": 140, "Log": 160, "Elu": 170, "Softplus": 1200, "Mish": 1200},
-}
 
 
 class OnnxRuntimeCpu(CostModel):
-    time = TimeCosts(split_overhead=1.0, per_element=_SLOW_OPS)
+    split_overhead = 1.0
     gains_from_enclosure = True
     is_measurable = True
     blocked_machines = (blocked.AVX2, blocked.AVX512)
+
+    def slow_kernel_time(self, node: ir.Node) -> float:
+        return super().slow_kernel_time(node) or (0 if _keeps_blocks(node) else times.beyond_bytes(node))
 
     def stays_outside(self, weight: ir.Value) -> bool:
         """A session packs a matrix for any graph that reads it, but blocks a convolution's only in its own."""
@@ -72,7 +70,7 @@ class OnnxRuntimeCpu(CostModel):
             return math.ceil(_PLAIN_FACTOR * _peak_with_kept_buffers(run)) + _SESSION_BASE
         stored = _weight_bytes(nodes.graphs(graph)[1:])
         if not any(unit.node.metadata_props.get(tags.LOOP) == tags.BANDS for unit in run.units):
-            return self.banded_bytes(Bands(run.peak, 0, 0, stored, is_enclosed=True))
+            return self.banded_bytes(BandedRun(run.peak, 0, 0, stored, is_enclosed=True))
         joins = [
             join
             for value in run.spans
@@ -82,15 +80,15 @@ class OnnxRuntimeCpu(CostModel):
         outer = [v for v in run.spans if not v.is_graph_output() and values.dtype(v) is not None]
         peak = max(map(operator.sub, run.live, run.bytes_of(returned)))
         held = sum(run.sizes[value] for value in returned)
-        return self.banded_bytes(Bands(peak, max(run.bytes_of(outer)), held, stored, is_enclosed=body is not None))
+        return self.banded_bytes(BandedRun(peak, max(run.bytes_of(outer)), held, stored, is_enclosed=body is not None))
 
     def enclosed_bytes(self, graph: ir.Graph) -> int:
         peak = liveness.liveness(graph, self).peak
         returned = sum(map(self.size, graph.outputs))  # stacked by the Loop, beside the body's own
         stored = _weight_bytes(nodes.graphs(graph)[1:]) + self.copied_bytes(graph.initializers.values())
-        return self.banded_bytes(Bands(peak + returned, 0, 0, stored, is_enclosed=True))
+        return self.banded_bytes(BandedRun(peak + returned, 0, 0, stored, is_enclosed=True))
 
-    def banded_bytes(self, bands: Bands) -> int:
+    def banded_bytes(self, bands: BandedRun) -> int:
         if bands.is_enclosed:
             apart = _ENCLOSED_RETURN_FACTOR * bands.returned
         else:
@@ -113,10 +111,10 @@ class OnnxRuntimeCpu(CostModel):
 
     def _leaves_blocks(self, value: ir.Value) -> bool:
         while (reader := values.sole_reader(value)) is not None and self.owner(reader.outputs[0]) is value:
-            if nodes.op(reader) not in _KEEPS_BLOCKS:
+            if not _keeps_blocks(reader):
                 return True
             value = reader.outputs[0]
-        return value.is_graph_output() or any(nodes.op(other) not in _KEEPS_BLOCKS for other in value.consumers())
+        return value.is_graph_output() or not all(map(_keeps_blocks, value.consumers()))
 
     def scratch(self, unit: Unit) -> int:
         node = unit.node
@@ -140,7 +138,7 @@ class OnnxRuntimeCpu(CostModel):
         """Beside an op that does not take blocks, the input or the output is there in both layouts for a moment."""
         x = nodes.required(conv)
         y = conv.outputs[0]
-        plain_in = values.nominal_shape(x)[1] >= _CHANNEL_BLOCK and nodes.source(x, *_KEEPS_BLOCKS) is None
+        plain_in = residency.residency(conv, _MACHINE) is Residency.BLOCKED and not _keeps_blocks(x.producer())
         freed = self.size(x) if values.use_count(x) == 1 and x.producer() is not None else 0
         before = plain_in * (self.size(x) - (self.size(y) if freed else 0))
         if not self._leaves_blocks(y):
@@ -172,7 +170,7 @@ def _is_over_last_axis(softmax: ir.Node) -> bool:
 
 def _blocked_bytes(value: ir.Value) -> int:
     channels = values.nominal_shape(value)[1]
-    return values.nominal_bytes(value) // max(channels, 1) * -(-channels // _CHANNEL_BLOCK) * _CHANNEL_BLOCK
+    return values.nominal_bytes(value) // max(channels, 1) * _MACHINE.padded(channels)
 
 
 def _peak_with_kept_buffers(run: Liveness) -> int:
@@ -189,9 +187,11 @@ def _peak_with_kept_buffers(run: Liveness) -> int:
 
 
 def _is_blocked_conv(node: ir.Node | None) -> bool:
-    if node is None or nodes.op(node) != "Conv" or not values.is_constant(node.inputs[1]):
-        return False
-    return values.rank(node.inputs[0]) == 4 and values.dtype(node.outputs[0]) is ir.DataType.FLOAT
+    return node is not None and nodes.op(node) == "Conv" and _keeps_blocks(node)
+
+
+def _keeps_blocks(node: ir.Node | None) -> bool:
+    return node is not None and infer.is_sound(node) and residency.residency(node, _MACHINE) is not Residency.PLAIN
 
 
 def _runs_in_float(group: Group) -> bool:

@@ -1,9 +1,9 @@
 """The costs of OpenVINO's CPU plugin."""
 
-from onnxfit.analysis.cost_model import CostModel, TimeCosts
+from onnxfit.analysis.cost_model import CostModel
 
 
 class OpenVinoCpu(CostModel):
     """It plans its own buffers, so a budget is about the live peak. A Loop's copies are paid in full."""
 
-    time = TimeCosts(split_overhead=1.0)
+    split_overhead = 1.0

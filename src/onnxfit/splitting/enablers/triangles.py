@@ -53,4 +53,4 @@ def _causal_attention(editor: Editor, node: ir.Node, _: RowMap) -> bool:
     return True
 
 
-STAGERS = {"Trilu": _triangle, "Attention": _causal_attention}
+ENABLERS = {"Trilu": _triangle, "Attention": _causal_attention}

@@ -112,4 +112,4 @@ class _Separated:
         return editor.copy(node, [x, *node.inputs[1:3], sizes], **changed).outputs[0]
 
 
-STAGERS = {"Resize": _resize}
+ENABLERS = {"Resize": _resize}

@@ -171,7 +171,7 @@ def _merged(editor: Editor, parts: _Moments, axis: int) -> _Moments:
     return _Moments(mean, editor.op("Add", build.reduce(editor, "ReduceMean", parts.variance, [axis]), between))
 
 
-STAGERS = {
+ENABLERS = {
     **dict.fromkeys(families.REDUCE | families.GLOBAL_POOL, _reduction),
     **dict.fromkeys(("InstanceNormalization", "GroupNormalization"), _normalization),
 }

@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxfit import linear
+from onnxfit.analysis import measures
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, tags, values
 from onnxfit.graph.dims import STAND_IN_LENGTH, Dim
 from onnxfit.linear import LinearLayer
 from onnxfit.ops import families
 from onnxfit.shapes import infer
-from onnxfit.speed import measures
 
 # A signal is folded into this many rows, so that as many threads find work.
 ROWS = 4
 
 
 @dataclass
-class Stretch:
+class SignalRegion:
     """`members` are in order. `reach` is how far along the signal any of them depends on what enters."""
 
     members: list[ir.Node] = field(default_factory=list)
@@ -66,24 +66,24 @@ def signals(node: ir.Node) -> list[ir.Value]:
     return [value for value in operands if _last_length(value) == _last_length(node.outputs[0])]
 
 
-def stretches(graph: ir.Graph, rank: int) -> list[Stretch]:
+def find(graph: ir.Graph, rank: int) -> list[SignalRegion]:
     """Of tensors [N, C, T], or [N, C, 1, T]. Those without a Conv are left out."""
     reach: dict[ir.Node | None, int] = {}
     for node in graph:
         if (own := _own_reach(node, rank)) is not None:
             reach[node] = own + max(reach.get(value.producer(), 0) for value in signals(node))
-    stretch_of: dict[ir.Node, Stretch] = {}
+    region_of: dict[ir.Node, SignalRegion] = {}
     found = []
     for node in graph:
         if node not in reach:
             continue
-        if node not in stretch_of:
-            found.append(Stretch())
-            stretch_of.update(dict.fromkeys(_connected(node, reach), found[-1]))
-        stretch = stretch_of[node]
-        stretch.members.append(node)
-        stretch.reach = max(stretch.reach, reach[node])
-    return [stretch for stretch in found if stretch.convs]
+        if node not in region_of:
+            found.append(SignalRegion())
+            region_of.update(dict.fromkeys(_connected(node, reach), found[-1]))
+        region = region_of[node]
+        region.members.append(node)
+        region.reach = max(region.reach, reach[node])
+    return [region for region in found if region.convs]
 
 
 def _connected(start: ir.Node, candidates: dict[ir.Node | None, int]) -> set[ir.Node]:
@@ -108,7 +108,7 @@ def _last_length(value: ir.Value) -> Dim | None:
 
 
 def _own_reach(node: ir.Node, rank: int) -> int | None:
-    """None for a node that cannot be in a stretch."""
+    """None for a node that cannot be in a region."""
     op = nodes.op(node)
     if (op != "Conv" and op not in families.ELEMENTWISE) or not infer.is_sound(node):
         return None

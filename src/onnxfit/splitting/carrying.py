@@ -31,7 +31,7 @@ from onnxfit.splitting.rows import Layer
 
 
 @dataclass(frozen=True)
-class Streaming:
+class Carrying:
     """Each step computes `band` new strides of every tensor."""
 
     band: int
@@ -84,7 +84,7 @@ def _stored_zero(layer: Layer) -> float | None:
     return 0 if zero_point is None else values.scalar(zero_point)
 
 
-def _steps(region: Region, plan: Streaming, lengths: dict[ir.Value, Dim]) -> Dim:
+def _steps(region: Region, plan: Carrying, lengths: dict[ir.Value, Dim]) -> Dim:
     assert region.delays is not None
     each = (
         symbolic.ceiling_quotient(length + region.delays.lag[value], plan.band * region.per_stride[value])
@@ -94,7 +94,7 @@ def _steps(region: Region, plan: Streaming, lengths: dict[ir.Value, Dim]) -> Dim
 
 
 def write(
-    editor: Editor, region: Region, plan: Streaming, anchor: ir.Node, shared: Container[ir.Value] = ()
+    editor: Editor, region: Region, plan: Carrying, anchor: ir.Node, shared: Container[ir.Value] = ()
 ) -> list[ir.Value]:
     delays = region.delays
     assert delays is not None
@@ -102,21 +102,23 @@ def write(
     steps = _steps(region, plan, lengths)
     counted = (region.rows[value].length for value in (*region.inputs, *delays.history, *region.outputs))
     loop = BandLoop(editor, region, anchor, [steps, *(length - 1 for length in counted)], shared)
-    stream = _Stream(loop, plan, delays)
+    carried = _CarriedRows(loop, plan, delays)
     for layer in region.layers:
-        wanted = stream.fresh_rows(layer.unit.writes[0])
+        wanted = carried.fresh_rows(layer.unit.writes[0])
         given = layer.reach.rows_read(wanted)
-        cut = {index: stream.read(value, given, layer) for index, value in layer.cut.items()}
-        stream.fresh.update(zip(layer.unit.writes, loop.writer.write_exactly(layer, cut, Exactly(given, wanted))))
+        cut = {index: carried.read(value, given, layer) for index, value in layer.cut.items()}
+        carried.fresh.update(zip(layer.unit.writes, loop.writer.write_exactly(layer, cut, Exactly(given, wanted))))
 
     pieces = {}
     for value, length in lengths.items():
         lag = delays.lag[value]
         if plan.join is Join.STACK:
-            pieces[value] = Piece(stream.fresh[value], lag, lag + length)
+            pieces[value] = Piece(carried.fresh[value], lag, lag + length)
         else:
-            first = stream.top(value) - lag  # the band's first row, in the image
-            pieces[value] = Piece(stream.fresh[value], symbolic.maximum(-first, 0), symbolic.maximum(length - first, 0))
+            first = carried.top(value) - lag  # the band's first row, in the image
+            pieces[value] = Piece(
+                carried.fresh[value], symbolic.maximum(-first, 0), symbolic.maximum(length - first, 0)
+            )
     return (
         loop.close_with_stacks(steps, pieces) if plan.join is Join.STACK else loop.close_with_sequences(steps, pieces)
     )
@@ -129,10 +131,10 @@ class _Outside(NamedTuple):
     zero: float
 
 
-class _Stream:
+class _CarriedRows:
     """Row numbers here count from the band's first stride."""
 
-    def __init__(self, loop: BandLoop, plan: Streaming, delays: Delays) -> None:
+    def __init__(self, loop: BandLoop, plan: Carrying, delays: Delays) -> None:
         self._loop = loop
         self._plan = plan
         self._delays = delays

@@ -1,4 +1,4 @@
-"""The axes and sizes of the tensors that this package prices."""
+"""The axes and sizes of the tensors that the cost models price."""
 
 from __future__ import annotations
 

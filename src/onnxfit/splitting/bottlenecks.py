@@ -10,11 +10,11 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.qdq.units import Unit
 from onnxfit.quantities import format_bytes
-from onnxfit.splitting.planner import Plan, Summit
+from onnxfit.splitting.planner import PeakSite, Plan
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class Bottleneck:
     """The largest whole tensor at the peak, and why it is whole. Only text, since the plan's nodes may be undone.
 
     If a rewrite made the tensor, it is not `is_own`, and `tensor` is the next one of the user's that depends on it.
@@ -31,29 +31,29 @@ class Obstacle:
         return f"{which} '{self.tensor}' ({format_bytes(self.size)}), which {self.reason}"
 
 
-def of(plan: Plan, origins: Mapping[ir.Node, str], known_tensors: Container[str]) -> Obstacle | None:
+def of(plan: Plan, origins: Mapping[ir.Node, str], known_tensors: Container[str]) -> Bottleneck | None:
     """`origins` names the user's node for each that was written in its place."""
-    summit = plan.summit
-    if summit is None:
+    peak_site = plan.peak_site
+    if peak_site is None:
         return None
-    planner = summit.planner
-    if summit.choice is None:
-        whole = planner.run.alive_at(summit.position)
+    planner = peak_site.planner
+    if peak_site.choice is None:
+        whole = planner.run.alive_at(peak_site.position)
     else:
-        whole = [*planner.held_across(summit.position), *summit.choice.region.outputs]
+        whole = [*planner.held_across(peak_site.position), *peak_site.choice.region.outputs]
     if not whole:
         return None
     tensor = max(whole, key=values.nominal_bytes)
     own = next((value for value in nodes.downstream([tensor]) if value.name in known_tensors), tensor)
-    reason = _reason(summit, tensor, origins)
-    return Obstacle(values.name(own), values.nominal_bytes(tensor), reason, tensor.is_graph_output(), own is tensor)
+    reason = _reason(peak_site, tensor, origins)
+    return Bottleneck(values.name(own), values.nominal_bytes(tensor), reason, tensor.is_graph_output(), own is tensor)
 
 
-def _reason(summit: Summit, tensor: ir.Value, origins: Mapping[ir.Node, str]) -> str:
+def _reason(peak_site: PeakSite, tensor: ir.Value, origins: Mapping[ir.Node, str]) -> str:
     def name(unit: Unit) -> str:
         return origins.get(unit.node) or nodes.named(unit.node)
 
-    planner = summit.planner
+    planner = peak_site.planner
     if tensor.is_graph_output():
         return "is an output, and is held twice while its bands are joined"
     row_map = planner.row_map
@@ -62,7 +62,7 @@ def _reason(summit: Summit, tensor: ir.Value, origins: Mapping[ir.Node, str]) ->
         layer = row_map.layers.get(unit)
         if layer is None or (verb == "reads" and tensor not in layer.cut.values()):
             return f"{name(unit)} {verb} whole"
-    first, last = planner.run.spans.get(tensor, (summit.position, summit.position))
+    first, last = planner.run.spans.get(tensor, (peak_site.position, peak_site.position))
     barrier = planner.next_fixed(first)
     if barrier is not None and planner.order.index(barrier) <= last:
         return f"has to wait for {name(barrier)}"

@@ -7,13 +7,13 @@ import enum
 import onnx_ir as ir
 
 from onnxfit import linear
-from onnxfit.analysis.blocked import Machine
+from onnxfit.analysis import measures
+from onnxfit.analysis.blocked import Kernel, Machine
+from onnxfit.analysis.measures import CHANNEL_AXIS
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters, ranks, since
 from onnxfit.rewrite import patterns
 from onnxfit.shapes import infer
-from onnxfit.speed import measures, pricing
-from onnxfit.speed.measures import CHANNEL_AXIS
 
 ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "com.microsoft:Gelu")
 POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
@@ -50,7 +50,7 @@ def residency(node: ir.Node, machine: Machine) -> Residency:
     if not operands or len(nodes.results(node)) != 1 or not is_image(node.outputs[0]):
         return Residency.PLAIN
     if (conv := linear.plain_conv(node)) is not None:
-        kernel = pricing.kernel_of(conv)
+        kernel = Kernel.of(conv)
         if machine.reads_blocks(kernel):
             return Residency.BLOCKED
         return Residency.ENTERS if machine.writes_blocks(kernel) else Residency.PLAIN

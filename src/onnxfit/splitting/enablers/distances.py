@@ -55,7 +55,7 @@ class _Distances(NamedTuple):
 
 
 class _Function(NamedTuple):
-    """The nodes that lead from the distances to a result, and the axes that the two ramps have there."""
+    """The nodes that proposal from the distances to a result, and the axes that the two ramps have there."""
 
     steps: tuple[ir.Node, ...]
     minuend_axis: int
@@ -224,4 +224,4 @@ def _single(editor: Editor, uniform: ir.Value) -> ir.Value:
     return editor.op("Reshape", source, no_axes) if values.rank(source) else source
 
 
-STAGERS = {"Sub": _by_distance}
+ENABLERS = {"Sub": _by_distance}

@@ -8,10 +8,10 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnxfit.rewrite.editor import Editor
+from onnxfit.splitting.enablers import distances, resizes, statistics, triangles
 from onnxfit.splitting.rows import RowMap
-from onnxfit.splitting.staging import distances, resizes, statistics, triangles
 
 # Rewrites the node at the editor's cursor, and says whether it did.
-Stager: TypeAlias = Callable[[Editor, ir.Node, RowMap], bool]
+Enabler: TypeAlias = Callable[[Editor, ir.Node, RowMap], bool]
 
-STAGERS: dict[str, Stager] = {**statistics.STAGERS, **resizes.STAGERS, **triangles.STAGERS, **distances.STAGERS}
+ENABLERS: dict[str, Enabler] = {**statistics.ENABLERS, **resizes.ENABLERS, **triangles.ENABLERS, **distances.ENABLERS}

@@ -191,7 +191,11 @@ def _is_blocked_conv(node: ir.Node | None) -> bool:
 
 
 def _keeps_blocks(node: ir.Node | None) -> bool:
-    return node is not None and infer.is_sound(node) and residency.residency(node, _MACHINE) is not Residency.PLAIN
+    """A Concat often has one plain operand, such as a ConvTranspose's result, and then takes them all plain."""
+    if node is None or not infer.is_sound(node) or residency.residency(node, _MACHINE) is Residency.PLAIN:
+        return False
+    writers = (value.producer() for value in nodes.present(node))
+    return nodes.op(node) != "Concat" or all(w and (nodes.op(w) == "Concat" or _keeps_blocks(w)) for w in writers)
 
 
 def _runs_in_float(group: Group) -> bool:

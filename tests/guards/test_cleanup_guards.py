@@ -88,9 +88,14 @@ TABLE = [
         "a sequence of dynamic length": "[6,2] => [n,2]",
         "keepdims=0 beside a split": "SplitToSequence(x, `2`) => SplitToSequence<keepdims=0>(x, `[2,4]`)",
     }),
+    Fires("idioms", "float[4,2] x: y = Slice(x, `[0]`, `[1]`) z = Slice(x, `[1]`, `[4]`)", {
+        "Slices of a DQ, whose groups have to stay apart": "float[4,2] x: => uint8[4,2] i: x = DequantizeLinear(i, `0.5`)",
+        "Slices of a weight": "x: => i:; (x, => (`(4,2)`,",
+    }),
     Fires("ceil-mode", "float[1,2,3,3] x: y = MaxPool<kernel_shape=[4,4], strides=[4,4], ceil_mode=1>(x)", {
         "indices that are read": "y = => y, z =",
-        "a window that misses a column": "[4,4], strides => [4,2], strides; strides=[4,4] => strides=[4,1]; ceil_mode=1 => ceil_mode=1, dilations=[1,2]",
+        "a window with gaps": "kernel_shape=[4,4] => kernel_shape=[3,4], dilations=[2,1]",
+        "an LpPool": "MaxPool => LpPool",
         "a narrow window": "kernel_shape=[4,4] => kernel_shape=[4,2]; ceil_mode=1 => ceil_mode=0",
     }, opset=22),
     Fires("ceil-mode", "float[1,2,6] x: y = MaxPool<kernel_shape=[1], strides=[2], ceil_mode=1>(x)", {
@@ -105,6 +110,7 @@ TABLE = [
     Fires("fuse-layer-norm", "float[2,4,4] x: n = LayerNormalization(x, `(4,)`, `f32([1,2,3,4])`) y = Mul(n, `(1,4)`)", {
         "a factor for each token": "(1,4) => (4,1)",
         "a factor that adds an axis": "(1,4) => (1,1,1,4)",
+        "a mean that is read": "n = => n, z =",
         "a computed scale": "x: => x, float[4] s:; `(4,)` => s",
         "a computed bias": "x: => x, float[4] b:; `f32([1,2,3,4])` => b",
     }),

@@ -1,3 +1,4 @@
+import pytest
 from support.models import IS_OLDEST_RUNTIME
 from support.near_misses import Fires, each_case
 
@@ -21,6 +22,7 @@ TABLE = [
     Fires("drop-qdq", between("p = MaxPool<kernel_shape=[2,2]>(a)"), {
         "16 bits, which have no kernel": SIXTEEN_BITS,
         "a negative scale": "1/32 => -1/32",
+        "another grid after it": "(p, `1/32` => (p, `1/16`; kernel_shape=[2,2]>(a) => kernel_shape=[1,1]>(a)",
         "signed DepthToSpace": "MaxPool<kernel_shape=[2,2]> => DepthToSpace<blocksize=2>; uint8 => int8; u8 => i8",
         "a computed bound": "x: => x, float low:; MaxPool<kernel_shape=[2,2]>(a) => Clip(a, low)",
         "a reduction of an axis that may be empty": "[1,4,4,4] => [1,4,4,n]; MaxPool<kernel_shape=[2,2]>(a) => ReduceMax(a, `[3]`)",
@@ -76,9 +78,27 @@ TABLE = [
         "indices before a Q, which rounding would tie": "p = => p, z =",
     }),
 ]
+FOUR_BITS = Fires("fuse-microsoft", """float[3,512] x:
+    w = DequantizeLinear<axis=0, block_size=32>(`np.ones((512,32), "int4")`, `np.full((16,32), .5, f32)`) y = MatMul(x, w)""", {
+    "blocks of 8": "=32 => =8; (16,32) => (64,32)",
+    "blocks of 48": "=32 => =48; (16,32) => (11,32)",
+    "blocks of 512": "=32 => =512; (16,32) => (1,32)",
+    "blocks along the outputs": "axis=0 => axis=1; (16,32) => (512,1)",
+    "8 bits": "int4 => int8",
+    "a negative scale": ".5 => -.5",
+    "computed scales": "x: => x, float[16,32] s:; `np.full((16,32), .5, f32)` => s",
+    "a batched weight": "(512,32) => (32,512,2); (16,32) => (1,512,2)",
+    "a shared weight": "y = => z = Abs(w) y =",
+})
 # fmt: on
 
 
 @each_case(TABLE)
 def test_one_edit_stops_the_pass(case, miss):
+    case.check(miss)
+
+
+@each_case([FOUR_BITS])
+def test_one_edit_stops_the_four_bit_kernel(case, miss):
+    pytest.importorskip("onnx", minversion="1.19", reason="it has no NumPy type for four bits")
     case.check(miss)

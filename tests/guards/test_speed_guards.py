@@ -42,6 +42,7 @@ TABLE = [
     }, options=CPU),
     Fires("fast-upsampling", 'float[2,5,9,13] x: t = Tanh(x) y = Resize<mode="linear">(t, , `f32([1,1,4.3,5.5])`)', {
         "cubic": "linear => cubic",
+        "a shrinking axis": "4.3,5.5 => .9,50",
         "antialiasing": "<mode => <antialias=1, mode",
         "symmetric coordinates": '<mode => <coordinate_transformation_mode="half_pixel_symmetric", mode',
         "a dynamic height": "9,13 => h,13",
@@ -52,6 +53,14 @@ TABLE = [
         "a pool that rounds up": "AveragePool< => AveragePool<ceil_mode=1, strides=[3,3],",
         "a quantized pool": "float => uint8; y = => a = DequantizeLinear(x, `0.5`) y =; >(x) => >(a)",
     }, options={"target": "nnapi"}),
+    Fires("fuse-attention", """float[2,2,300,4] q, float[2,2,4,300] k, float[2,2,300,4] v, float[2,1,1,300] mask:
+        s = MatMul(q, k) m = Add(s, mask) p = Softmax(m) y = MatMul(p, v)""", {
+        "two masks": "m = Add(s, mask) => n = Add(s, mask) m = Add(n, mask)",
+        "five axes": "[2,2, => [2,2,2,; [2,1,1, => [2,1,1,1,",
+        "a mask with more queries": "[2,2,300,4] q => [2,2,1,4] q; [2,1,1,300] => [2,1,300,300]",
+        "a dynamic width": "[2,2,300,4] v => [2,2,300,w] v",
+        "spelled out in float64": "float => double",
+    }, options=CPU),
     Fires("fuse-attention", ATTENTION, {
         "heads that share keys": "[2,2,6,4] => [2,1,6,4]",
         "a mask": "(q, k, v) => (q, k, v, `(5,6)`)",

@@ -323,7 +323,7 @@ def test_regions_do_not_regrow_over_a_graph_of_many_permutations(monkeypatch):
 def test_a_cut_that_would_never_settle_stops_with_a_correct_model(monkeypatch):
     def flip_everything(self):
         transforms = [node for net in self.nets for node in net.transforms]
-        return region.Cut([movable.unit for movable in self._movable.values()], transforms, wraps_integers=False)
+        return region.Cut([movable.vertex for movable in self._movable.values()], transforms, wraps_integers=False)
 
     monkeypatch.setattr(region.CutRegion, "cut", flip_everything)
     model = parse("g (float[2,3] x) => (float[3,2] y) { t = Transpose (x)  y = Tanh (t) }")

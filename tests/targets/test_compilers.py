@@ -1,12 +1,9 @@
-"""`partition --check`. Rockchip's toolkit is played by a stand-in, unless ONNXFIT_RKNN_PYTHON names the real one."""
+"""`partition --check`, with a stand-in for Rockchip's toolkit. The probes in tools/ ask the real compilers."""
 
-import importlib.util
-import os
 import subprocess
 import sys
 
 import pytest
-from support import quantized
 from support.models import parse
 
 import onnxfit
@@ -75,18 +72,3 @@ def test_a_python_without_the_toolkit_is_named(python_with):
 def test_the_python_has_to_be_named(python, message):
     with pytest.raises(onnxfit.UsageError, match=message):
         check(python)
-
-
-@pytest.mark.skipif("ONNXFIT_RKNN_PYTHON" not in os.environ, reason="needs Rockchip's toolkit")
-def test_rockchips_compiler_agrees():
-    found = check(os.environ["ONNXFIT_RKNN_PYTHON"])
-    assert (found.error, found.agreement) == (None, 1.0)
-    assert found.figures["cycles"] > 0
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_ep_webgpu"), reason="needs the webgpu extra")
-def test_the_webgpu_provider_agrees():
-    source = quantized.model(f"r = Tanh (x)  {quantized.pair('r', 'a')}  y = Sin (a)")
-    report = onnxfit.partition(source, target="webgpu", check=True).report
-    assert (report.check.error, report.check.agreement) == (None, 1.0)
-    assert report.check.figures == report.figures == {"kernels": 3, "host_copies": 2}

@@ -25,6 +25,10 @@ class UnmetError(OnnxfitError):
     """The request is well formed but cannot be met, such as a budget out of reach."""
 
 
+class UnverifiableError(Exception):
+    """Two models cannot be compared here. It never reaches a caller: it becomes the status `unverified`."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """An error that suggests the nearest right spelling, or else lists a few."""
     choices = {choice.lower(): choice for choice in known}

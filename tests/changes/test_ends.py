@@ -25,7 +25,7 @@ def test_the_two_parts_of_a_cut_are_the_model():
 
 def test_a_wrong_length_after_the_cut_is_seen(monkeypatch):
     monkeypatch.setattr(Lengths, "vector", lambda self, _: self._editor.integers([1, 3, 1, -1]))
-    with pytest.raises(onnxfit.UnmetError, match="the cut would change output 'y'"):
+    with pytest.raises(onnxfit.UnmetError, match=r"change of inputs would be wrong.*output 'y'"):
         onnxfit.optimize(parse(CHAIN, **WEIGHTS), inputs="b")
 
 
@@ -95,13 +95,50 @@ def test_a_planar_frame_needs_a_fixed_size():
         onnxfit.optimize(parse(CHAIN, **WEIGHTS), input_format="nv12")
 
 
-def test_a_mean_on_the_wrong_scale_gets_the_right_numbers():
-    def notes(mean, std):
-        options = {"input_type": "uint8", "mean": mean, "std": std, "verify": False}
-        return " ".join(onnxfit.optimize(parse(SHOWN, **WEIGHTS), **options).report.notes)
+def test_a_mean_on_the_wrong_scale_is_refused_with_the_right_numbers():
+    def fitted(mean, std):
+        return onnxfit.optimize(parse(SHOWN, **WEIGHTS), input_type="uint8", mean=mean, std=std, verify=False)
 
-    assert "--mean 123.675,116.28,103.53 --std 58.395,57.12,57.375" in notes("0.485,0.456,0.406", "0.229,0.224,0.225")
-    assert "--mean" not in notes("127.5", "127.5") + notes("0", "1")
+    with pytest.raises(onnxfit.UsageError, match=r"--mean 123.675,116.28,103.53 --std 58.395,57.12,57.375"):
+        fitted("0.485,0.456,0.406", "0.229,0.224,0.225")
+    assert "Cast" in ops(fitted("127.5", "127.5")) and "Cast" in ops(fitted("0", "1"))
+
+
+@pytest.mark.parametrize(
+    ("last", "frames", "meant"),
+    [
+        ("t = Sigmoid(c) y = Mul(t, $white)", {}, "0,255"),
+        ("t = Sub(c, $half) u = Mul(t, $white) y = Tanh(u)", {}, "-1,1"),
+        ("y = Relu(c)", {"input_type": "uint8"}, "0,255"),
+        ("y = Neg(c)", {"input_type": "uint8", "mean": 127.5, "std": 127.5}, "-1,1"),
+    ],
+)
+def test_an_image_that_is_not_from_0_to_1_needs_its_range(last, frames, meant):
+    model = parse(SHOWN.replace("y = Conv(x, $same)", f"c = Conv(x, $same) {last}"), white=255.0, half=0.5, **WEIGHTS)
+    with pytest.raises(onnxfit.UnmetError, match=f"--output-range={meant}"):
+        onnxfit.optimize(model, output_type="uint8", **frames)
+    assert onnxfit.optimize(model, output_type="uint8", output_range=meant, **frames).report.verification
+
+
+def test_real_data_shows_the_range_of_an_image():
+    model = parse(SHOWN, **WEIGHTS)
+    assert onnxfit.optimize(model, output_type="uint8", input_type="uint8", std=255).report.verification
+    with pytest.raises(onnxfit.UnmetError, match="--output-range=0,255"):
+        onnxfit.optimize(model, output_type="uint8", data={"x": np.arange(72.0).reshape(1, 3, 4, 6)})
+
+
+@pytest.mark.parametrize(("other", "channels"), [("h", 16), ("state", 3), ("depth", 1)])
+def test_only_the_camera_gives_frames(other, channels):
+    text = f"g(float[1,3,4,6] x, float[1,{channels},4,6] {other}) => (float[1,3,4,6] y) {{ a = Conv(x, $w) b = Conv({other}, $u) y = Add(a, b) }}"
+    model = parse(text, u=(3, channels, 1, 1), **WEIGHTS)
+
+    def types(**named):
+        result = onnxfit.optimize(model, input_type="uint8", std=255, **named)
+        assert result.report.verification
+        return [value.dtype.name for value in result.ir_model.graph.inputs]
+
+    assert types() == types(input_layout="nhwc") == ["UINT8", "FLOAT"]
+    assert types(input_layout={"x": "nchw", other: "nchw"}) == ["UINT8", "UINT8"]
 
 
 def test_an_unnamed_layout_leaves_a_side_input_alone():

@@ -6,7 +6,8 @@ import pytest
 from support.models import draw, ops, parse, run
 
 import onnxfit
-from onnxfit.changes.precision import growth, halving, hazards, probing, running, widening
+from onnxfit import observing
+from onnxfit.changes.precision import growth, halving, hazards, probing, widening
 from onnxfit.changes.precision.hazards import Hazard, Magnitudes
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.graph import nodes
@@ -30,7 +31,7 @@ WEIGHTS = {
 def loaded(inputs, body):
     model = parse(f"g({inputs}) => (float y) {{ {body} }}", **WEIGHTS)
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    return model, running.copy_of(onnxfit.load(model))
+    return model, observing.copy_of(onnxfit.load(model))
 
 
 def kept(inputs, body, *, extremes=False):
@@ -175,7 +176,7 @@ def test_a_huge_number_that_is_no_fill_is_not_clamped(body):
 
 def doubles(body, number):
     model = parse(f"g(double[4,8] x) => (double[4,8] y) {{ {body} }}", w=np.float64(WEIGHTS["w"]), c=np.array(number))
-    return model, running.copy_of(onnxfit.load(model))
+    return model, observing.copy_of(onnxfit.load(model))
 
 
 def test_float64_goes_to_float32_between_the_ends():

@@ -49,7 +49,7 @@ def test_weights_are_halved_and_the_ends_keep_their_types():
     assert {weight.name: weight.data_type for weight in result.model.graph.initializer} == dict.fromkeys(
         "wv", TensorProto.FLOAT16
     )
-    assert 0 < result.report.changes[0].error == result.report.verification.worst_error < 0.02
+    assert 0 < result.report.verification.worst_error <= result.report.changes[0].error < 0.02
 
 
 def test_what_overflows_stays_in_float32():

@@ -209,9 +209,9 @@ def test_an_input_shape_can_leave_an_axis_dynamic(shape):
         ({"dim": {"seq": "many"}}, "does not pin a length"),
         ({"resize_input": "1,7"}, "say which input"),
         ({"batch": 0}, "is not a batch"),
-        ({"opset": 9}, "from 11 to"),
+        ({"opset": 8}, "from 9 to"),
         ({"precision": "int8"}, "float16 or float32"),
-        ({"max_error": "5%"}, "is the bound for --precision float16"),
+        ({"max_error": "5%"}, "is the bound for a lossy --precision"),
     ],
 )
 def test_a_wrong_option_says_what_to_write(options, cause):

@@ -105,7 +105,7 @@ def test_camera_frames(padded, bgr):
         ({"std": "1,0,1"}, "zero"),
         ({"input_layout": "hwcn"}, "not a layout"),
         ({"input_layout": {"xx": "nhwc"}}, "did you mean 'x'"),
-        ({"input_type": "int16"}, "input type"),
+        ({"input_type": "int16"}, "element type"),
     ],
 )
 def test_a_wrong_request_is_explained(options, message):

@@ -338,10 +338,10 @@ def test_a_recomputed_skip_is_in_a_region_where_no_optimizer_merges_it_back():
     ("banded", "enclosed", "plain", "kept"), [(10, 20, 40, 10), (20, 15, 40, 15), (20, 21, 40, 21), (20, 20, 19, 19)]
 )
 def test_a_small_gain_is_kept_only_if_it_is_measured(monkeypatch, banded, enclosed, plain, kept):
-    def measure(job, result, size):
-        return banded if result.split.regions else enclosed if result.split.is_enclosed else plain
+    def measure(result):
+        return banded if result.found.split.regions else enclosed if result.found.split.is_enclosed else plain
 
-    monkeypatch.setattr(budgeting, "_measure", measure)
+    monkeypatch.setattr(budgeting, "measure", measure)
     result = onnxfit.optimize(attention_blocks_under_a_skip(), memory_budget="min", max_shape=(1, 3, 96, 128))
     assert result.report.memory_after.measured == kept
     assert bool(result.report.regions) == (kept == banded)

@@ -161,9 +161,9 @@ def test_optimize_reports_both_latencies_only_when_asked(path, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"threads": 2}, "add --profile or --tune"),
+        ({"threads": 2}, "needs --profile or --tune"),
         ({"tune": True, "threads": 0}, "whole number"),
-        ({"tune_seconds": 5}, "add that"),
+        ({"tune_seconds": 5}, "needs --tune"),
         ({"tune": True, "tune_seconds": float("nan")}, "above 0"),
         ({"tune": True, "target": "qnn"}, "says nothing about qnn"),
     ],

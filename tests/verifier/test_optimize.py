@@ -1,17 +1,13 @@
 """What `optimize` does where the model's outputs cannot show a wrong pass."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from support.models import ops, parse
 
 import onnxfit
-from onnxfit.pipeline import optimization, preparation, verification
-from onnxfit.pipeline.rewriting import Job
-from onnxfit.targets.loading import load_target
-from onnxfit.verifier import draws, stock
-from onnxfit.verifier.reference import Options, reference
+from onnxfit.pipeline import verification
+from onnxfit.verifier import checking, draws, stock
+from onnxfit.verifier.reference import Inputs, reference
 
 HEAD = "g (float[1,16] x) => (float[1,16] y)"
 HIDDEN = {
@@ -63,14 +59,22 @@ def test_the_users_tolerance_replaces_the_models():
         onnxfit.optimize(model, rtol=-1)
 
 
-def test_a_job_can_name_shapes_that_have_to_be_tried():
+def test_a_step_can_name_shapes_that_have_to_be_tried():
     text = "g (float[1,n] x) => (float[1,m] y) { t = Slice (x, $start, $end, $axis)  s = Sin (t)  y = Concat <axis = 1> (x, s) }"
-    job = Job(
-        parse(text, start=[1000], end=[2000], axis=[1]), preparation.Signature(), load_target("generic"), [SinAsCos()]
-    )
-    assert optimization.run(job)[1].rolled_back == []
-    assert optimization.run(replace(job, shapes_to_try=[{"x": (1, 1500)}]))[1].rolled_back
-    report = optimization.run(replace(job, shapes_to_try=[{"x": (1, 2**40)}]))[1].verification
+    old = onnxfit.load(parse(text, start=[1000], end=[2000], axis=[1]))
+    new = onnxfit.load(parse(text.replace("Sin", "Cos"), start=[1000], end=[2000], axis=[1]))
+
+    def checked(*shapes):
+        with (
+            verification.as_saved(old) as a,
+            verification.as_saved(new) as b,
+            reference(a, old, Inputs(shapes=shapes)) as held,
+        ):
+            return checking.check(held, b)
+
+    assert checked().status == "verified"
+    assert checked({"x": (1, 1500)}).status == "differs"
+    report = checked({"x": (1, 2**40)})
     assert (report.status, "x=1,1099511627776" in report.unchecked[0]) == ("unverified", True)
 
 
@@ -93,7 +97,7 @@ def test_a_stock_session_that_moves_is_told():
     with (
         verification.as_saved(onnxfit.load(apart)) as a,
         verification.as_saved(onnxfit.load(fused)) as b,
-        reference(a, a.model, Options()) as held,
+        reference(a, a.model, Inputs()) as held,
     ):
         assert stock.movement(held, a.runnable, a.runnable) is None
         assert "the result's does not" in stock.movement(held, a.runnable, b.runnable)

@@ -17,7 +17,7 @@ from google.protobuf.message import Message
 from onnxfit import files
 from onnxfit.api.sources import Sources, data_files_of
 from onnxfit.errors import UnmetError
-from onnxfit.graph import load, save
+from onnxfit.graph import load, saturation, save
 from onnxfit.report import OptimizeReport, Report
 from onnxfit.runtime.base import RunError
 from onnxfit.runtime.isolated import IsolatedSession
@@ -45,11 +45,16 @@ class Outcome(Generic[_ReportT]):
 
 @dataclass(frozen=True)
 class Result:
-    """From the verbs that make a new model. `ir_model` keeps large weights on disk."""
+    """From the verbs that make a new model."""
 
-    ir_model: ir.Model = field(repr=False)
+    _fitted: ir.Model = field(repr=False)
     report: OptimizeReport
     sources: Sources = field(default_factory=Sources, repr=False)
+
+    @cached_property
+    def ir_model(self) -> ir.Model:
+        """As its file holds it, with large weights left on disk."""
+        return saturation.wrapped(self._fitted)
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -59,7 +64,7 @@ class Result:
     @cached_property
     def _handed_out(self) -> _HandedOut:
         self.sources.check_unchanged()
-        proto = save.to_proto(self.ir_model)
+        proto = save.to_proto(self._fitted)
         return _HandedOut(proto, _digest(proto))
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
@@ -82,7 +87,7 @@ class Result:
         if "_handed_out" in vars(self) and _digest(self.model) != self._handed_out.digest:
             return load.load(self.model)
         self.sources.check_unchanged()
-        return self.ir_model
+        return self._fitted
 
 
 def _check_still_loads(original: Path, result: ir.Model) -> None:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfit.analysis import intervals
 from onnxfit.analysis.intervals import Interval
-from onnxfit.changes.request import Ends, Levels
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, values
-from onnxfit.graph.tensors import Array
 from onnxfit.layout import detection
 from onnxfit.ops import families, ranks
 from onnxfit.rewrite import build
@@ -26,6 +24,26 @@ _COLOURS = 3
 _UNBATCHED_RANK = 3
 
 
+class Levels(NamedTuple):
+    """The floats that become 0 and 255 in a uint8 image."""
+
+    low: float = 0.0
+    high: float = 1.0
+
+
+@dataclass(frozen=True)
+class Ends:
+    """New element types of inputs and outputs."""
+
+    input_types: frozenset[ir.DataType] = frozenset()
+    output_types: frozenset[ir.DataType] = frozenset()
+    output_range: Levels = field(default_factory=Levels)
+    output_alpha: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.input_types or self.output_types or self.output_alpha)
+
+
 @dataclass(frozen=True)
 class Conversion:
     """Of one input or output. `span` is set for an image that becomes bytes, and `alpha_axis` if it gains a channel."""
@@ -36,14 +54,6 @@ class Conversion:
     new: ir.DataType
     span: Levels | None = None
     alpha_axis: int | None = None
-
-    def of_output(self, old: Array) -> Array:
-        """What the new output has to be."""
-        if self.span is not None:
-            old = np.rint(np.interp(np.nan_to_num(old), self.span, (0, _WHITE)))
-        if self.alpha_axis is not None:
-            old = np.insert(old, _COLOURS, _WHITE, self.alpha_axis)
-        return old.astype(self.new.numpy())
 
     def __str__(self) -> str:
         scale = "" if self.span is None else f" ({self.span.low:g} to {self.span.high:g} as 0 to {_WHITE})"

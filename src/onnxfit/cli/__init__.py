@@ -1,7 +1,4 @@
-"""The `onnxfit` command. Each file parses one command's flags and prints its result.
-
-Nothing heavy is imported until a command runs, so that `--help` is instant.
-"""
+"""The `onnxfit` command. It parses the flags, runs a command, and turns an error into a message and a status."""
 
 from __future__ import annotations
 
@@ -10,7 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from onnxfit.cli import inspect, listings, optimize, output, partition, peers, split, startup, verify
+from onnxfit.cli import commands, output, peers, startup
 from onnxfit.errors import OnnxfitError, UnmetError
 from onnxfit.version import VERSION
 
@@ -22,9 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 done, 1 the request cannot be met, 2 bad usage or an unusable file.",
     )
     parser.add_argument("--version", action="version", version=f"onnxfit {VERSION}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (optimize, inspect, verify, split, partition, listings):
-        command.add_to(commands)
+    commands.add_to(parser.add_subparsers(metavar="COMMAND", required=True))
     return parser
 
 
@@ -46,7 +41,7 @@ def run(argv: Sequence[str] | None = None) -> int:
         return output.fail(argparse.Namespace(json="--json" in words), advice, output.UNUSABLE)
     arguments = build_parser().parse_args(words)
     try:
-        return int(arguments.run(arguments))
+        return int(arguments.handler(arguments))
     except OnnxfitError as error:
         return output.fail(arguments, str(error), output.UNMET if isinstance(error, UnmetError) else output.UNUSABLE)
     except MemoryError:

@@ -1,13 +1,14 @@
-"""Flags that several commands share."""
+"""Makes a command's flags from the table of options, and turns what was typed into keywords."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from onnxfit import options
 from onnxfit.errors import UsageError
+from onnxfit.options.rows import Form, flag_of
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -18,65 +19,56 @@ def command(
     # Without abbreviations, a new flag can never break a script that works today.
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
-    parser.set_defaults(run=run)
+    parser.set_defaults(handler=run, command=name)
+    rows = options.rows(name)
+    groups = {
+        title: parser.add_argument_group(title) for title in dict.fromkeys(r.group for r in rows.values()) if title
+    }
+    for keyword, row in rows.items():
+        how: dict[str, Any] = {"metavar": row.metavar, "action": "store" if row.form is Form.SINGLE else "append"}
+        if row.form in (Form.SWITCH, Form.NO_SWITCH):
+            how = {"action": "store_const", "const": row.form is Form.SWITCH}
+        groups.get(row.group, parser).add_argument(
+            flag_of(keyword, row), dest=keyword, help=row.summary.replace("%", "%%"), required=row.is_required, **how
+        )
     return parser
 
 
-def add_files(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", metavar="IN", type=Path, help="an .onnx or .onnxtxt model")
-    parser.add_argument("output", metavar="OUT", type=Path, help="where the result goes; it may be IN")
+def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options that were typed, as the Python API takes them."""
+    typed = ((keyword, row, getattr(arguments, keyword)) for keyword, row in options.rows(arguments.command).items())
+    return {name: _gathered(words, row.form, flag_of(name, row)) for name, row, words in typed if words is not None}
 
 
-def add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--target",
-        default="generic",
-        metavar="NAME|FILE",
-        help="a profile from 'onnxfit targets', or your own",
-    )
+def _gathered(words: Any, form: Form, flag: str) -> Any:
+    match form:
+        case Form.LIST:
+            return ",".join(words)
+        case Form.BY_NAME:
+            return _by_name(words, flag)
+        case Form.PAIRS:
+            return _by_name([pair for word in words for pair in word.split(",")], flag)
+        case Form.SETTINGS:
+            return _settings(words)
+    return words
 
 
-def add_input_shape(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--input-shape",
-        action="append",
-        metavar="[NAME=]1,3,224,224",
-        help="pin a dynamic input; repeat for others",
-    )
-
-
-def add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", type=Path, metavar="FILE.npz", help="inputs to run on, in place of drawn ones")
-
-
-def add_verification(parser: argparse.ArgumentParser) -> None:
-    add_data(parser)
-    parser.add_argument("--no-verify", action="store_true", help="do not run the result against the original")
-
-
-def add_tolerances(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rtol", type=float, metavar="X", help="allow X times each element of the original's outputs")
-    parser.add_argument("--atol", type=float, metavar="X", help="allow X for each element")
-
-
-def add_timing(parser: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:
-    parser.add_argument("--profile", action="store_true", help="time a stock session, by op and by layer")
-    parser.add_argument("--threads", type=int, metavar="N", help="the threads to time with (default: 1)")
-
-
-def add_report(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a self-contained page")
-
-
-def by_name(items: Sequence[str] | None, flag: str) -> dict[str, str]:
+def _by_name(items: Sequence[str], flag: str) -> dict[str, str]:
     """`NAME=VALUE`, or onnxsim's `NAME:VALUE`. A value alone gets the name ''."""
     result: dict[str, str] = {}
-    for item in items or ():
+    for item in items:
         name, _, value = item.rpartition("=" if "=" in item else ":")
         if result.setdefault(name.strip(), value) != value:
             raise UsageError(f"{flag} is given twice" + (f" for '{name}'" if name else "; write NAME= before each"))
     return result
 
 
-def joined(items: Sequence[str] | None) -> str:
-    return ",".join(items or ())
+def _settings(items: Sequence[str]) -> dict[str, dict[str, str]]:
+    settings: dict[str, dict[str, str]] = {}
+    for item in items:
+        key, equals, value = item.partition("=")
+        name, dot, field = key.partition(".")
+        if not equals or not dot:
+            raise UsageError(f"'{item}' is not an option; write it like fold-dq.types=int32")
+        settings.setdefault(name, {})[field] = value
+    return settings

@@ -88,10 +88,10 @@ def progress() -> Iterator[Callable[[str], None]]:
     yield log
 
 
-def check_destinations(model: Path, output: Path | None, page: Path | None, data: Path | None = None) -> None:
+def check_destinations(model: Path, output: Path | None, page: Path | None, data: str | None) -> None:
     for path in filter(None, (output, page)):
         files.check_writable(path)
-        if data is not None and files.is_same(path, data):
+        if data is not None and files.is_same(path, Path(data)):
             raise UsageError(f"cannot write {path}: it is the --data file")
     if page is None:
         return

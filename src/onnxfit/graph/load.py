@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from onnxfit import limits
 from onnxfit.errors import ModelError
-from onnxfit.graph import disguises, nodes, normalize, saturation, storage, tensors
+from onnxfit.graph import nodes, normalize, saturation, storage, tensors, unsupported_types
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -108,15 +108,15 @@ def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     if proto.training_info:
         raise ModelError("the model holds training graphs, which would be lost; export it for inference")
     _check_size(proto.graph)
-    for graph in disguises.graphs_of(proto.graph):
+    for graph in unsupported_types.graphs_of(proto.graph):
         _let_inputs_keep_their_types(graph)
         _check_nodes(graph.node)
         _check_sparse(graph.sparse_initializer)
     for function in proto.functions:
         _check_nodes(function.node)
-    disguises.hide_maps(proto)
+    unsupported_types.hide_maps(proto)
     try:
-        sparse = disguises.set_sparse_aside(proto)
+        sparse = unsupported_types.set_sparse_aside(proto)
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, IndexError) as error:
         cause: BaseException = error
@@ -126,7 +126,7 @@ def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     for slot in storage.slots(model):
         if isinstance(slot.tensor, ir.ExternalTensor):
             slot.put(_located(slot.tensor, path))
-    disguises.fill_placeholders(model, sparse)
+    unsupported_types.fill_placeholders(model, sparse)
     return model
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit import files, limits
 from onnxfit.errors import UsageError
-from onnxfit.graph import disguises, nodes, saturation, storage, tensors, values
+from onnxfit.graph import nodes, saturation, storage, tensors, unsupported_types, values
 from onnxfit.graph.load import TEXT_SUFFIXES
 
 _PAGE = 4096
@@ -134,12 +134,12 @@ def _serialize(model: ir.Model) -> onnx.ModelProto:
         for value in node.outputs
         if value.shape is not None or not node.version or value.doc_string or value.metadata_props
     }
-    for graph in disguises.graphs_of(proto.graph):
+    for graph in unsupported_types.graphs_of(proto.graph):
         described = [info for info in graph.value_info if info.name in informative]
         del graph.value_info[:]
         graph.value_info.extend(described)
-    disguises.restore_sparse(proto, {values.name(value): tensor for value, tensor in sparse.items()})
-    disguises.restore_maps(proto)
+    unsupported_types.restore_sparse(proto, {values.name(value): tensor for value, tensor in sparse.items()})
+    unsupported_types.restore_maps(proto)
     return proto
 
 

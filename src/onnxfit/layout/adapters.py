@@ -1,31 +1,35 @@
-"""The record of how a model's interface was changed, which lets verification feed each model its own form."""
+"""How an image input or output was adapted to a device, and the record of that in the model's metadata."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import relations
 from onnxfit.errors import ModelError
 from onnxfit.graph.tensors import Array
 from onnxfit.layout import frames
 from onnxfit.ops import permutations
 from onnxfit.ops.permutations import Perm
+from onnxfit.relations import Relation
+from onnxfit.runtime.base import Feeds, Outputs, Shapes
 
 METADATA_KEY = "onnxfit.interface"
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Adapter:
+class Adapter(Relation):
     """The new tensor is the old one transposed by `perm`. The old input is `(pixels - mean) / std`.
 
     `frame` is the format that the pixels arrive in.
     """
+
+    kind = "adapter"
 
     name: str
     is_output: bool
@@ -51,6 +55,10 @@ class Adapter:
             old = frames.decode(self.frame, old, self.channel_axis)
         if self.bgr:
             old = np.flip(old, self.channel_axis)
+        return self.normalized(old)
+
+    def normalized(self, old: Array) -> Array:
+        """Pixels in the old layout, as the old model takes them."""
         if self.uint8 or self.mean or self.std:
             old = old.astype(self.real_type)
         if self.mean:
@@ -59,29 +67,58 @@ class Adapter:
             old = old / self.along_channels(self.std, old.ndim).astype(self.real_type)
         return np.ascontiguousarray(old)
 
+    def to_new_form(self, old: Array) -> Array:
+        """Undoes `to_old_form`, for RGB frames."""
+        if self.std:
+            old = old * self.along_channels(self.std, old.ndim).astype(self.real_type)
+        if self.mean:
+            old = old + self.along_channels(self.mean, old.ndim).astype(self.real_type)
+        if self.uint8:
+            old = np.clip(np.rint(old), 0, frames.WHITE).astype(np.uint8)
+        if self.bgr:
+            old = np.flip(old, self.channel_axis)
+        return np.ascontiguousarray(old if self.perm is None else old.transpose(self.perm))
 
-def to_old_forms(arrays: Mapping[str, Any], adapters: Sequence[Adapter], *, outputs: bool) -> dict[str, Any]:
-    result = dict(arrays)
-    for adapter in reversed(adapters):
-        if adapter.is_output == outputs and adapter.name in result:
-            result[adapter.name] = adapter.to_old_form(result[adapter.name])
-    return result
+    @property
+    def changes_inputs(self) -> bool:
+        return not self.is_output
+
+    @property
+    def converted(self) -> frozenset[str]:
+        return frozenset({self.name})
+
+    def old_feeds(self, feeds: Feeds) -> Feeds:
+        return feeds if self.is_output else {**feeds, self.name: self.to_old_form(feeds[self.name])}
+
+    def new_outputs(self, old: Outputs) -> Outputs:
+        return {**old, self.name: self.to_new_form(old[self.name])} if self.is_output and self.name in old else old
+
+    def new_feeds(self, sample: Feeds) -> Feeds | None:
+        if self.is_output:
+            return sample
+        return {**sample, self.name: self.to_new_form(sample[self.name])} if self.frame == frames.RGB else None
+
+    def new_shapes(self, shapes: Shapes) -> Shapes:
+        if self.is_output or self.name not in shapes:
+            return shapes
+        shape = shapes[self.name]
+        if self.frame == frames.RGBA:
+            shape = tuple(length + (axis == self.channel_axis) for axis, length in enumerate(shape))
+        return {**shapes, self.name: shape if self.perm is None else permutations.permuted(shape, self.perm)}
 
 
-def recorded(model: ir.Model) -> list[Adapter]:
-    if (text := model.metadata_props.get(METADATA_KEY)) is None:
+def recorded(metadata: Mapping[str, str]) -> list[Adapter]:
+    if (text := metadata.get(METADATA_KEY)) is None:
         return []
     try:
-        steps = json.loads(text)["steps"]
-        frozen: list[Any] = [{k: tuple(v) if isinstance(v, list) else v for k, v in step.items()} for step in steps]
-        return [Adapter(**step) for step in frozen]
+        return [Adapter(**relations.frozen(step)) for step in json.loads(text)["steps"]]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"the model's metadata entry '{METADATA_KEY}' is damaged; remove it") from error
 
 
 def metadata(model: ir.Model, adapters: Sequence[Adapter]) -> dict[str, str]:
     """The model's record, with these steps after its own."""
-    steps = [asdict(adapter) for adapter in (*recorded(model), *adapters)]
+    steps = [asdict(adapter) for adapter in (*recorded(model.metadata_props), *adapters)]
     for step in steps:
         if step["frame"] == frames.RGB:  # so that a reader that knows no formats still takes the record
             del step["frame"]

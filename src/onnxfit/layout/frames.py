@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.errors import UsageError, unknown_name
+from onnxfit.errors import UsageError
 from onnxfit.graph import values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import permutations
@@ -27,15 +27,6 @@ COLOURS = 3
 WHITE = 255
 _YUV_ZERO = np.array([16, 128, 128])
 _YUV_TO_RGB = np.array([[1.164383, 0, 1.596027], [1.164383, -0.391762, -0.812968], [1.164383, 2.017232, 0]])
-
-
-def parse(text: str | None) -> str:
-    frame = RGB if text is None else text.strip().lower()
-    if frame == "bgra":
-        raise UsageError("for BGRA frames, write --input-format rgba --bgr")
-    if frame not in (RGB, RGBA, *PLANAR):
-        raise unknown_name("input format", frame, (RGB, RGBA, *PLANAR))
-    return frame
 
 
 def check(frame: str, image: ir.Value, channel_axis: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -16,22 +17,14 @@ from onnxfit.layout.adapters import Adapter, metadata, recorded
 from onnxfit.layout.detection import NCHW, NHWC
 from onnxfit.ops import families, permutations, ranks
 from onnxfit.ops.permutations import Perm
+from onnxfit.options import Options
+from onnxfit.options.parsing import UNNAMED as ALL
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 
-ALL = ""
-
 _SMALLEST_STD = 1e-30
-_SPELLINGS = {
-    **dict.fromkeys(("nchw", "chw", "ncw", "ncl", "ncdhw", "channels_first"), NCHW),
-    **dict.fromkeys(("nhwc", "hwc", "nwc", "nlc", "ndhwc", "channels_last"), NHWC),
-}
-
-
-def parse_layout(text: str) -> str:
-    if (layout := _SPELLINGS.get(text.strip().lower().replace("-", "_"))) is None:
-        raise UsageError(f"'{text}' is not a layout; write nchw or nhwc")
-    return layout
+_CAMERA_CHANNELS = (1, 3, 4)
+_NO_FRAME = re.compile(r"state|hidden|cache|memory|recurr", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,17 +44,48 @@ class Interface:
     def converts_pixels(self) -> bool:
         return bool(self.uint8 or self.mean or self.std or self.bgr or self.frame != frames.RGB)
 
-    def warnings(self) -> list[str]:
+    @staticmethod
+    def of(options: Options) -> Interface:
+        wanted = Interface(
+            options.input_layout,
+            options.output_layout,
+            options.current_layout,
+            "uint8" in options.input_type or options.input_format in frames.PLANAR,
+            options.mean,
+            options.std,
+            options.bgr,
+            options.input_format,
+        )
+        wanted._check_scale()
+        return wanted
+
+    def _check_scale(self) -> None:
         """Training code states its mean and std for pixels that were first divided by 255."""
         numbers = (*self.mean, *self.std)
         if not self.uint8 or not all(0 <= number <= 1 for number in numbers) or set(numbers) <= {0, 1}:
-            return []
+            return
         meant = " ".join(
             f"{flag} {','.join(f'{frames.WHITE * number:.6g}' for number in given)}"
             for flag, given in (("--mean", self.mean), ("--std", self.std or (1,)))
             if given
         )
-        return [f"The mean and std look meant for pixels from 0 to 1, but uint8 runs to 255. If so, write {meant}."]
+        raise UsageError(f"this mean and std are for pixels from 0 to 1, but bytes run to 255; write {meant}")
+
+
+def pictures(model: ir.Model) -> list[str]:
+    """The inputs that are likeliest to be a camera's frames, and not a state, a mask or a map beside them."""
+
+    def likelihood(value: ir.Value) -> tuple[bool, bool, bool]:
+        known = values.known_dims(value)
+        layout = detection.detect(value, is_input=True).layout
+        channels = {NCHW: known[1:2], NHWC: known[-1:]}.get(layout, (known[1], known[-1]))
+        is_picture = any(length in _CAMERA_CHANNELS for length in channels)
+        return is_picture and not _NO_FRAME.search(values.name(value)), frames.COLOURS in channels, is_picture
+
+    images = [value for value in nodes.fed_inputs(model.graph) if values.rank(value) in ranks.IMAGES]
+    images = [value for value in images if values.rank(value) != ranks.SEQUENCE] or images
+    best = max(map(likelihood, images), default=None)
+    return [values.name(value) for value in images if likelihood(value) == best]
 
 
 def plan(model: ir.Model, request: Interface) -> list[Adapter]:
@@ -76,13 +100,13 @@ def plan(model: ir.Model, request: Interface) -> list[Adapter]:
         for name in names.keys() - {ALL, *map(values.name, among)}:
             raise unknown_name(kind, name, map(values.name, among))
     adapters = []
-    wanted = {**({ALL: ""} if request.converts_pixels else {}), **request.input_layout}
-    if request.converts_pixels and request.input_layout.keys() - {ALL} and ALL not in request.input_layout:
-        del wanted[ALL]  # naming the camera's input leaves the others alone
+    # Naming the camera's input leaves the others alone.
+    cameras = [name for name in request.input_layout if name != ALL] or pictures(model)
+    wanted = {**dict.fromkeys(cameras or [ALL] if request.converts_pixels else (), ""), **request.input_layout}
     for value, layout in _images(inputs, wanted, request, is_input=True):
         adapter = _turned(value, layout, wanted, is_output=False)
-        if request.converts_pixels:
-            adapter = _with_pixels(adapter, value, layout, request, recorded(model))
+        if request.converts_pixels and (value.name in cameras or (value.name in pictures(model) and ALL in wanted)):
+            adapter = _with_pixels(adapter, value, layout, request, recorded(model.metadata_props))
         adapters.append(adapter)
     for value, layout in _images(outputs, request.output_layout, request, is_input=False):
         adapters.append(_turned(value, layout, request.output_layout, is_output=True))

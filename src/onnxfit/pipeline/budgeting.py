@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from onnxfit.analysis import memory
 from onnxfit.errors import UnmetError
-from onnxfit.pipeline.planned_size import PlannedSize
-from onnxfit.pipeline.rewriting import Attempt, Job, attempt
+from onnxfit.pipeline.stages import Stage
+from onnxfit.pipeline.steps.base import State
+from onnxfit.pipeline.steps.rewrite import Rewrite
+from onnxfit.pipeline.steps.split import SplitToBudget
 from onnxfit.runtime import process, system
 from onnxfit.runtime.staging import runnable
 from onnxfit.splitting.budget import Budget
@@ -26,87 +28,100 @@ _MOST_WASTED_MULTIPLY_ADDS = 10**11
 
 
 class Fitted(NamedTuple):
-    """`job` has the correction that the estimate needed. `measured` is None if the result was not measured."""
+    """`stage` has the correction that the estimate needed. `measured` is None if the result was not measured."""
 
-    job: Job
-    result: Attempt
+    stage: Stage
+    result: State
     measured: int | None
 
 
-def attempt_within_budget(job: Job) -> Fitted:
-    budget = job.split
-    if not isinstance(budget, Budget):
-        return Fitted(job, attempt(job), None)
-    can_measure = budget.costs.is_measurable and job.verify
+def attempt_within_budget(stage: Stage) -> Fitted:
+    if (step := stage.step(SplitToBudget)) is None:
+        return Fitted(stage, stage.attempt(), None)
+    budget = step.budget
+    can_measure = budget.costs.is_measurable and stage.request.options.verify
     if budget.limit is None:
-        return _least_measured(job, budget) if can_measure else Fitted(job, attempt(job), None)
-    return _measured_within(job, budget, budget.limit) if can_measure else _estimated_within(job, budget, attempt(job))
+        return _least_measured(stage, budget) if can_measure else Fitted(stage, stage.attempt(), None)
+    return (
+        _measured_within(stage, budget, budget.limit)
+        if can_measure
+        else _estimated_within(stage, budget, stage.attempt())
+    )
 
 
-def _estimated_within(job: Job, budget: Budget, result: Attempt) -> Fitted:
-    if (shortfall := result.split.shortfall) is not None:
+def _estimated_within(stage: Stage, budget: Budget, result: State) -> Fitted:
+    if (shortfall := result.found.split.shortfall) is not None:
         raise shortfall.error(budget, shortfall.lowest)
     if budget.costs.is_measurable:
-        result.notes.append("The result's memory was estimated, not measured; 'inspect --measure-memory' measures it.")
-    return Fitted(job, result, None)
+        result.found.notes.append(
+            "The result's memory was estimated, not measured; 'inspect --measure-memory' measures it."
+        )
+    return Fitted(stage, result, None)
 
 
-def _measured_within(job: Job, budget: Budget, limit: int) -> Fitted:
+def _measured_within(stage: Stage, budget: Budget, limit: int) -> Fitted:
     """Tightens the plan until a measurement fits, or no tighter plan is left."""
     lowest = None
     while True:
-        job = replace(job, split=budget)
-        result = attempt(job)
-        shortfall = result.split.shortfall
-        wasted = sum(region.extra_multiply_adds for region in result.split.regions)
+        stage = _with_budget(stage, budget)
+        result = stage.attempt()
+        shortfall = result.found.split.shortfall
+        wasted = sum(region.extra_multiply_adds for region in result.found.split.regions)
         is_hopeless = shortfall is not None and wasted > _MOST_WASTED_MULTIPLY_ADDS
-        measured = None if is_hopeless else _measure(job, result, result.split.size)
+        measured = None if is_hopeless else measure(result)
         if measured is None:
-            return _estimated_within(job, budget, result)
+            return _estimated_within(stage, budget, result)
         if measured <= limit:
-            return Fitted(job, result, measured)
+            return Fitted(stage, result, measured)
         lowest = measured if lowest is None else min(measured, lowest)
         if shortfall is not None:
             raise shortfall.error(budget, round(lowest * (1 + _NOISE_SHARE)) + _NOISE_BYTES)
         correction = budget.correction * _STEP
-        while correction * result.split.estimate < limit:  # up to here the plan would stay the same
+        while correction * result.found.split.estimate < limit:  # up to here the plan would stay the same
             correction *= _STEP
         budget = replace(budget, correction=correction)
 
 
-def _least_measured(job: Job, budget: Budget) -> Fitted:
+def _least_measured(stage: Stage, budget: Budget) -> Fitted:
     """A gain over a simpler plan that is within the estimate's error has to be seen to be kept."""
-    best = Fitted(job, attempt(job), None)
-    split = best.result.split
+    best = Fitted(stage, stage.attempt(), None)
+    split = best.result.found.split
     if split.regions and split.is_enclosed and _SURE_GAIN * split.estimate >= split.estimate_without_bands:
-        enclosed = replace(job, split=replace(budget, makes_bands=False))
+        enclosed = _with_budget(stage, replace(budget, makes_bands=False))
         best = _unless_no_better(best, enclosed, "Bands did not lower this model's measured memory, so it has none.")
-    split = best.result.split
-    if split.changes_model and _SURE_GAIN * split.estimate >= best.result.memory_before.session_estimate:
-        plain = replace(job, split=None)
+    split = best.result.found.split
+    assert best.result.found.before is not None
+    if split.changes_model and _SURE_GAIN * split.estimate >= best.result.found.before.memory.session_estimate:
+        plain = stage.changed(SplitToBudget, lambda _: None).changed(
+            Rewrite, lambda step: None if step.is_before_split else step
+        )
         best = _unless_no_better(best, plain, "No split lowered this model's measured memory, so none was made.")
     return best
 
 
-def _unless_no_better(fitted: Fitted, simpler_job: Job, note: str) -> Fitted:
-    size = fitted.result.split.size
-    measured = fitted.measured or _measure(fitted.job, fitted.result, size)
+def _unless_no_better(fitted: Fitted, simpler_stage: Stage, note: str) -> Fitted:
+    measured = fitted.measured or measure(fitted.result)
     if measured is None:
         return fitted
-    simpler = attempt(simpler_job)
-    to_beat = _measure(simpler_job, simpler, size)
+    simpler = simpler_stage.attempt()
+    to_beat = measure(simpler)
     if to_beat is None or measured * _STEP <= to_beat:
         return fitted._replace(measured=measured)
-    simpler.notes.append(note)
-    return Fitted(simpler_job, simpler, to_beat)
+    simpler.found.notes.append(note)
+    return Fitted(simpler_stage, simpler, to_beat)
 
 
-def _measure(job: Job, result: Attempt, size: PlannedSize | None) -> int | None:
+def _with_budget(stage: Stage, budget: Budget) -> Stage:
+    return stage.changed(SplitToBudget, lambda _: SplitToBudget(budget))
+
+
+def measure(result: State) -> int | None:
     """At the size that was planned for. None where the model cannot be run here."""
+    size = result.found.size
     free = system.available_memory()
     if size is None or (free is not None and 2 * memory.session_estimate(result.model.graph) > free):
         return None
-    job.progress("measuring memory")
+    result.progress("measuring memory")
     try:
         with runnable(result.model) as model:
             return process.measure(model, size.feeds(result.model))

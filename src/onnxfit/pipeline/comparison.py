@@ -1,61 +1,90 @@
-"""Verifies any two models against each other."""
+"""Verifies any two models against each other, following the changes that onnxfit recorded in one of them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfit import relations, samples
+from onnxfit.errors import OnnxfitError, UnverifiableError
 from onnxfit.graph import nodes, values
 from onnxfit.graph.load import ModelSource
-from onnxfit.layout import adapters
-from onnxfit.pipeline import preparation, verification
-from onnxfit.pipeline.preparation import Signature
+from onnxfit.pipeline import plan, preparation, verification
+from onnxfit.pipeline.request import Request
+from onnxfit.relations import SAME, Relation, Within
 from onnxfit.report import Verification
+from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime import child
-from onnxfit.verifier import checking
-from onnxfit.verifier.reference import Options, UnverifiableError, reference
+from onnxfit.verifier import checking, verdicts
+from onnxfit.verifier.reference import Inputs, reference
 from onnxfit.verifier.verdicts import DIFFERS
+
+__all__ = ["compare", "plan"]  # importing the plan defines every kind of relation that a record may name
 
 
 @dataclass(frozen=True)
 class _Side:
     source: ModelSource
     model: ir.Model
+    changes: list[Relation]
 
-    @property
-    def adapters(self) -> int:
-        return len(adapters.recorded(self.model))
+    @staticmethod
+    def of(source: ModelSource) -> _Side:
+        model = preparation.prepare(source)
+        return _Side(source, model, verification.recorded_changes(model.metadata_props))
 
     @property
     def inputs(self) -> dict[str, ir.Value]:
         return {values.name(value): value for value in nodes.fed_inputs(self.model.graph)}
 
 
-def compare(first: ModelSource, second: ModelSource, signature: Signature, options: Options) -> Verification:
-    """The second has to take whatever the first does. If one's interface was adapted, inputs are made for that one."""
+def compare(first: ModelSource, second: ModelSource, request: Request) -> Verification:
+    """The second has to take whatever the first does, unless a recorded change says otherwise."""
     child.shared().start()
-    sides = [_Side(source, preparation.prepare(source, Signature())) for source in (first, second)]
-    old, new = sorted(sides, key=lambda side: side.adapters)
-    if old.inputs.keys() != new.inputs.keys():
-        return Verification(DIFFERS, f"the inputs are {sorted(new.inputs)}, not {sorted(old.inputs)}")
-    is_adapted = new.adapters > old.adapters
-    front = new if is_adapted else old
-    pinned = preparation.prepare(front.source, signature) if signature.shapes else front.model
-    if not is_adapted:
-        old = replace(old, model=pinned)
-        if options.data is None and (lost := _lost_length(old, new)) is not None:
-            return Verification(DIFFERS, f"{lost}; to compare them at one size, pass --input-shape")
+    old, new = _Side.of(first), _Side.of(second)
+    if len(old.changes) > len(new.changes) and old.changes[: len(new.changes)] == new.changes:
+        old, new = new, old
     try:
-        with (
-            verification.as_reference(old.source, old.model, new.model) as original,
-            reference(original, pinned, options) as held,
-            verification.as_given(new.source, new.model) as candidate,
-        ):
-            found = checking.check(held, candidate)
+        return verdicts.about("the models are", _compare(old, new, request))
     except UnverifiableError as reason:
-        found = verification.unverifiable(reason)
-    return verification.about("the models are", found)
+        return verdicts.about("the models are", verdicts.unverifiable(reason))
+
+
+def _compare(old: _Side, new: _Side, request: Request) -> Verification:
+    recorded = _between(old, new)
+    try:
+        relation = recorded.prepare_original(Editor(old.model))
+    except OnnxfitError:  # so the record is of another original
+        old = _Side.of(old.source)
+        recorded = relation = SAME
+    if (mismatch := _mismatch(old, new, relation)) is not None:
+        return Verification(DIFFERS, mismatch)
+    front = verification.front(relation, old.model, new.model)
+    preparation.pin(Editor(front), request.options.input_shape)
+    if front is old.model and not relation.changes_inputs and request.data is None and (lost := _lost_length(old, new)):
+        return Verification(DIFFERS, f"{lost}; to compare them at one size, pass --input-shape")
+    given = None if request.data is None else samples.for_changed_model(request.data, old.model, front, relation)
+    with (
+        verification.as_original(old.source, old.model, recorded, new.model) as original,
+        reference(original, front, Inputs(given), relation) as held,
+        verification.as_given(new.source, new.model) as candidate,
+    ):
+        return checking.check(held, candidate, user_tolerance=request.user_tolerance)
+
+
+def _between(old: _Side, new: _Side) -> Relation:
+    """Two results that each had changes of their own are compared directly, within the errors of both."""
+    if new.changes[: len(old.changes)] == old.changes:
+        return relations.composed(new.changes[len(old.changes) :])
+    shared = next(index for index, (a, b) in enumerate(zip(old.changes, new.changes)) if a != b)
+    return Within(relations.composed([*old.changes[shared:], *new.changes[shared:]]).tolerance)
+
+
+def _mismatch(old: _Side, new: _Side, relation: Relation) -> str | None:
+    if not relation.draws_for_old and {relation.old_name(name) for name in new.inputs} != old.inputs.keys():
+        return f"the inputs are {sorted(new.inputs)}, not {sorted(old.inputs)}"
+    return None
 
 
 def _lost_length(old: _Side, new: _Side) -> str | None:

@@ -1,4 +1,4 @@
-"""Verifies the attempts at one job, and finds the pass that made one wrong."""
+"""Verifies the attempts at one stage through their relation, and finds the pass that made one wrong."""
 
 from __future__ import annotations
 
@@ -6,84 +6,91 @@ import bisect
 from contextlib import ExitStack
 from dataclasses import replace
 
+from onnxfit.errors import UnmetError, UnverifiableError
 from onnxfit.graph import nodes
-from onnxfit.layout import adapters
 from onnxfit.pipeline import preparation, verification
-from onnxfit.pipeline.rewriting import Attempt, Job, attempt
+from onnxfit.pipeline.stages import Stage
+from onnxfit.pipeline.steps.base import State
+from onnxfit.pipeline.steps.cut import EndsAt
+from onnxfit.pipeline.steps.pin import Pinned
 from onnxfit.qdq import quantization
+from onnxfit.relations import Closeness
 from onnxfit.report import Verification
 from onnxfit.rewrite.driver import PassError
+from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Exactness
-from onnxfit.runtime import child
-from onnxfit.verifier import checking, stock
+from onnxfit.verifier import checking, stock, verdicts
 from onnxfit.verifier.checking import Kinship
-from onnxfit.verifier.reference import Options, Reference, Subject, UnverifiableError, reference
+from onnxfit.verifier.reference import Inputs, Reference, Subject, reference
 from onnxfit.verifier.verdicts import DIFFERS, SKIPPED
 
 
 class Guard:
     """The original runs once. Its sessions and outputs stay until `stack` closes."""
 
-    def __init__(self, job: Job, stack: ExitStack) -> None:
+    def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
-        self._original: Subject | None = None
-        self._reference: Reference | None = None
-        self._unchecked: Verification | None = None
-        if job.verify:
-            child.shared().start()  # it gets ready while the passes run
-        else:
-            self._unchecked = Verification(SKIPPED, "the result is unverified, as was asked")
+        self._held: tuple[Subject, Reference] | None = None
 
-    def verdict(self, job: Job, result: Attempt) -> Verification:
-        """Raises PassError for the pass whose edit first makes the outputs differ."""
-        if self._unchecked is None and self._reference is None:
-            self._run_original(job, result)
-        if self._unchecked is not None:
-            return self._unchecked
-        job.progress("verifying")
-        found = self._check(job, result)
-        if found.status != DIFFERS:
-            return verification.about("the result is", found)
-        lossy = _applied(job, result, Exactness.LOSSY)
+    def verdict(self, stage: Stage, state: State) -> Verification | None:
+        """None if there is nothing to verify. Raises PassError for the pass whose edit first makes outputs differ."""
+        if all(isinstance(relation, Pinned | EndsAt) for relation in state.relations):
+            return None  # no node has changed
+        if not stage.request.options.verify:
+            return Verification(SKIPPED, "the result is unverified, as was asked")
+        if state.found.cannot_run is not None:
+            return verdicts.unverifiable(state.found.cannot_run)
+        try:
+            found = self._check(stage, state)
+        except UnverifiableError as reason:
+            return verdicts.with_gaps(verdicts.unverifiable(reason), state.relation.unchecked)
+        if found.status == DIFFERS:
+            return self._explained(stage, state, found)
+        state.found.notes += filter(None, [self._stock_session_note(state)])
+        return found
+
+    def _explained(self, stage: Stage, state: State, found: Verification) -> Verification:
+        history = state.driver.history if state.has_run_passes else []
+        if not history:
+            asked = " and ".join(change.name for change in state.found.changes[len(stage.found.changes) :])
+            raise UnmetError(f"the change of {asked or 'form'} would be wrong, so nothing was written: {found.message}")
+        lossy = [o.name for o in stage.optimizers if o.exactness is Exactness.LOSSY and o.name in history]
         if lossy and found.outputs:  # a difference was asked for, so only the other passes have to be right
-            exact = replace(job, optimizers=[o for o in job.optimizers if o.name not in lossy])
-            self.verdict(exact, attempt(exact))
+            exact = stage.without_passes(lossy)
+            self.verdict(exact, exact.attempt())
             return replace(found, message=f"the lossy {', '.join(lossy)} changed {found.message}")
-        job.progress("finding the pass at fault")
-        history = result.driver.history
+        state.progress("finding the pass at fault")
         first_wrong = bisect.bisect_left(
-            range(len(history)), True, key=lambda edits: self._check(job, attempt(job, edits)).status == DIFFERS
+            range(len(history)), True, key=lambda edits: self._check(stage, stage.attempt(edits)).status == DIFFERS
         )
         raise PassError(history[first_wrong - 1] if first_wrong else "preparation", found.message)
 
-    def stock_session_note(self, job: Job, result: Attempt) -> str | None:
+    def _check(self, stage: Stage, state: State) -> Verification:
+        self._held = self._held or self._run_original(stage, state)
+        state.progress("verifying")
+        kinship = Kinship.EXACT if state.relation.tolerance is Closeness.EXACT else Kinship.INEXACT
+        with verification.as_saved(state.model) as candidate:
+            return checking.check(self._held[1], candidate, kinship, stage.request.user_tolerance)
+
+    def _run_original(self, stage: Stage, state: State) -> tuple[Subject, Reference]:
+        state.progress("running the original")
+        model = preparation.prepare(stage.source, {}, stage.request.options.keep_initializer_inputs)
+        relation = state.relation.prepare_original(Editor(model))
+        staged = verification.as_original(stage.source, model, state.relation, state.model)
+        original = self._stack.enter_context(staged)
+        front = verification.front(relation, model, state.model)
+        samples = stage.found.samples if relation.draws_for_old else state.found.samples
+        inputs = Inputs(samples, state.found.shapes_to_try)
+        return original, self._stack.enter_context(reference(original, front, inputs, relation))
+
+    def _stock_session_note(self, state: State) -> str | None:
         """A stock session fuses QDQ groups into integer kernels, and which it finds depends on the rewrites."""
-        if self._reference is None or self._original is None or not result.driver.history:
+        assert self._held is not None
+        original, held = self._held
+        if not state.has_run_passes or not state.driver.history:
             return None
-        if not any(map(quantization.is_q, nodes.walk(self._original.model.graph))):
+        if not any(map(quantization.is_q, nodes.walk(original.model.graph))):
             return None
-        job.progress("comparing stock sessions")
-        with verification.as_saved(result.model) as candidate:
-            return stock.movement(self._reference, self._original.runnable, candidate.runnable)
-
-    def _check(self, job: Job, result: Attempt) -> Verification:
-        assert self._reference is not None
-        rounds = _applied(job, result, Exactness.ROUNDING) or _applied(job, result, Exactness.LOSSY)
-        with verification.as_saved(result.model) as candidate:
-            return checking.check(self._reference, candidate, Kinship.INEXACT if rounds else Kinship.EXACT)
-
-    def _run_original(self, job: Job, result: Attempt) -> None:
-        job.progress("running the original")
-        model = preparation.prepare(job.source, job.signature)
-        front = model if adapters.recorded(result.model) == adapters.recorded(model) else result.model
-        staged = verification.as_reference(model if job.signature.outputs else job.source, model, result.model)
-        self._original = self._stack.enter_context(staged)
-        options = Options(job.data, [*job.shapes_to_try, *result.shapes_to_try], job.bounds)
-        try:
-            self._reference = self._stack.enter_context(reference(self._original, front, options))
-        except UnverifiableError as reason:
-            self._unchecked = verification.about("the result is", verification.unverifiable(reason))
-
-
-def _applied(job: Job, result: Attempt, exactness: Exactness) -> list[str]:
-    return [o.name for o in job.optimizers if o.exactness is exactness and o.name in result.driver.history]
+        state.progress("comparing stock sessions")
+        with verification.as_saved(state.model) as candidate:
+            return stock.movement(held, original.runnable, candidate.runnable)

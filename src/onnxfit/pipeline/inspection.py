@@ -7,36 +7,30 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnxfit import samples
 from onnxfit.analysis import cost, memory, quantized
-from onnxfit.errors import UnmetError
+from onnxfit.errors import UnmetError, UnverifiableError
 from onnxfit.graph import nodes, normalize, values
 from onnxfit.graph.dims import STAND_IN_LENGTH
 from onnxfit.graph.load import ModelSource
 from onnxfit.layout import detection, pins
 from onnxfit.pipeline import measuring, placement, preparation, verification
-from onnxfit.pipeline.preparation import Signature
+from onnxfit.pipeline.request import Request
 from onnxfit.qdq import quantization
 from onnxfit.report import InspectReport, Profile, Tensor, Verification
 from onnxfit.runtime import process
-from onnxfit.runtime.base import Feeds
+from onnxfit.samples import Samples
 from onnxfit.targets.conditions import type_name
-from onnxfit.targets.target import Target
-from onnxfit.verifier import draws, given, stock, verdicts
-from onnxfit.verifier.reference import Options, UnverifiableError, reference
+from onnxfit.verifier import draws, stock, verdicts
+from onnxfit.verifier.reference import Inputs, reference
 
 
-def inspect(
-    source: ModelSource,
-    signature: Signature,
-    target: Target,
-    data: Feeds | None,
-    *,
-    run: bool,
-    measure: bool,
-    profile_threads: int | None = None,
-) -> InspectReport:
+def inspect(source: ModelSource, request: Request) -> InspectReport:
+    asked = request.options
+    target = request.target
     warnings: list[str] = []
-    model = preparation.prepare(source, signature, warnings)
+    model = preparation.prepare(source, asked.input_shape, notes=warnings)
+    data = None if request.data is None else samples.for_model(request.data, model)
     graph = model.graph
     summary = cost.summarize(model)
     usage = memory.analyze(graph, target.groups)
@@ -46,11 +40,11 @@ def inspect(
             f"Some shapes are dynamic, so bytes and multiply-adds assume a batch of 1 and other lengths of "
             f"{STAND_IN_LENGTH}. Pin them with --input-shape."
         )
-    if quantization_facts is not None and run:
+    if quantization_facts is not None and asked.run:
         compared = _stock_session(source, model, data)
         quantization_facts = replace(quantization_facts, stock_session_error=compared.worst_error)
         warnings += filter(None, [_stock_warning(compared, graph)])
-    if measure:
+    if asked.measure_memory:
         usage = replace(usage, measured=_measured(source, model, data))
     return InspectReport(
         opset=normalize.default_opset(model),
@@ -64,13 +58,13 @@ def inspect(
         quantization=quantization_facts,
         placement=None
         if target.takes_everything
-        else placement.predict(placement.as_loaded(source, signature.shapes, target), target)[1],
+        else placement.predict(placement.as_loaded(source, asked.input_shape, target), target)[1],
         warnings=warnings,
-        profile=None if profile_threads is None else _profile(source, model, data, profile_threads),
+        profile=_profile(source, model, data, asked.threads) if asked.profile else None,
     )
 
 
-def _profile(source: ModelSource, model: ir.Model, data: Feeds | None, threads: int) -> Profile:
+def _profile(source: ModelSource, model: ir.Model, data: Samples | None, threads: int) -> Profile:
     bench = measuring.bench_for(model, data, threads)
     with verification.as_given(source, model) as subject, measuring.explained_failure():
         return measuring.profile(bench, subject.runnable, bench.latency(subject.runnable, measuring.SECONDS))
@@ -86,12 +80,12 @@ def _tensor(value: ir.Value, is_input: bool) -> Tensor:
     return Tensor(values.name(value), kind, shape, found.layout, found.evidence)
 
 
-def _stock_session(source: ModelSource, model: ir.Model, data: Feeds | None) -> Verification:
+def _stock_session(source: ModelSource, model: ir.Model, data: Samples | None) -> Verification:
     try:
-        with verification.as_given(source, model) as subject, reference(subject, model, Options(data)) as held:
+        with verification.as_given(source, model) as subject, reference(subject, model, Inputs(data)) as held:
             return stock.against_graph(held, subject.runnable)
     except UnverifiableError as reason:
-        return verification.unverifiable(reason)
+        return verdicts.unverifiable(reason)
 
 
 def _stock_warning(compared: Verification, graph: ir.Graph) -> str | None:
@@ -105,11 +99,11 @@ def _stock_warning(compared: Verification, graph: ir.Graph) -> str | None:
     return warning + cure if signed else warning
 
 
-def _measured(source: ModelSource, model: ir.Model, data: Feeds | None) -> int:
+def _measured(source: ModelSource, model: ir.Model, data: Samples | None) -> int:
     if data is None and any(values.static_shape(value) is None for value in nodes.fed_inputs(model.graph)):
         raise UnmetError("measuring memory needs fixed input shapes; pass --input-shape or --data")
     try:
-        feeds = draws.feeds_for(model) if data is None else given.fitted(data, model)
+        feeds = draws.feeds_for(model) if data is None else data.largest()
     except draws.UndrawableError as error:
         raise UnmetError(f"cannot measure the model's memory, since {error}; pass --data") from error
     with verification.as_given(source, model) as subject:

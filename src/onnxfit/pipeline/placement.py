@@ -10,13 +10,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxfit.analysis import cost
-from onnxfit.changes.request import OpenShape
 from onnxfit.cleanup.folding import FoldConstants, FoldShapes
 from onnxfit.errors import ModelError, UsageError, unknown_name
 from onnxfit.graph import nodes, values
 from onnxfit.graph.load import ModelSource
 from onnxfit.graph.names import Names
 from onnxfit.ops import families
+from onnxfit.options.parsing import OpenShape
 from onnxfit.pipeline import advice, preparation
 from onnxfit.report import CompilerCheck, Finding, Partition, PartitionReport, PlacedUnit
 from onnxfit.rewrite.driver import Driver, PassError
@@ -37,7 +37,7 @@ _HALF_THE_NODES = 0.5
 
 def as_loaded(source: ModelSource, shapes: Mapping[str, OpenShape], target: Target) -> ir.Model:
     """The model as a runtime has it when it partitions: constants folded, and listed weights still inputs."""
-    model = preparation.prepare(source, preparation.Signature(shapes, keep_initializer_inputs=None))
+    model = preparation.prepare(source, shapes, keep_initializer_inputs=None)
     driver = Driver(preparation.context_for(model, target))
     try:
         driver.run([FoldShapes(), FoldConstants()])

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfit import limits
+from onnxfit import observing
 from onnxfit.analysis import cost
 from onnxfit.errors import UnmetError, UsageError, unknown_name
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis, Kind
-from onnxfit.layout.adapters import Adapter
-from onnxfit.ops import families, permutations
-from onnxfit.pipeline.preparation import UNNAMED
-from onnxfit.rewrite.editor import Editor
-from onnxfit.runtime.base import Allowance, Feeds, RunError
-from onnxfit.runtime.isolated import IsolatedSession
-from onnxfit.runtime.staging import runnable
+from onnxfit.ops import families
+from onnxfit.options.parsing import UNNAMED
+from onnxfit.relations import Relation
+from onnxfit.runtime.base import Feeds, RunError
 from onnxfit.shapes import infer
-from onnxfit.verifier import draws, given
+from onnxfit.verifier import draws
 from onnxfit.verifier.draws import Shapes
 
 # The length of each dynamic axis after the batch, where no size is given, by how many of them an input has.
@@ -41,20 +38,17 @@ class PlannedSize:
     shapes: Shapes
     data: Feeds | None
 
-    def adapted(self, changes: Sequence[Adapter]) -> PlannedSize:
-        """For the model after these changes to its interface."""
-        shapes = dict(self.shapes)
-        for change in changes:
-            if not change.is_output and change.perm is not None:
-                shapes[change.name] = permutations.permuted(shapes[change.name], change.perm)
-        return PlannedSize(shapes, self.data)
+    def carried(self, relation: Relation, model: ir.Model) -> PlannedSize:
+        """For the model after a change to its inputs."""
+        shapes = relation.new_shapes(self.shapes)
+        inputs = {values.name(value): values.static_shape(value) for value in nodes.fed_inputs(model.graph)}
+        carried = {name: shapes[name] if fixed is None else fixed for name, fixed in inputs.items()}
+        return PlannedSize(carried, None if self.data is None else relation.new_feeds(self.data))
 
     def feeds(self, model: ir.Model) -> Feeds:
         """Raises UndrawableError if there is no data of this size and none can be made up."""
-        with suppress(UsageError):  # the data is for the other side of a change of interface
-            feeds = None if self.data is None else given.fitted(self.data, model)
-            if feeds is not None and all(feeds[name].shape == shape for name, shape in self.shapes.items()):
-                return feeds
+        if self.data is not None and all(self.data[name].shape == shape for name, shape in self.shapes.items()):
+            return self.data
         return draws.feeds_for(model, self.shapes)
 
 
@@ -66,8 +60,7 @@ def choose(
     stated = _by_input(inputs, largest)
     dynamic = [value for value in inputs if values.static_shape(value) is None]
     if data is not None and not stated:
-        with suppress(UsageError):
-            stated = {name: array.shape for name, array in given.fitted(data, model).items()}
+        stated = {name: array.shape for name, array in data.items()}
     for value in dynamic:
         if values.rank(value) is None:
             raise UsageError(
@@ -142,9 +135,8 @@ def _dynamic_axes(value: ir.Value) -> list[int]:
     return [axis for axis, dim in enumerate(known) if not isinstance(dim, int) and (axis or len(known) == 1)]
 
 
-def assume(editor: Editor, size: PlannedSize) -> str | None:
+def assume(model: ir.Model, size: PlannedSize) -> str | None:
     """Makes every stand-in length the one that it has at this size. If that took a run, says how it went."""
-    model = editor.model
     _assume_inputs(model, size.shapes)
     unknown = _unknown_lengths(model)
     if not unknown:
@@ -155,7 +147,7 @@ def assume(editor: Editor, size: PlannedSize) -> str | None:
     if size.data is None and random is not None:
         raise UnmetError(f"{problem}, and {nodes.named(random)} may make them random. {advice}")
     try:
-        infer.assume_lengths(model, _observed(editor, unknown, size.feeds(model)))
+        infer.assume_lengths(model, _observed(model, unknown, size.feeds(model)))
         source = "were taken from a run on " + (f"drawn inputs. {advice}" if size.data is None else "the data")
     except (draws.UndrawableError, RunError) as error:
         source = f"count as {symbolic.STAND_IN_LENGTH}, so the budget may not hold. No run showed them: {error}"
@@ -183,16 +175,7 @@ def _unknown_lengths(model: ir.Model) -> list[ir.Value]:
     return list(filter(brings_one, written))
 
 
-def _observed(editor: Editor, tensors: list[ir.Value], feeds: Feeds) -> dict[Axis, int]:
-    """Runs just the part of the model that leads to these tensors' shapes."""
-    graph = editor.model.graph
-    shapes = [editor.at_end(graph).op("Shape", value) for value in tensors]
-    try:
-        editor.set_outputs(graph, shapes)
-        editor.remove_unread()
-        with runnable(editor.model) as model, IsolatedSession(model) as session:
-            found = session.run(feeds, Allowance(limits.MEASURE_SECONDS))
-        observed = {values.name(value): found[values.name(shape)] for value, shape in zip(tensors, shapes)}
-    finally:
-        editor.undo()
-    return {Axis(name, axis): int(length) for name, shape in observed.items() for axis, length in enumerate(shape)}
+def _observed(model: ir.Model, tensors: list[ir.Value], feeds: Feeds) -> dict[Axis, int]:
+    names = list(map(values.name, tensors))
+    (shapes,) = observing.tensors(model, names, [feeds], lambda editor, value: editor.op("Shape", value))
+    return {Axis(name, axis): int(length) for name, shape in shapes.items() for axis, length in enumerate(shape)}

@@ -1,26 +1,22 @@
-"""Opens a model and makes the changes to its signature that the user asked for."""
+"""Opens a model, and pins the shapes of its inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxfit.changes import cutting
-from onnxfit.changes.request import OpenShape
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import load, nodes, normalize, save, values
 from onnxfit.graph.load import ModelSource
 from onnxfit.ops import families
+from onnxfit.options.parsing import UNNAMED, OpenShape
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.evaluate import evaluate
 from onnxfit.runtime.kernels import missing_kernel
 from onnxfit.shapes import infer, rules
 from onnxfit.targets.target import Target
-
-UNNAMED = ""
 
 _IR_WITH_CONSTANTS = 4  # before it, every weight is an input too
 _LAYERS = families.CONVOLUTION | {
@@ -29,29 +25,21 @@ _LAYERS = families.CONVOLUTION | {
 }
 
 
-@dataclass(frozen=True)
-class Signature:
-    """`shapes` are by input name, or UNNAMED for the only input that fits.
+def prepare(
+    source: ModelSource,
+    shapes: Mapping[str, OpenShape] | None = None,
+    keep_initializer_inputs: bool | None = False,
+    notes: list[str] | None = None,
+) -> ir.Model:
+    """A private copy of the model, pinned to these shapes, with the others inferred. `notes` gains what was changed.
 
     `keep_initializer_inputs` None does as a runtime does: it keeps them from IR version 4 on.
     """
-
-    shapes: Mapping[str, OpenShape] = field(default_factory=dict)
-    outputs: Sequence[str] = ()
-    keep_initializer_inputs: bool | None = False
-
-
-def prepare(source: ModelSource, signature: Signature, notes: list[str] | None = None) -> ir.Model:
-    """The model with its shapes inferred. `notes` gains what the user should know."""
     notes = [] if notes is None else notes
     model = load.load(source)
     if not normalize.understands(opset := normalize.default_opset(model)) and opset:
-        notes.append(f"Opset {opset} is outside the range that onnxfit knows, so its ops were left as they are.")
-    keep = (
-        model.ir_version >= _IR_WITH_CONSTANTS
-        if signature.keep_initializer_inputs is None
-        else signature.keep_initializer_inputs
-    )
+        notes.append(unknown_opset_note(opset))
+    keep = model.ir_version >= _IR_WITH_CONSTANTS if keep_initializer_inputs is None else keep_initializer_inputs
     editor = Editor(model)
     if not keep and (count := _freeze_listed_weights(editor)):
         notes.append(
@@ -61,10 +49,12 @@ def prepare(source: ModelSource, signature: Signature, notes: list[str] | None =
     if model.ir_version < _IR_WITH_CONSTANTS:
         model.ir_version = _IR_WITH_CONSTANTS
         notes.append("The IR version went from 3 to 4, the first in which a weight need not be an input.")
-    pin(editor, signature.shapes)
-    if signature.outputs:
-        cutting.end_at(editor, signature.outputs)
+    pin(editor, shapes or {})
     return model
+
+
+def unknown_opset_note(opset: int) -> str:
+    return f"Opset {opset} is outside the range that onnxfit knows, so its ops were left as they are."
 
 
 def context_for(model: ir.Model, target: Target) -> Context:

@@ -1,19 +1,14 @@
-"""The last step of a job: a split to a memory budget or by ratio."""
+"""Carries out a split to a memory budget or by ratio, and says what it did."""
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from functools import partial
 
 import onnx_ir as ir
 
-from onnxfit import limits, quantities
-from onnxfit.analysis.cost_model import CostModel
-from onnxfit.errors import UsageError, unknown_name
+from onnxfit import quantities
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis, Dim
@@ -29,11 +24,9 @@ from onnxfit.splitting import budget, channels, enclosure, ratio
 from onnxfit.splitting.budget import DEFAULT_EXTRA_WORK, Budget, Decision, Shortfall
 from onnxfit.splitting.loops import Join
 from onnxfit.splitting.ratio import Ratio
-from onnxfit.targets.target import Target
 from onnxfit.transformers.multi_head import FuseAttention
 from onnxfit.verifier.draws import Shapes
 
-_AXES = ("h", "w", "n", "cin", "cout")
 _SELDOM_TAKEN = ("Loop", "If", "SequenceEmpty", "SequenceInsert", "SequenceLength", "ConcatFromSequence")
 _BUDGET_PASS = "memory-budget"
 # A second axis is split only if that gets the memory down to this share.
@@ -41,58 +34,6 @@ _SECOND_AXIS_GAIN = 0.8
 # A model that takes more than this unsplit is verified with short lengths on the axes that were not cut.
 _MOST_VERIFIED_BYTES = 1 << 30
 _SHORT_LENGTH = 64
-
-
-def parse_budget(
-    size: int | str | None,
-    extra_work: float | str | None,
-    target: Target,
-    max_shapes: Mapping[str, tuple[int, ...]],
-    *,
-    loops: bool,
-    skipped: Collection[str],
-) -> Budget | None:
-    """`skipped` are the passes that the user left out."""
-    if size is None:
-        flags = {"--max-extra-work": extra_work is not None, "--max-shape": bool(max_shapes), "--no-loops": not loops}
-        for flag, is_given in flags.items():
-            if is_given:
-                raise UsageError(f"{flag} needs --memory-budget")
-        return None
-    limit = None if str(size).strip().lower() == "min" else quantities.parse_bytes(str(size))
-    cap = _extra_work(extra_work)
-    if not loops or not target.loops:
-        return Budget(limit, cap, CostModel(target.groups), None, max_shapes)
-    join = Join.SEQUENCE if target.lists("SequenceInsert") else Join.STACK
-    costs = target.costs
-    makes_unsigned = costs.is_measurable and Uint8Activations.name not in skipped
-    return Budget(limit, cap, costs, join, max_shapes, makes_unsigned)
-
-
-def _extra_work(given: float | str | None) -> float | None:
-    """A share such as 0.25 as a number, and a percentage such as `25` or `25%` as text."""
-    try:
-        cap = float(given.strip().removesuffix("%")) / 100 if isinstance(given, str) else given
-    except ValueError:
-        cap = math.nan
-    if cap is not None and not cap >= 0:
-        raise UsageError(f"'{given}' is not an amount of extra work; write a percentage like 25%")
-    if cap is not None and not isinstance(given, str) and 1 < cap < math.inf:
-        message = f"max_extra_work={given} is a share, so it allows {cap:.0%}; for {cap:g}% write '{cap:g}%'"
-        warnings.warn(message, stacklevel=4)
-    return cap
-
-
-def parse_ratio(shares: Sequence[float], axis: str, devices: Sequence[str]) -> Ratio:
-    if not 2 <= len(shares) <= limits.MAX_SPLIT_PARTS:
-        raise UsageError(f"a ratio needs from 2 to {limits.MAX_SPLIT_PARTS} shares, as in 1:2:1")
-    if not all(0 < share < math.inf for share in shares):
-        raise UsageError(f"every share of the ratio has to be positive, and {min(shares):g} is zero or negative")
-    if (name := axis.strip().lower()) not in _AXES:
-        raise unknown_name("axis", axis, _AXES)
-    if devices and len(devices) != len(shares):
-        raise UsageError(f"the ratio has {len(shares)} shares, but there are {len(devices)} devices")
-    return Ratio([Fraction(str(share)) for share in shares], name, devices)
 
 
 @dataclass
@@ -139,7 +80,7 @@ def to_budget(driver: Driver, request: Budget, size: PlannedSize, notes: list[st
     editor = driver.editor
     graph = editor.model.graph
     driver.refresh()
-    notes += filter(None, [planned_size.assume(editor, size)])
+    notes += filter(None, [planned_size.assume(editor.model, size)])
     unsplit = request.costs.run_bytes(graph)
     if request.limit is not None and request.is_met_by(graph):
         notes.append(f"The model already fits {quantities.format_bytes(request.limit)}, so nothing was split.")

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
-from onnxfit import limits
+from onnxfit import limits, relations
 from onnxfit.graph import load, nodes, saturation, save
 from onnxfit.graph.load import ModelSource
-from onnxfit.quantities import some
-from onnxfit.report import Verification
+from onnxfit.layout import adapters
+from onnxfit.relations import Relation
+from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.staging import runnable
-from onnxfit.verifier.reference import Subject, UnverifiableError
-from onnxfit.verifier.verdicts import DIFFERS, SKIPPED, UNVERIFIED, VERIFIED
+from onnxfit.verifier.reference import Subject
 
 _UNREADABLE_SUFFIXES = (*load.TEXT_SUFFIXES, ".ort")
 
@@ -35,12 +34,14 @@ def as_given(source: ModelSource, loaded: ir.Model) -> Iterator[Subject]:
             yield subject
 
 
-def as_reference(source: ModelSource, loaded: ir.Model, result: ir.Model) -> AbstractContextManager[Subject]:
+def as_original(
+    source: ModelSource, loaded: ir.Model, relation: Relation, result: ir.Model
+) -> AbstractContextManager[Subject]:
     """The original, to judge `result` by. A guarded result is held to exact arithmetic, not to this CPU's."""
     if saturation.is_guarded(result) and any(map(saturation.saturates_as_written, nodes.walk(loaded.graph))):
-        loaded.metadata_props.update(saturation.MARK)
+        Editor(loaded).tag(loaded, saturation.MARK)
         return as_saved(loaded)
-    return as_given(source, loaded)
+    return as_saved(loaded) if relation.edits_original else as_given(source, loaded)
 
 
 @contextmanager
@@ -49,22 +50,12 @@ def as_saved(model: ir.Model) -> Iterator[Subject]:
         yield Subject(model, staged)
 
 
-def unverifiable(reason: UnverifiableError) -> Verification:
-    return Verification(UNVERIFIED, str(reason), unchecked=["the whole model"])
+def front(relation: Relation, old: ir.Model, new: ir.Model) -> ir.Model:
+    """The model that inputs are made for. It is the old one where possible, since the new one has to take all those."""
+    return new if (relation.changes_inputs or relation.converted) and not relation.draws_for_old else old
 
 
-def about(subject: str, found: Verification) -> Verification:
-    """`subject` is such as 'the result is'."""
-    if found.status != UNVERIFIED:
-        return found
-    return replace(found, message=f"{subject} unverified{' in part' * bool(found.runs)}: {found.message}")
-
-
-def with_gaps(found: Verification, gaps: list[str]) -> Verification:
-    """For what a change that was asked for has no evidence of."""
-    gaps = [gap for gap in gaps if gap not in found.unchecked]
-    if not gaps or found.status in (SKIPPED, DIFFERS):
-        return found
-    opening = "the result is unverified in part: " if found.status == VERIFIED else ""
-    message = f"{opening}{found.message.rstrip('.')}. Not checked: {some(gaps)}"
-    return replace(found, status=UNVERIFIED, message=message, unchecked=[*gaps, *found.unchecked])
+def recorded_changes(metadata: Mapping[str, str]) -> list[Relation]:
+    """A model that was written before relations were stored has a record of its interface alone."""
+    changes = relations.recorded(metadata)
+    return list(adapters.recorded(metadata)) if changes is None else changes

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Runnable: TypeAlias = Path | bytes
 Feeds: TypeAlias = Mapping[str, NDArray[Any]]
 Outputs: TypeAlias = dict[str, Any]
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
 class RunError(Exception):

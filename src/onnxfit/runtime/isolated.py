@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
+import onnx
+
 from onnxfit import limits
 from onnxfit.runtime import child
 from onnxfit.runtime.base import Allowance, Feeds, KernelEntry, Outputs, RunError, Runnable
@@ -60,6 +62,17 @@ class IsolatedSession:
 def run_once(model: bytes) -> Outputs:
     """For a model with no inputs."""
     return cast("Outputs", child.shared().call(f"{_SESSIONS}:run_once", model, allowance=_LOADING))
+
+
+def knows_opset(version: int) -> bool:
+    """The onnx package may be newer than the runtime."""
+    text = f'<ir_version: 7, opset_import: ["": {version}]> g(float[1] x) => (float[1] y) {{ y = Identity(x) }}'
+    with IsolatedSession(onnx.parser.parse_model(text).SerializeToString()) as session:
+        try:
+            session.load()
+        except RunError:
+            return False
+    return True
 
 
 def write_as_run(model: Runnable, path: Path) -> None:

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import enum
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from onnxfit.graph import values
+from onnxfit.quantities import some
+from onnxfit.relations import SAME, Relation, Run
 from onnxfit.runtime.base import Allowance, Feeds, Outputs, RunError
 from onnxfit.runtime.isolated import IsolatedSession
 from onnxfit.runtime.staging import runnable
-from onnxfit.verifier import outputs, precision, shaking
+from onnxfit.verifier import noise_model, outputs, precision
 from onnxfit.verifier.compare import Difference, Expectation
 from onnxfit.verifier.draws import Draw
 from onnxfit.verifier.outputs import Output
-from onnxfit.verifier.precision import Bounds, Motion
+from onnxfit.verifier.precision import Motion, Precision, UserTolerance
 from onnxfit.verifier.traits import Trait, Traits
 
 _FEWEST_SAMPLES = 2
@@ -43,14 +46,25 @@ class Judgement:
     difference: Difference
 
 
+# Asks a session of the old model what the new one has to give. It may take several runs.
+Question: TypeAlias = Callable[[Run], Outputs]
+
+
 @dataclass(frozen=True)
 class Trial:
-    """`feeds` are the draw in the baseline's own form. `allowance` is for other models on the same draw."""
+    """`runs` are what the baseline was fed for the draw. `allowance` is for other models on the same draw."""
 
     draw: Draw
-    feeds: Feeds
+    question: Question
+    runs: list[Feeds]
+    outputs: Outputs
     expected: dict[str, Expectation]
     allowance: Allowance
+
+    @property
+    def described(self) -> str:
+        shapes = [f"{name}={','.join(map(str, x.shape))}" for name, x in self.draw.feeds.items() if x.ndim]
+        return f"the input {some(shapes)}" if shapes else "its input"
 
 
 def session_for(model: ir.Model, stack: ExitStack) -> IsolatedSession:
@@ -59,14 +73,30 @@ def session_for(model: ir.Model, stack: ExitStack) -> IsolatedSession:
 
 
 class Baseline:
-    def __init__(self, model: ir.Model, stack: ExitStack, session: IsolatedSession | None = None) -> None:
+    """Its outputs are kept in the form of `front`, which is the model that inputs are drawn for."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        stack: ExitStack,
+        relation: Relation = SAME,
+        front: ir.Model | None = None,
+        session: IsolatedSession | None = None,
+    ) -> None:
         self.model = model
+        self.relation = relation
         self.traits = Traits(model)
         self._stack = stack
         self._given_session = session
-        self.precisions = {
-            values.name(value): precision.of_output(value, self.traits[value.name]) for value in model.graph.outputs
-        }
+        self._outputs = {values.name(value): value for value in model.graph.outputs}
+        self._new_types = {} if front is None else {v.name: values.dtype(v) for v in front.graph.outputs}
+
+    def traits_of(self, output: str) -> Trait:
+        return self.traits[self.relation.old_name(output)]
+
+    def _precision(self, output: str) -> Precision:
+        old = self._outputs[self.relation.old_name(output)]
+        return precision.of_output(old, self.traits_of(output), self._new_types.get(output))
 
     @cached_property
     def session(self) -> IsolatedSession:
@@ -74,25 +104,31 @@ class Baseline:
 
     @cached_property
     def _twin(self) -> IsolatedSession:
-        return session_for(shaking.shaken(self.model, self.traits), self._stack)
+        return session_for(noise_model.with_noise(self.model, self.traits), self._stack)
 
-    def run(self, draw: Draw, feeds: Feeds) -> Trial:
+    def run(self, draw: Draw, question: Question | None = None) -> Trial:
+        """Without a question, it is the one that the relation puts."""
+        question = question or partial(self.relation.expected, feeds=draw.feeds)
+        runs = []
+
+        def run_once(feeds: Feeds) -> Outputs:
+            runs.append(feeds)
+            return self.session.run(feeds, draw.allowance)
+
         self.session.load()
         start = time.monotonic()
-        results = self.session.run(feeds, draw.allowance)
+        results = question(run_once)
         seconds = draw.allowance.seconds + _SLOWDOWN * (time.monotonic() - start)
-        return self.expecting(results, draw, feeds, Allowance(seconds))
+        return Trial(draw, question, runs, results, self.expectations(results, draw), Allowance(seconds))
 
-    def expecting(self, results: Outputs, draw: Draw, feeds: Feeds, allowance: Allowance) -> Trial:
-        """For results that are known already."""
-        expected = {
-            name: Expectation(Output.of(results[name]), wanted, only_finite=draw.magnitude > 1)
-            for name, wanted in self.precisions.items()
+    def expectations(self, results: Outputs, draw: Draw) -> dict[str, Expectation]:
+        return {
+            name: Expectation(Output.of(result), self._precision(name), only_finite=draw.magnitude > 1)
+            for name, result in results.items()
         }
-        return Trial(draw, feeds, expected, allowance)
 
     def judge(
-        self, trial: Trial, results: Outputs, bounds: Bounds | None = None, chaotic: Container[str] = ()
+        self, trial: Trial, results: Outputs, bounds: UserTolerance | None = None, chaotic: Container[str] = ()
     ) -> dict[str, Judgement]:
         """The twin runs only while some output is in doubt, which for most models is never.
 
@@ -115,14 +151,14 @@ class Baseline:
 
     def silence(self, name: str, agreeing: list[Trial]) -> str | None:
         """Why agreement on these trials is no evidence for the output; None if it is."""
-        if Trait.DATA not in self.traits[name]:
+        if Trait.DATA not in self.traits_of(name):
             return None
         seen = [trial.expected[name].want.elements for trial in agreeing]
-        return outputs.silence(seen, self.precisions[name].step)
+        return outputs.silence(seen, self._precision(name).step)
 
     def _sample(self, trial: Trial) -> None:
         try:
-            results = self._twin.run(trial.feeds, trial.allowance)
+            results = trial.question(lambda feeds: self._twin.run(feeds, trial.allowance))
         except RunError:
             results = None
         for name, expected in trial.expected.items():

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxfit.graph.tensors import Array
 from onnxfit.verifier.outputs import Output
-from onnxfit.verifier.precision import Bounds, Motion, Precision
+from onnxfit.verifier.precision import Motion, Precision, UserTolerance
 
 # How many times the largest noise that was seen a difference may be.
 _MARGIN = 3
@@ -55,20 +55,20 @@ class Expectation:
         self._slice_noise: dict[Axes, float] = {}
 
     @np.errstate(all="ignore")
-    def observe(self, shaken: Output | None) -> None:
-        """Takes in a result of the shaken twin; None if it failed."""
+    def observe(self, noisy: Output | None) -> None:
+        """Takes in a result of the noisy twin; None if it failed."""
         self.samples += 1
-        if shaken is None or shaken.form != self.want.form:
+        if noisy is None or noisy.form != self.want.form:
             self.reshaped += 1
             return
-        gap = self._gap(shaken.elements)
+        gap = self._gap(noisy.elements)
         self._noise = gap if self._noise is None else np.maximum(self._noise, gap)
         for axes in _slicings(gap.shape, _SMALLEST_SLICE):
             worst = float(_finite(gap).mean(axes).max()) if gap.size else 0.0
             self._slice_noise[axes] = max(worst, self._slice_noise.get(axes, 0.0))
 
     @np.errstate(all="ignore")
-    def difference(self, got: Output, bounds: Bounds | None = None) -> Difference:
+    def difference(self, got: Output, bounds: UserTolerance | None = None) -> Difference:
         if got.form != self.want.form:
             return Difference(math.inf, math.inf, f"it is {got.form}, not {self.want.form}")
         if np.array_equal(self.want.elements, got.elements):

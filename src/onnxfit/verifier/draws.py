@@ -12,16 +12,16 @@ from onnxfit import limits
 from onnxfit.graph import nodes, tensors, values
 from onnxfit.quantities import format_bytes
 from onnxfit.runtime import system
-from onnxfit.runtime.base import Allowance, Feeds
+from onnxfit.runtime.base import Allowance, Feeds, Shapes
 from onnxfit.targets import masks
 from onnxfit.verifier import contents
 from onnxfit.verifier.contents import Role, Spread, Style
 from onnxfit.verifier.footprint import Estimator, Footprint
-from onnxfit.verifier.sizes import Shapes, Sizes, UndrawableError
+from onnxfit.verifier.sizes import Sizes, UndrawableError
 
 __all__ = ["Draw", "Drawer", "Shapes", "TooLargeError", "UndrawableError", "check_memory", "feeds_for"]
 
-# A run holds the original, and may hold the result and the shaken twin beside it.
+# A run holds the original, and may hold the result and the noisy twin beside it.
 _COPIES = 2
 # In multiply-adds. Below this a run takes a few hundredths of a second.
 _CHEAP_WORK = 3 * 10**8

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfit.runtime.base import OutOfTimeError, RunError
+from onnxfit.runtime.base import OutOfTimeError, RunError, Shapes
 from onnxfit.verifier.baseline import Trial
 from onnxfit.verifier.contents import Spread
 from onnxfit.verifier.draws import Draw, Drawer, TooLargeError
 from onnxfit.verifier.footprint import Estimator
-from onnxfit.verifier.sizes import Shapes, Sizing
+from onnxfit.verifier.sizes import Sizing
 
 # A guessed size may cost this many times the first guess, or _GUESSED_BYTES, before it is passed over.
 _GROWTH = 4

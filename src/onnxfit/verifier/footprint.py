@@ -13,8 +13,7 @@ from onnxfit.analysis import cost
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, save, values
 from onnxfit.graph.dims import Axis, Dim
-from onnxfit.runtime.base import Allowance
-from onnxfit.verifier.sizes import Shapes
+from onnxfit.runtime.base import Allowance, Shapes
 
 # Beside the operands of its largest node, a run holds skip connections and the kernel's scratch memory.
 _HELD_PER_OPERAND_BYTE = 2

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.layout.adapters import Adapter
 from onnxfit.qdq import quantization
+from onnxfit.relations import Relation
 from onnxfit.verifier.fingerprints import Fingerprints
 from onnxfit.verifier.traits import Trait, Traits
 
@@ -22,13 +22,13 @@ class Pairing:
     A piece is what computes one joint or output from the joints before it.
     """
 
-    def __init__(self, original: ir.Model, candidate: ir.Model, found: Traits, changes: Sequence[Adapter]) -> None:
+    def __init__(self, original: ir.Model, candidate: ir.Model, found: Traits, relation: Relation) -> None:
         self.original = original
         self.candidate = candidate
-        self.changes = changes
+        self.relation = relation
         self._old = _written(original)
         self._new = _written(candidate)
-        adapted = {change.name for change in changes}
+        adapted = relation.converted
         self.joints = {
             name
             for name in (self._old.keys() & self._new.keys()) - adapted

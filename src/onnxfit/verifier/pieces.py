@@ -15,9 +15,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.layout import adapters
 from onnxfit.runtime.base import Allowance, Feeds, Outputs, RunError
-from onnxfit.verifier.baseline import Baseline, Judgement, Trial, Verdict, session_for
+from onnxfit.verifier.baseline import Baseline, Judgement, Question, Trial, Verdict, session_for
 from onnxfit.verifier.pairing import Pairing
 from onnxfit.verifier.surgery import Copy
 from onnxfit.verifier.traits import Trait, Traits
@@ -89,15 +88,16 @@ def _wake(bench: _Bench, trials: Sequence[Trial], results: PieceResults) -> None
 
 class _Bench:
     def __init__(self, pairing: Pairing, names: Sequence[str], found: Traits, stack: ExitStack, gates: _Gates) -> None:
-        self._changes = pairing.changes
+        self._relation = pairing.relation
         self._found = found
+        self._names = names
         self._old = _cut(pairing.original, names, pairing.joints)
         self._new = _cut(pairing.candidate, names, pairing.joints)
         wanted = dict.fromkeys([*names, *self._old.joints.values(), *self._new.joints.values()])
         self._recorder = _Cut(_recording(pairing, list(wanted), gates), {})
         self._recording = session_for(self._recorder.model, stack)
         self._candidate = session_for(self._new.model, stack)
-        self._baseline = Baseline(self._old.model, stack)
+        self._baseline = Baseline(self._old.model, stack, self._relation, self._new.model)
         self._results = PieceResults(len(names), unchecked=dict.fromkeys(names, "no input reached it"))
 
     @property
@@ -126,26 +126,32 @@ class _Bench:
             if isinstance(array, np.ndarray)
         }
         draw = replace(whole.draw, feeds=self._new.feeds(whole.draw.feeds, stirred))
-        trial = self._baseline.run(draw, self._old.feeds(whole.feeds, stirred))
+        trial = self._baseline.run(draw, self._question(whole, stirred))
         return [
             name
             for name, judgement in self._judge(trial).items()
             if judgement.verdict is Verdict.AGREES and not self._baseline.silence(name, [trial])
         ]
 
+    def _question(self, whole: Trial, recorded: Outputs) -> Question:
+        feeds = self._old.feeds(whole.runs[0], recorded)
+        return lambda run: self._relation.new_outputs(run(feeds))
+
     def _record(self, whole: Trial) -> Outputs:
         most = whole.draw.allowance.bytes
         allowance = Allowance(whole.allowance.seconds, None if most is None else _MEMORY_FACTOR * most)
-        return self._recording.run(self._recorder.feeds(whole.feeds, {}), allowance)
+        return self._recording.run(self._recorder.feeds(whole.runs[0], {}), allowance)
 
     def _judge(self, trial: Trial) -> dict[str, Judgement]:
         got = self._candidate.run(trial.draw.feeds, trial.allowance)
-        return self._baseline.judge(trial, adapters.to_old_forms(got, self._changes, outputs=True))
+        return self._baseline.judge(trial, got)
 
     def _compare(self, whole: Trial) -> None:
         recorded = self._record(whole)
         draw = replace(whole.draw, feeds=self._new.feeds(whole.draw.feeds, recorded))
-        trial = self._baseline.expecting(recorded, draw, self._old.feeds(whole.feeds, recorded), whole.allowance)
+        known = self._relation.new_outputs({name: recorded[name] for name in self._names})
+        expected = self._baseline.expectations(known, draw)
+        trial = replace(whole, draw=draw, question=self._question(whole, recorded), outputs=known, expected=expected)
         unchecked = self._results.unchecked
         for name, judgement in self._judge(trial).items():
             if judgement.verdict is Verdict.DIFFERS:

@@ -36,20 +36,23 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Bounds:
+class UserTolerance:
     """The user's own test, which replaces the model's: each element within `atol + rtol * abs(original)`."""
 
     rtol: float
     atol: float
 
 
-def of_output(value: ir.Value, found: Trait) -> Precision:
+def of_output(value: ir.Value, found: Trait, new_type: ir.DataType | None = None) -> Precision:
+    """`new_type` is the element type that the output is compared in, if that may be another."""
     if found & (Trait.DECIDED | Trait.RANDOM):
         motion = Motion.JUMPS
     else:
         motion = Motion.STEPS if Trait.QUANTIZED in found else Motion.SMOOTH
     step = _step(value) if Trait.QUANTIZED in found else 0.0
-    return Precision(_HALF if Trait.HALF in found else _SINGLE, step, motion)
+    if new_type is ir.DataType.UINT8 and values.dtype(value) in families.FLOATS:
+        step = 1.0
+    return Precision(_HALF if Trait.HALF in found or new_type is ir.DataType.FLOAT16 else _SINGLE, step, motion)
 
 
 def _step(value: ir.Value) -> float:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis, Dim
+from onnxfit.runtime.base import Shapes
 from onnxfit.verifier import constraints
 from onnxfit.verifier.constraints import Constraints
-
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 # Lengths that models commonly insist on, in ways that their graphs do not show.
 _COMMON_LENGTHS = (32, 224, 512, 256, 28, 3, 384, 518, 640, 1, 16000)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from onnxfit.layout import adapters
 from onnxfit.report import Verification
-from onnxfit.runtime.base import Feeds, Outputs, RunError, Runnable
+from onnxfit.runtime.base import RunError, Runnable
 from onnxfit.runtime.isolated import IsolatedSession
 from onnxfit.verifier import verdicts
-from onnxfit.verifier.baseline import Judgement, Trial, Verdict
+from onnxfit.verifier.baseline import Judgement, Verdict
 from onnxfit.verifier.outputs import Output
 from onnxfit.verifier.reference import Reference
 from onnxfit.verifier.verdicts import DIFFERS, UNVERIFIED, VERIFIED
@@ -20,10 +19,10 @@ def against_graph(reference: Reference, original: Runnable) -> Verification:
     trials = reference.trials[:_RUNS]
     try:
         with IsolatedSession(original, stock=True) as session:
-            judged = [reference.baseline.judge(trial, session.run(trial.feeds, trial.allowance)) for trial in trials]
+            judged = [reference.baseline.judge(trial, reference.observed(session, trial)) for trial in trials]
     except RunError as error:
         return Verification(UNVERIFIED if reference.has_stand_ins else DIFFERS, f"it cannot run the model: {error}")
-    checks = [verdicts.output_check(name, [each[name] for each in judged]) for name in reference.baseline.precisions]
+    checks = [verdicts.output_check(name, [each[name] for each in judged]) for name in trials[0].expected]
     if (wrong := next(filter(None, map(_first_difference, judged)), None)) is not None:
         return verdicts.verification(DIFFERS, wrong, len(trials), checks)
     return verdicts.verification(VERIFIED, "the outputs agree", len(trials), checks)
@@ -33,12 +32,14 @@ def movement(reference: Reference, original: Runnable, candidate: Runnable) -> s
     """A note, if stock sessions of two models differ although their graphs agree."""
     trial = reference.trials[0]
     try:
-        before = _run(original, trial, trial.feeds)
-        after = adapters.to_old_forms(_run(candidate, trial, trial.draw.feeds), reference.changes, outputs=True)
+        with IsolatedSession(original, stock=True) as session:
+            before = trial.question(lambda feeds: session.run(feeds, trial.allowance))
+        with IsolatedSession(candidate, stock=True) as session:
+            after = reference.observed(session, trial)
     except RunError:
         return None  # how far the outputs move is not known, and the graphs were compared already
     baseline = reference.baseline
-    between = baseline.expecting(before, trial.draw, trial.feeds, trial.allowance).expected
+    between = baseline.expectations(before, trial.draw)
     gaps = {name: expected.difference(Output.of(after[name])) for name, expected in between.items()}
     if not (moved := [name for name, gap in gaps.items() if not gap.agrees]):
         return None
@@ -57,11 +58,6 @@ def movement(reference: Reference, original: Runnable, candidate: Runnable) -> s
         f"On a stock ONNX Runtime session, output '{name}' moves although the graph's does not: "
         f"{gaps[name].detail}. {nearer} Check the accuracy on your own data."
     )
-
-
-def _run(model: Runnable, trial: Trial, feeds: Feeds) -> Outputs:
-    with IsolatedSession(model, stock=True) as session:
-        return session.run(feeds, trial.allowance)
 
 
 def _first_difference(judged: dict[str, Judgement]) -> str | None:

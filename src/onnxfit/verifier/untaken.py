@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from onnxfit import limits
 from onnxfit.graph import nodes, values
-from onnxfit.layout import adapters
 from onnxfit.runtime.base import OutOfTimeError, RunError
 from onnxfit.verifier import coverage
 from onnxfit.verifier.baseline import Baseline, Trial, Verdict, session_for
@@ -94,12 +93,12 @@ def _force(
     """Returns whether the branch was seen to be right."""
     reason = "no input ran it, and it does not run on those that take the other branch"
     with ExitStack() as stack:
-        baseline = Baseline(_forced(pairing.original, old), stack)
+        baseline = Baseline(_forced(pairing.original, old), stack, pairing.relation, pairing.candidate)
         candidate = session_for(_forced(pairing.candidate, counterpart[old]), stack)
         agreeing: list[Trial] = []
         for whole in trials:
             try:
-                trial = baseline.run(whole.draw, whole.feeds)
+                trial = baseline.run(whole.draw)
             except OutOfTimeError:
                 break
             except RunError:
@@ -109,7 +108,7 @@ def _force(
             except RunError as error:
                 results.wrong[old.label] = f"ONNX Runtime cannot run it: {error}"
                 return False
-            judged = baseline.judge(trial, adapters.to_old_forms(got, pairing.changes, outputs=True))
+            judged = baseline.judge(trial, got)
             for name, judgement in judged.items():
                 if judgement.verdict is Verdict.DIFFERS:
                     results.wrong[old.label] = f"output '{name}': {judgement.difference.detail}"
@@ -119,7 +118,7 @@ def _force(
                 agreeing.append(trial)
             if len(agreeing) == _FORCED_RUNS:
                 break
-        if not agreeing or any(baseline.silence(name, agreeing) for name in baseline.precisions):
+        if not agreeing or any(baseline.silence(name, agreeing) for name in agreeing[0].expected):
             results.unchecked[old.label] = reason
             return False
     return True

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from onnxfit.quantities import some
 from onnxfit.report import OutputCheck, Verification
 from onnxfit.verifier.baseline import Judgement, Verdict
 
@@ -13,7 +15,7 @@ DIFFERS = "differs"
 UNVERIFIED = "unverified"
 SKIPPED = "skipped"
 
-HOW = "Pass real inputs with --data FILE.npz."
+HOW = "Pass real inputs with --data."
 
 
 def output_check(name: str, judgements: Sequence[Judgement]) -> OutputCheck:
@@ -38,6 +40,42 @@ def verification(
 ) -> Verification:
     worst = max((check.error for check in checks), default=None)
     return Verification(status, message, runs, worst, checks, list(unchecked))
+
+
+def unverifiable(reason: object) -> Verification:
+    return Verification(UNVERIFIED, str(reason), unchecked=["the whole model"])
+
+
+def with_gaps(found: Verification, gaps: Sequence[str]) -> Verification:
+    """The verdict, given that nothing showed these."""
+    gaps = [gap for gap in gaps if gap not in found.unchecked]
+    if not gaps or found.status in (SKIPPED, DIFFERS):
+        return found
+    message = f"{found.message.rstrip('.')}. Not checked: {some(gaps)}"
+    return replace(found, status=UNVERIFIED, message=message, unchecked=[*gaps, *found.unchecked])
+
+
+def merged(stages: Sequence[Verification]) -> Verification:
+    """The verdict on a chain of changes, from those on its links. It speaks of the outputs as the worst link does."""
+    if len(stages) == 1 or stages[0].status == SKIPPED:
+        return stages[0]
+    statuses = [stage.status for stage in stages]
+    worst = max(reversed(stages), key=lambda stage: stage.worst_error or 0)
+    messages = {stage.message.rstrip("."): None for stage in stages if stage.status != VERIFIED or stage is worst}
+    return replace(
+        worst,
+        status=next(status for status in (DIFFERS, UNVERIFIED, VERIFIED) if status in statuses),
+        message="; ".join(messages),
+        runs=max(stage.runs for stage in stages),
+        unchecked=list(dict.fromkeys(gap for stage in stages for gap in stage.unchecked)),
+    )
+
+
+def about(subject: str, found: Verification) -> Verification:
+    """Opens the message of an unverified verdict with a subject, such as 'the result is'."""
+    if found.status != UNVERIFIED:
+        return found
+    return replace(found, message=f"{subject} unverified{' in part' * bool(found.runs)}: {found.message}")
 
 
 def with_reasons(kind: str, reasons: Mapping[str, str]) -> list[str]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import observing
 from onnxfit.changes import schemas
 from onnxfit.changes.precision import casts, hazards, probing, running
 from onnxfit.changes.precision.casts import Retyping, Types
@@ -170,7 +171,7 @@ class _Search:
         return running.loss(self._halved(chosen), self._trials, self._expected)
 
     def _halved(self, chosen: Mapping[ir.Node, Retyping]) -> ir.Model:
-        editor = running.copy_of(self._model)
+        editor = observing.copy_of(self._model)
         twins = dict(zip(nodes.walk(self._model.graph), nodes.walk(editor.model.graph), strict=True))
         _apply(editor, {twins[node]: retyping for node, retyping in chosen.items()})
         return editor.model

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit import limits
-from onnxfit.changes.precision import running
+from onnxfit import limits, observing
 from onnxfit.graph import nodes, values
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
@@ -33,7 +32,7 @@ def magnitudes(model: ir.Model, samples: Iterable[Feeds], *, may_fail: bool = Fa
 
     With `may_fail`, a sample that the model does not take is passed over.
     """
-    editor = running.copy_of(model)
+    editor = observing.copy_of(model)
     graph = editor.model.graph
     probes = _probed(editor, graph)
     editor.set_outputs(graph, [*graph.outputs, probes.vector])

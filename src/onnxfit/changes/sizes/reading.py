@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxfit.changes import batch
-from onnxfit.changes.request import OpenShape
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis
 from onnxfit.ops import ranks
+from onnxfit.options.parsing import OpenShape
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """A twin of a model that makes rounding errors on purpose. How far its outputs move is the noise floor.
 
-Every op that rounds is shaken, not only the inputs, so the floor also holds for a model that takes token ids.
+Every op that rounds is noisy, not only the inputs, so the floor also holds for a model that takes token ids.
 """
 
 from __future__ import annotations
@@ -46,14 +46,14 @@ _SUMS = families.REDUCE | families.GLOBAL_POOL
 _NORMALIZES_PLANES = frozenset({"InstanceNormalization", "GroupNormalization", "MeanVarianceNormalization"})
 
 
-def shaken(model: ir.Model, found: Traits) -> ir.Model:
+def with_noise(model: ir.Model, found: Traits) -> ir.Model:
     """Each run of a session draws new errors, and each session the same ones."""
-    shaker = _Shaker(model, found)
-    shaker.shake()
-    return shaker.copy.model
+    adder = _NoiseAdder(model, found)
+    adder.add_noise()
+    return adder.copy.model
 
 
-class _Shaker:
+class _NoiseAdder:
     def __init__(self, model: ir.Model, found: Traits) -> None:
         self.copy = Copy(model)
         self._seeds = itertools.count(1)
@@ -64,7 +64,7 @@ class _Shaker:
             if Trait.DATA in found[name] and (kind := values.dtype(value)) in families.FLOATS
         }
 
-    def shake(self) -> None:
+    def add_noise(self) -> None:
         graph = self.copy.model.graph
         members = list(nodes.walk(graph))
         for node in members:

@@ -1,4 +1,4 @@
-"""What onnx-ir cannot hold, sparse weights and map types, is disguised while a model is open."""
+"""Stand-ins for what onnx-ir cannot hold while a model is open: sparse weights and map types."""
 
 from __future__ import annotations
 

@@ -1,0 +1,45 @@
+"""The order of a job. A new kind of change is one file in `steps`, and one line here."""
+
+from __future__ import annotations
+
+from onnxfit.pipeline.request import Request
+from onnxfit.pipeline.steps.base import Step
+from onnxfit.pipeline.steps.batch import Batch
+from onnxfit.pipeline.steps.cut import EndAt, StartAt
+from onnxfit.pipeline.steps.element_types import ConvertTypes
+from onnxfit.pipeline.steps.interface import AdaptInterface
+from onnxfit.pipeline.steps.opset import Opset
+from onnxfit.pipeline.steps.pin import Pin, PinByName
+from onnxfit.pipeline.steps.precision import Halve, Widen
+from onnxfit.pipeline.steps.resize import Resize
+from onnxfit.pipeline.steps.rewrite import Rewrite
+from onnxfit.pipeline.steps.size import SettleSize
+from onnxfit.pipeline.steps.split import SplitByRatio, SplitToBudget
+
+
+def steps(request: Request) -> list[Step]:
+    """Each `of` gives None unless its step was asked for."""
+    splits = [SplitToBudget.of(request), SplitByRatio.of(request)]
+    listed = [
+        # Which part of the model runs, and on what sizes.
+        Pin.of(request),
+        EndAt.of(request),
+        PinByName.of(request),
+        StartAt.of(request),
+        Pin.of(request, after_cut=True),
+        Resize.of(request),
+        Batch.of(request),
+        SettleSize.of(request),
+        # What it is written in, and what it takes and gives.
+        Widen.of(request),
+        Opset.of(request),
+        ConvertTypes.of(request),
+        AdaptInterface.of(request),
+        # How it computes. Fusions would hide structure from a split, so they come after it.
+        Rewrite(request.optimizers, is_before_split=True) if any(splits) else None,
+        *splits,
+        Rewrite(request.optimizers),
+        # Last, so that all the rest is verified at full precision.
+        Halve.of(request),
+    ]
+    return [step for step in listed if step is not None]

@@ -1,0 +1,67 @@
+"""Splits layers into bands: to fit a memory budget, or to share them between devices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from onnxfit.analysis.cost_model import CostModel
+from onnxfit.errors import UsageError
+from onnxfit.pipeline import splitters
+from onnxfit.pipeline.request import Request
+from onnxfit.pipeline.steps.base import State, Step
+from onnxfit.qdq.unsigned import Uint8Activations
+from onnxfit.relations import SAME, Relation
+from onnxfit.splitting.budget import Budget
+from onnxfit.splitting.loops import Join
+from onnxfit.splitting.ratio import Ratio
+
+
+@dataclass(frozen=True)
+class SplitToBudget(Step):
+    is_checked_alone = False
+
+    budget: Budget
+
+    @staticmethod
+    def of(request: Request) -> SplitToBudget | None:
+        asked = request.options
+        target = request.target
+        if asked.memory_budget is None:
+            return None
+        limit = asked.memory_budget if isinstance(asked.memory_budget, int) else None
+        if asked.no_loops or not target.loops:
+            return SplitToBudget(Budget(limit, asked.max_extra_work, CostModel(target.groups), None, asked.max_shape))
+        join = Join.SEQUENCE if target.lists("SequenceInsert") else Join.STACK
+        is_skipped = Uint8Activations.name in map(request.registry.resolve, asked.skip)
+        makes_unsigned = target.costs.is_measurable and not is_skipped
+        return SplitToBudget(Budget(limit, asked.max_extra_work, target.costs, join, asked.max_shape, makes_unsigned))
+
+    def apply(self, state: State) -> Relation:
+        state.progress("splitting")
+        found = state.found
+        assert found.size is not None
+        budget = replace(self.budget, known_tensors=found.source_writers)
+        found.split = splitters.to_budget(state.driver, budget, found.size, found.notes)
+        found.shapes_to_try = found.split.shapes_to_try
+        return SAME
+
+
+@dataclass(frozen=True)
+class SplitByRatio(Step):
+    is_checked_alone = False
+
+    ratio: Ratio
+
+    @staticmethod
+    def of(request: Request) -> SplitByRatio | None:
+        asked = request.options
+        if asked.devices and len(asked.devices) != len(asked.ratio):
+            raise UsageError(f"the ratio has {len(asked.ratio)} shares, but there are {len(asked.devices)} devices")
+        shares = [Fraction(str(share)) for share in asked.ratio]
+        return SplitByRatio(Ratio(shares, asked.axis, asked.devices)) if shares else None
+
+    def apply(self, state: State) -> Relation:
+        state.progress("splitting")
+        state.found.split = splitters.by_ratio(state.driver, self.ratio)
+        return SAME

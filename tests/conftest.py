@@ -6,6 +6,7 @@ import invariants
 import pytest
 
 from onnxfit.rewrite.editor import Editor
+from onnxfit.runtime.compilers import Provider
 
 # A check takes time in proportion to the model, so a long run of edits is checked ever more rarely.
 EDITS_ALWAYS_CHECKED = 128
@@ -40,3 +41,9 @@ def invariants_after_each_edit(monkeypatch):
 
     monkeypatch.setattr(Editor, "finish", checked(Editor.finish))
     monkeypatch.setattr(Editor, "undo", checked(Editor.undo))
+
+
+@pytest.fixture(autouse=True)
+def no_compiler_unless_demanded(monkeypatch):
+    """A compiler takes seconds to start, and results must not depend on whether one is installed."""
+    monkeypatch.setattr(Provider, "is_at_hand", lambda _: False)

@@ -7,6 +7,8 @@ import pytest
 from support.models import parse
 
 import onnxfit
+from onnxfit.runtime.base import Assignment, OutOfTimeError, RunError
+from onnxfit.runtime.compilers import Provider
 
 MODEL = (
     "g (float[1,4,6,8] x) => (float[1,4,6,8] y) { [conv] c = Conv (x, $w)  [sine] s = Asin (c)  [relu] y = Relu (s) }"
@@ -72,3 +74,45 @@ def test_a_python_without_the_toolkit_is_named(python_with):
 def test_the_python_has_to_be_named(python, message):
     with pytest.raises(onnxfit.UsageError, match=message):
         check(python)
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """Makes Qualcomm's compiler give these answers, one for each call."""
+
+    def install(*answers):
+        left = list(answers)
+
+        def assign(*_):
+            if isinstance(answer := left.pop(0), RunError):
+                raise answer
+            return answer
+
+        monkeypatch.setattr(Provider, "is_at_hand", lambda _: True)
+        monkeypatch.setattr(Provider, "assign", assign)
+
+    return install
+
+
+RELU = "g (float[1,4] x) => (float[1,4] y) { [relu] y = Relu (x) }"
+TAKEN = Assignment(1, {"relu": True}, [])
+
+
+def test_an_installed_compiler_has_the_last_word(installed):
+    installed(Assignment(0, {"relu": False}, ["Relu"]))
+    assert onnxfit.partition(parse(RELU), target="qnn", compiler=False).report.verdict == "YES"
+    report = onnxfit.partition(parse(RELU), target="qnn").report
+    assert (report.verdict, [finding.node for finding in report.check.differences]) == ("NO", ["relu"])
+
+
+def test_a_result_that_does_not_compile_is_refused(installed):
+    installed(RunError("no such kernel"), TAKEN)
+    with pytest.raises(onnxfit.UnmetError, match=r"does not compile: no such kernel.*--no-compiler"):
+        onnxfit.optimize(parse(RELU), target="qnn")
+
+
+@pytest.mark.parametrize("answers", [[RunError("wrong version")] * 2, [OutOfTimeError("too slow")]])
+def test_a_compiler_without_an_answer_is_not_required(installed, answers):
+    installed(*answers)
+    placement = onnxfit.optimize(parse(RELU), target="qnn").report.placement
+    assert (placement.verdict, placement.check.error) == ("YES", f"the compiler gave no answer: {answers[0]}")

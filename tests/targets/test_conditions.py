@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import quantized
-from support.models import IS_OLDEST_RUNTIME, fit, ops
+from support.models import IS_OLDEST_RUNTIME, assert_same_outputs, fit, ops, parse
 
 import onnxfit
 
@@ -11,12 +11,17 @@ WEIGHTS = {
     **{"one": 1.0, "minus": -1.0, "slopes": (4, 1, 1), "row": (4,), "k": (4, 4), "table": (48, 4)},
     **{"dense": (4, 4, 3, 3), "halves": (4, 2, 3, 3), "single": (4, 1, 3, 3), "wide": (4, 4, 1, 33)},
     **{"border": [0, 0, 1, 1, 0, 0, 1, 1], "more": [0, 1, 0, 0, 0, 1, 0, 0], "five": [2, 2, 2, 6, 4]},
+    **{"stack": (4, 4, 4), "first": [1], "long": [1, 1, 1, 1000], "most": [3840], "taps": (4, 2, 3, 3), "index": 1},
+    **{"half_more": np.float32([1, 1, 1.5, 1.5]), "less": np.float32([1, 1, 0.5, 0.75]), "odd": [2, 4, 11, 9]},
 }
 DILATED = "dilations = [2,1]"
 FLOOR = 'nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"'
 POOL = "AveragePool <kernel_shape = [2,2]"
 FLAT = "r = Reshape (x, $flat)"
 SWAP = "t = Transpose <perm = [0,1,3,2]> (x)"
+PROBABILITIES = quantized.between("p = Softmax (a)", out="$prob, $u0")
+BY_TABLE = 'Einsum <equation = "abij,jk->abik">'
+LINEAR = 'Resize <mode = "linear", coordinate_transformation_mode'
 
 # The target, a body that it takes, one that it refuses, and a part of the reason.
 CASES = [
@@ -29,7 +34,12 @@ CASES = [
     ("nnapi", f"y = Conv <group = 4, {DILATED}> (x, $single)", f"y = Conv <group = 2, {DILATED}> (x, $halves)", "dil"),
     ("nnapi", f'y = Resize <{FLOOR}> (x, "", $up)', 'y = Resize (x, "", $up)', "mode"),
     ("nnapi", quantized.between("p = Add (a, a)"), quantized.between("p = Add (a, a)", "$s, $i"), "int8"),
-    ("nnapi", quantized.between("p = Softmax (a)"), quantized.between("p = Sigmoid (a)"), "when quantized"),
+    ("nnapi", PROBABILITIES, quantized.between("p = Sigmoid (a)"), "when quantized"),
+    ("nnapi", PROBABILITIES, quantized.between("p = Softmax (a)"), "scale 0.0039"),
+    ("xnnpack", "y = MatMul (x, $k)", "y = MatMul (x, $stack)", "rank 3"),
+    ("qnn", f'{SWAP}  y = Einsum <equation = "abij,abjk->abik"> (x, t)', f"y = {BY_TABLE} (x, $k)", "equation"),
+    ("tensorrt", "y, i = TopK (x, $first)", "r = Tile (x, $long)  y, i = TopK (r, $most)", "3839 at most"),
+    ("coreml", "y = GatherND (x, $first)", "j = ArgMax (x)  y = GatherND (x, j)", "constant"),
     ("nnapi", quantized.between(f"p = {POOL}> (a)"), quantized.between(f"p = {POOL}> (a)", out="$s2, $u"), "same"),
     ("coreml", "y = PRelu (x, $slopes)", "y = PRelu (x, $row)", "[C, 1, 1]"),
     ("coreml", "y = Pad (x, $more)", 'y = Pad <mode = "edge"> (x, $border)', "mode"),
@@ -132,3 +142,72 @@ def test_a_pool_that_counts_its_padding_reaches_nnapi(pads, expected):
 def test_a_pool_that_rounds_up_is_not_recounted():
     model = quantized.model(f"y = {POOL}, pads = [1,1,0,0], strides = [2,2], ceil_mode = 1> (x)", opset=19)
     assert ops(fit(model, target="rknn")) == ["AveragePool"]
+
+
+RESPELLED = [
+    ("coreml", 'y = Resize (x, "", $up)', ["Resize"]),
+    ("nnapi", 'y = Resize (x, "", $up)', ["Resize"]),
+    ("coreml", f'y = {LINEAR} = "asymmetric"> (x, "", $up)', ["Resize"]),
+    ("coreml", f'y = {LINEAR} = "half_pixel"> (x, "", $half_more)', ["Resize"]),
+    ("xnnpack", f'y = {LINEAR} = "half_pixel"> (x, "", $less)', ["Resize"]),
+    ("coreml", 'y = Resize (x, "", $half_more)', ["Gather"]),
+    ("rknn", f'y = {LINEAR} = "align_corners"> (x, "", $up)', ["Gather", "Mul", "Add"]),
+    ("rknn", f'y = {LINEAR} = "half_pixel"> (x, "", "", $odd)', ["Gather", "Mul", "Add"]),
+    ("coreml", "y = ConvTranspose <strides = [2,2], pads = [1,0,2,1]> (x, $taps)", ["ConvTranspose", "Slice"]),
+    ("coreml", "y = ConvTranspose <strides = [2,2], pads = [1,1,1,1], output_padding = [1,1]> (x, $taps)", ["ConvTranspose", "Slice"]),
+    ("coreml", "y = MatMul (x, $row)", ["MatMul", "Squeeze"]),
+    ("coreml", f"{FLAT}  e = Exp (r)  y = Gemm (r, $k, e)", ["Reshape", "Exp", "MatMul", "Add"]),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 6, 4), (2, 4, 4, 4)])
+@pytest.mark.parametrize(("target", "body", "expected"), RESPELLED)
+def test_a_refused_form_is_respelled(target, body, expected, shape):
+    model = quantized.model(body, shape, 19, **WEIGHTS)
+    assert refused(model, target)[0].fix == "decompose"
+    result = fit(model, target=target)
+    assert (list(dict.fromkeys(ops(result))), result.report.placement.refused) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("target", "body"),
+    [
+        ("coreml", "y = ConvTranspose <strides = [2,2], output_padding = [1,1]> (x, $taps)"),
+        ("rknn", 'y = Resize <mode = "cubic"> (x, "", "", $odd)'),
+    ],
+)
+def test_a_form_without_an_equivalent_stays(target, body):
+    model = quantized.model(body, opset=19, **WEIGHTS)
+    assert ops(fit(model, target=target)) == ops(model)
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "is_repaired"),
+    [
+        (13, 'y = DepthToSpace <blocksize = 2, mode = "CRD"> (x)', False),
+        (13, "a, y = Split <axis = 0> (x)", False),
+        (13, "y = Slice (x, $first, $most, $first)", False),
+        (11, "y = Softmax <axis = 3> (x)", False),
+        (13, "g = Gather <axis = 1> (x, $index)  y = Mul (x, g)", True),
+    ],
+)
+def test_core_ml_takes_these_only_with_fixed_lengths(opset, body, is_repaired):
+    model = parse(f"g (float[n,4,6,4] x) => (float[a,b,c,d] y) {{ {body} }}", opset, **WEIGHTS)
+    assert len(refused(model, "coreml")) == 1
+    assert onnxfit.partition(model, target="coreml", input_shape="4,4,6,4").report.refused == []
+    if is_repaired:
+        result = onnxfit.optimize(model, target="coreml", verify=False)
+        assert result.report.placement.refused == []
+        assert_same_outputs(model, result.model, lengths={"n": 4})
+
+
+def test_bytes_reach_rknn_through_a_dequantization():
+    model = quantized.model(FRAME, opset=19, kind="uint8")
+    assert onnxfit.partition(model, target="rknn").report.verdict == "NO"
+    result = fit(model, target="rknn")
+    assert (ops(result)[0], result.report.placement.refused, result.report.placement.verdict) == ("DQ", [], "YES")
+
+
+def test_bytes_that_would_stop_rknn_are_refused():
+    with pytest.raises(onnxfit.UnmetError, match="output 'y' is uint8, which stops the compiler"):
+        onnxfit.optimize(quantized.model("y = Cast <to = 2> (x)", opset=19), target="rknn", verify=False)

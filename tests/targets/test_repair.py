@@ -52,6 +52,8 @@ REPAIRABLE = {
     "quantized dilated ConvTranspose": quantized.between(DILATED),
     "rank 6 Transpose": "r = Reshape (x, $six)  t = Transpose <perm = [1,3,5,0,2,4]> (r)  y = Reshape (t, $flat)",
     "unused indices": "y, i = MaxPool <kernel_shape = [2,2]> (x)",
+    "Einsum": 'e = Exp (x)  y = Einsum <equation = "bchw,bqhw->bqc"> (x, e)',
+    "quantized Einsum": quantized.between('p = Einsum <equation = "bchw,bqhw->bqc"> (a, a)'),
     "ReduceL1": "y = ReduceL1 (x, $axes)",
     "Softsign": "y = Softsign (x)",
     "int8 HardSigmoid": quantized.between("p = HardSigmoid (a)", "$s, $i"),

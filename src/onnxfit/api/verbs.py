@@ -18,7 +18,7 @@ from onnxfit.api.results import Outcome, Result
 from onnxfit.api.sources import Sources
 from onnxfit.graph.load import ModelSource
 from onnxfit.options import Options, parsing
-from onnxfit.pipeline import comparison, inspection, job, placement, plan, preparation
+from onnxfit.pipeline import comparison, compiling, inspection, job, placement, plan, preparation
 from onnxfit.pipeline.request import Request
 from onnxfit.report import InspectReport, PartitionReport, Verification
 from onnxfit.targets import export as exporting
@@ -82,8 +82,7 @@ def partition(model: ModelSource, **keywords: Any) -> Outcome[PartitionReport]:
     sources = _sources(request, model)
     loaded = placement.as_loaded(model, asked.input_shape, request.target)
     placed, report = placement.predict(loaded, request.target)
-    if asked.check or asked.compiler_python is not None:
-        report = placement.checked(loaded, request.target, placed, report, asked.compiler_python)
+    report = compiling.checked(loaded, request.target, placed, report, asked)
     if asked.export is not None:
         report = replace(report, exported=exporting.export(loaded, placed, Path(asked.export), sources.files))
     return Outcome(report, sources)

@@ -68,7 +68,7 @@ def _named(kind: str, names: Sequence[str], editor: Editor, present: Iterable[ir
             raise unknown_name(kind, name, available)
         chosen.append(value)
     if not all(map(_can_be_declared, chosen)):
-        _assume_branches(editor.model, chosen)
+        _assume_branches(editor, chosen)
     if (unknown := next((value for value in chosen if not _can_be_declared(value)), None)) is not None:
         raise UsageError(f"'{unknown.name}' cannot be an {kind}: its type or rank is not known")
     return chosen
@@ -85,20 +85,20 @@ def _see_through_functions(editor: Editor) -> None:
         inlining.inline_functions(editor)
 
 
-def _assume_branches(model: ir.Model, chosen: Sequence[ir.Value]) -> None:
+def _assume_branches(editor: Editor, chosen: Sequence[ir.Value]) -> None:
     """Declares a shape for tensors that follow an If whose branches differ in rank, as after PyTorch's `squeeze`.
 
     A model has to state a rank for each of its inputs and outputs. It is that of the branch which is known to run,
     or else of the one that the rest of the model is written for.
     """
     for guess in (_THEN, _ELSE):
-        is_consistent = _infer_through_branches(model.graph, guess)
+        is_consistent = _infer_through_branches(editor.model.graph, guess)
         shapes = [values.dims(value) for value in chosen]
-        infer.infer_model(model)
+        infer.infer_model(editor.model)
         if is_consistent:
             for value, known in zip(chosen, shapes):
                 if known is not None and not _can_be_declared(value):
-                    value.shape = _fixed_lengths(known)
+                    editor.declare(value, value.type, _fixed_lengths(known))
             return
 
 

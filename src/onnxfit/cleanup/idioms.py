@@ -27,7 +27,7 @@ _KEEPS_A_FILL = families.MOVING - {"Split"} | {"Cast", "ReduceSum"}
 
 
 class SimplifyIdioms(NodeOptimizer):
-    """Rewrites Slices that tile an axis as a Split, and drops needless sequences, Expands and Unsqueezes."""
+    """Rewrites Slices that tile an axis as a Split, and drops needless sequences, Expands and Reshapes."""
 
     name = "idioms"
 
@@ -37,6 +37,7 @@ class SimplifyIdioms(NodeOptimizer):
             **dict.fromkeys(families.BROADCASTING - {"PRelu"}, _expanded_operand),
             **dict.fromkeys(("Squeeze", "Unsqueeze"), lambda n, c: _moved_fill(n, c) or _keepdims(n)),
             "Slice": lambda n, c: _open_reversal(n) or _moved_fill(n, c) or _tiling_slices(n, c),
+            "Reshape": lambda n, c: _moved_fill(n, c) or _flattened_product(n),
             "If": _branches_of_two_shapes,
             "SequenceAt": _sequence_element,
             "ConcatFromSequence": _sequence_concat,
@@ -89,6 +90,26 @@ def _keepdims(node: ir.Node) -> Decision:
     if rank is None or sorted(parameters.positive(axes, rank)) != parameters.reduced_axes(reduction):
         return None
     return Selection.replacing(node, lambda editor: editor.copy(reduction, reduction.inputs, keepdims=keep).outputs)
+
+
+def _flattened_product(node: ir.Node) -> Decision:
+    """TensorFlow's tensordot flattens its input to a matrix and back, which hides the axes from the layout cut."""
+    matmul = nodes.private_source(node.inputs[0], "MatMul")
+    after = values.dims(node.outputs[0])
+    if matmul is None or not after or any(values.rank(value) != 2 for value in matmul.inputs):
+        return None
+    rows = nodes.required(matmul)
+    turn = nodes.private_source(rows, "Transpose")  # merge-transposes may have put it after the flattening
+    flatten = nodes.source(rows if turn is None else turn.inputs[0], "Reshape", "Flatten")
+    if flatten is None or after[-1] != values.known_dims(matmul.inputs[1])[1]:
+        return None
+    x = nodes.required(flatten)
+    unflattened = (*after[:-1], values.known_dims(rows)[1])
+    if turn is None and values.dims(x) == unflattened:
+        return Selection.replacing(node, lambda editor: editor.op("MatMul", x, matmul.inputs[1]))
+    if turn is None or values.rank(x) != len(after) or not build.can_reshape(values.dims(rows), unflattened):
+        return None
+    return Selection.replacing(node, lambda e: e.op("MatMul", build.reshape(e, rows, unflattened), matmul.inputs[1]))
 
 
 class _Interval(NamedTuple):

@@ -64,7 +64,8 @@ def _partition(arguments: Namespace) -> int:
         progress("partitioning")
         report = onnxfit.partition(arguments.model, **flags.keywords(arguments)).report
     output.show(arguments, report)
-    return output.UNMET if report.check is not None and report.check.error else output.DONE
+    is_demanded = arguments.check or arguments.compiler_python
+    return output.UNMET if is_demanded and report.check is not None and report.check.error else output.DONE
 
 
 def _list(arguments: Namespace) -> int:

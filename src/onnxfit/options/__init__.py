@@ -165,9 +165,12 @@ class Options:
     export: Path | None = option(
         parsing.path, "DIR", "write each partition as a model, with a manifest", commands=("partition",)
     )
-    check: bool = switch("compare with the real compiler (qnn, rknn, webgpu)", commands=("partition",))
+    check: bool = switch("ask the real compiler (qnn, rknn, webgpu), and fail without it", commands=("partition",))
+    compiler: bool = switch(
+        "do not ask the target's compiler, although it is installed", default=True, commands=("optimize", "partition")
+    )
     compiler_python: Path | None = option(
-        parsing.path, "PYTHON", "for rknn: the Python that has rknn-toolkit2", commands=("partition",)
+        parsing.path, "PYTHON", "for rknn: the Python that has rknn-toolkit2", commands=("optimize", "partition")
     )
 
     # Only Python can give these. `registry` is an `onnxfit.Registry`, and `progress` is told what is being done.

@@ -13,7 +13,7 @@ from onnxfit.qdq import quantization, rounding
 from onnxfit.report import Finding
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.targets import casts, decompositions, half_precision
-from onnxfit.targets.conditions import DYNAMIC_SHAPE, Objection
+from onnxfit.targets.conditions import DYNAMIC_SHAPE, Objection, type_name
 from onnxfit.targets.partitioning import Placement
 from onnxfit.targets.target import Target
 
@@ -79,9 +79,21 @@ def _in_users_terms(finding: Finding, node: ir.Node, past: Past) -> Finding:
     return finding
 
 
+def fatal_ends(model: ir.Model, target: Target) -> list[Finding]:
+    found = []
+    for value in target.fatal_ends(model.graph):
+        kind = "input" if value.is_graph_input() else "output"
+        reason = f"{kind} '{value.name}' is {type_name(value.dtype)}, which stops the compiler of {target.name}"
+        fix = f"keep the {kind} float, and convert it outside the model"
+        if kind == "input" and all(nodes.op(reader) == "Cast" for reader in value.consumers()):
+            fix = f"optimize with this target, at opset 10 or later, or {fix}"
+        found.append(Finding(values.name(value), kind, reason, fix))
+    return found
+
+
 def warnings(model: ir.Model, target: Target, placed: Placement, past: Past) -> list[Finding]:
     """What is wrong although the nodes are taken."""
-    found = []
+    found = fatal_ends(model, target)
     opset = normalize.default_opset(model)
     if 0 < target.max_opset < opset:
         reason = f"it has opset {opset}, and {target.name} takes {target.max_opset} at most"

@@ -13,7 +13,7 @@ from onnxfit.errors import UnmetError, UnverifiableError
 from onnxfit.graph import nodes, normalize, values
 from onnxfit.graph.dims import STAND_IN_LENGTH
 from onnxfit.graph.load import ModelSource
-from onnxfit.layout import detection, pins
+from onnxfit.layout import detection, remaining
 from onnxfit.pipeline import measuring, placement, preparation, verification
 from onnxfit.pipeline.request import Request
 from onnxfit.qdq import quantization
@@ -53,7 +53,7 @@ def inspect(source: ModelSource, request: Request) -> InspectReport:
         outputs=[_tensor(value, is_input=False) for value in graph.outputs],
         ops=dict(Counter(nodes.op(node).removeprefix(":") for node in nodes.walk(graph)).most_common()),
         summary=summary,
-        transposes=pins.remaining_transposes(preparation.context_for(model, target)),
+        transposes=remaining.transposes(preparation.context_for(model, target)),
         memory=usage,
         quantization=quantization_facts,
         placement=None

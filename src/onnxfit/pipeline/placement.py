@@ -1,28 +1,21 @@
-"""The report on where each node runs, and its comparison with a real compiler."""
+"""The report on where a target's profile says that each node runs."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxfit.analysis import cost
 from onnxfit.cleanup.folding import FoldConstants, FoldShapes
-from onnxfit.errors import ModelError, UsageError, unknown_name
+from onnxfit.errors import ModelError
 from onnxfit.graph import nodes, values
 from onnxfit.graph.load import ModelSource
-from onnxfit.graph.names import Names
-from onnxfit.ops import families
 from onnxfit.options.parsing import OpenShape
 from onnxfit.pipeline import advice, preparation
-from onnxfit.report import CompilerCheck, Finding, Partition, PartitionReport, PlacedUnit
+from onnxfit.report import Partition, PartitionReport, PlacedUnit
 from onnxfit.rewrite.driver import Driver, PassError
-from onnxfit.runtime.base import RunError
-from onnxfit.runtime.compilers import COMPILERS
-from onnxfit.runtime.staging import runnable
 from onnxfit.shapes import declare
 from onnxfit.targets import partitioning
 from onnxfit.targets.conditions import DYNAMIC_SHAPE
@@ -98,9 +91,13 @@ def _node_share(placed: Placement) -> float:
 
 
 def _verdict(placed: Placement, target: Target) -> str:
+    is_fatal = bool(target.fatal_ends(placed.graph.graph))
+    return "NO" if is_fatal else verdict_for(len(placed.partitions), _node_share(placed), target)
+
+
+def verdict_for(partitions: int, share: float, target: Target) -> str:
     """Each further partition costs copies to and from the device, unless it shares the CPU's memory."""
-    count = min(len(placed.partitions), 1) if target.partitioning.shares_memory else len(placed.partitions)
-    share = _node_share(placed)
+    count = min(partitions, 1) if target.partitioning.shares_memory else partitions
     if count == 1 and share > _MOST_NODES:
         return "YES"
     return "MAYBE" if (count == 1 and share > _HALF_THE_NODES) or (count == 2 and share > _MOST_NODES) else "NO"
@@ -119,37 +116,3 @@ def _placed_units(placed: Placement) -> list[PlacedUnit]:
         )
         for unit in placed.graph.units
     ]
-
-
-def checked(
-    model: ir.Model, target: Target, placed: Placement, report: PartitionReport, python: Path | None = None
-) -> PartitionReport:
-    """Asks the target's compiler. Q and DQ nodes are not compared, since it copies and merges them freely."""
-    if target.compiler and target.compiler not in COMPILERS:
-        raise unknown_name("compiler", target.compiler, COMPILERS)
-    if not target.compiler:
-        raise UsageError(f"--check needs a compiler that runs without a device, and {target.name} has none")
-    names = Names(nodes.graphs(model.graph))
-    labels = {node: nodes.label(node) for node in model.graph}
-    for node in model.graph:
-        node.name = node.name or names.fresh(node.op_type)
-    try:
-        with runnable(model) as compiled:
-            assignment = COMPILERS[target.compiler].assign(compiled, python)
-    except RunError as error:
-        return replace(report, check=CompilerCheck(None, 0, None, [], f"the model does not compile: {error}"))
-    differences = []
-    compared = 0
-    for unit in placed.graph.units:
-        node = unit.node
-        if nodes.op(node) in families.QDQ or (taken := assignment.taken.get(node.name or "")) is None:
-            continue
-        compared += 1
-        if taken and unit in placed.refused:
-            differences.append(Finding(labels[node], node.op_type, f"taken, though {placed.refused[unit].reason}"))
-        elif not taken and unit not in placed.refused:
-            differences.append(Finding(labels[node], node.op_type, "left on the CPU, though the profile allows it"))
-    agreement = 1 - len(differences) / compared if compared else None
-    return replace(
-        report, check=CompilerCheck(assignment.partitions, compared, agreement, differences, figures=assignment.figures)
-    )

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxfit.analysis import cost, memory, quantized
+from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes
-from onnxfit.layout import pins
-from onnxfit.pipeline import advice, budgeting, measuring, placement, preparation, verification
+from onnxfit.layout import remaining
+from onnxfit.pipeline import advice, budgeting, compiling, measuring, placement, preparation, verification
 from onnxfit.pipeline.stages import Stage
 from onnxfit.pipeline.steps.base import State
 from onnxfit.pipeline.steps.rewrite import Rewrite
@@ -49,7 +50,7 @@ def report(done: Sequence[Settled]) -> OptimizeReport:
         verification=verdicts.about(
             "the result is", verdicts.merged([s.verdict for s in done if s.verdict is not None])
         ),
-        transposes=pins.remaining_transposes(preparation.context_for(model, target)),
+        transposes=remaining.transposes(preparation.context_for(model, target)),
         memory_before=found.before.memory,
         memory_after=replace(memory.analyze(model.graph, target.groups), measured=_measured_memory(done)),
         memory_budget=options.memory_budget if isinstance(options.memory_budget, int) else None,
@@ -83,12 +84,18 @@ def _passes(done: Sequence[Settled]) -> list[PassRecord]:
 
 
 def _placement(done: Sequence[Settled]) -> PartitionReport:
-    """As `partition` would find it for the written file."""
+    """As `partition` would find it for the written file. A result that is known not to compile is refused."""
     final = done[-1].state
     target = final.request.target
     passes = {optimizer.name for settled in done for optimizer in settled.stage.optimizers}
     past = advice.Past(passes, final.found.source_writers)
-    return placement.predict(placement.as_loaded(final.model, {}, target), target, past)[1]
+    loaded = placement.as_loaded(final.model, {}, target)
+    if fatal := advice.fatal_ends(loaded, target):
+        raise UnmetError(f"{fatal[0].reason}, so nothing was written; {fatal[0].fix}")
+    found = compiling.checked(loaded, target, *placement.predict(loaded, target, past), final.request.options)
+    if found.check is not None and (error := found.check.error or "").startswith(compiling.DOES_NOT_COMPILE):
+        raise UnmetError(f"on {target.name}, {error}. Nothing was written; --no-compiler writes it all the same")
+    return found
 
 
 def _measured_memory(done: Sequence[Settled]) -> int | None:

@@ -9,17 +9,22 @@ from onnxfit.ops import parameters
 from onnxfit.rewrite.matching import OneOf, Op, Pattern, Scalar
 
 
+def _keeps_axes(node: ir.Node) -> bool:
+    return bool(nodes.attribute(node, "keepdims", 1))
+
+
 def _is_over_last_axis(node: ir.Node) -> bool:
     known = values.dims(node.inputs[0])
     if not known or not isinstance(known[-1], int):
         return False
-    return parameters.reduced_axes(node) == [len(known) - 1] and bool(nodes.attribute(node, "keepdims", 1))
+    return parameters.reduced_axes(node) == [len(known) - 1] and _keeps_axes(node)
 
 
-def mean(x: Pattern | str, *, shared: bool = False) -> Pattern:
-    """The mean over the last axis. tf2onnx writes that over the last of three axes as a pool."""
+def mean(x: Pattern | str, *, shared: bool = False, any_axes: bool = False) -> Pattern:
+    """The mean over the last axis, or any. tf2onnx writes that over the last of three axes as a pool."""
     spellings = ("ReduceMean", "GlobalAveragePool")
-    return OneOf(*(Op(op, x, ..., where=_is_over_last_axis, shared=shared) for op in spellings))
+    where = _keeps_axes if any_axes else _is_over_last_axis
+    return OneOf(*(Op(op, x, ..., where=where, shared=shared) for op in spellings))
 
 
 def square(name: str) -> Pattern:

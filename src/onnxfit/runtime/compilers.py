@@ -15,6 +15,9 @@ from onnxfit.runtime.child import Child
 
 
 class Compiler(Protocol):
+    def is_at_hand(self) -> bool:
+        """Whether it can be asked with nothing more from the user."""
+
     def assign(self, model: Runnable, python: Path | None = None) -> Assignment:
         """`python` is the user's, for a compiler that cannot be installed beside onnxfit.
 
@@ -29,6 +32,10 @@ class Provider:
     function: str
     package: str
     if_missing: str
+    needs_driver: bool = False
+
+    def is_at_hand(self) -> bool:
+        return not self.needs_driver and importlib.util.find_spec(self.package) is not None
 
     def assign(self, model: Runnable, python: Path | None = None) -> Assignment:
         if python is not None:
@@ -49,6 +56,7 @@ COMPILERS: dict[str, Compiler] = {
         "onnxfit.runtime.webgpu:assign",
         package="onnxruntime_ep_webgpu",
         if_missing="the WebGPU provider is not installed; install onnxfit with its webgpu extra",
+        needs_driver=True,
     ),
     "rknn": rknn.Toolkit(),
 }

@@ -41,6 +41,9 @@ class _Layer:
 
 
 class Toolkit:
+    def is_at_hand(self) -> bool:
+        return False
+
     def assign(self, model: Runnable, python: Path | None = None) -> Assignment:
         (answer,) = self.assign_each([model], python)
         if isinstance(answer, RunError):

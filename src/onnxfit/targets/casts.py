@@ -1,4 +1,4 @@
-"""Moves a Cast above the data movement that a target takes only in the Cast's type."""
+"""Converts an input of bytes in the way that a target takes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 
 _MOVING = families.MOVING - {"Split"}
 _LONGEST_RUN = 8
@@ -24,6 +24,30 @@ class CastFirst(NodeOptimizer):
 
     def rules(self) -> Mapping[str, Rule]:
         return {"Cast": _after_moves}
+
+
+class DequantizeInputs(NodeOptimizer):
+    """Writes the Cast of an 8-bit input as a DequantizeLinear by 1, where the target takes only that."""
+
+    name = "dequantize-inputs"
+    stage = Stage.LOWERING
+    default = False
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"Cast": _as_dequantization}
+
+
+def _as_dequantization(cast: ir.Node, context: Context) -> Decision:
+    x = nodes.required(cast)
+    if not x.is_graph_input() or values.dtype(x) not in (ir.DataType.UINT8, ir.DataType.INT8):
+        return None
+    if context.target.refusal(cast) is None or values.dtype(cast.outputs[0]) is not ir.DataType.FLOAT:
+        return None
+    if not context.can_write("DequantizeLinear"):
+        return Declined(cast, "the opset or the target lacks DequantizeLinear")
+    return Selection.replacing(
+        cast, lambda e: e.op("DequantizeLinear", x, e.constant(1, "float32"), e.constant_like(x, 0))
+    )
 
 
 def is_repairable(node: ir.Node, context: Context) -> bool:

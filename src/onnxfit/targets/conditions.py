@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,10 +10,11 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dims
-from onnxfit.ops import families, parameters, since, windows
+from onnxfit.ops import families, parameters, since
 from onnxfit.qdq import quantization
 from onnxfit.qdq.groups import Group
 from onnxfit.rewrite import biases, patterns
+from onnxfit.targets import geometry
 
 # The cause that pinning the input shapes may remove.
 DYNAMIC_SHAPE = "dynamic shape"
@@ -69,6 +69,14 @@ class Conditions:
     on_axes: tuple[int, ...] | None = None
     bounds: tuple[tuple[float, ...], ...] | None = None
     depthwise_only: bool = False
+    stated_inputs: tuple[int, ...] = ()
+    input_ranks: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    max_input_values: Mapping[int, int] = field(default_factory=dict)
+    static_axis: bool = False
+    equal_pads: bool = False
+    resize_factors: geometry.Factors | None = None
+    matmul_only: bool = False
+    output_quantization: tuple[float, ...] | None = None
     any_of: tuple[Conditions, ...] = ()
 
     def refusals(self, node: ir.Node, group: Group | None) -> Iterator[Objection]:
@@ -125,10 +133,11 @@ class Conditions:
                 fix = _unsigned_fix(kind, self.types) if op in families.QDQ else None
                 fix = fix or (f"export it in {self.types[0]}" if self.types else None)
                 yield Objection("element type", f"it is not taken on {kind}", fix)
-        for tensor in (*nodes.present(node), *nodes.results(node)) if self.boundary_types else ():
+        data = nodes.present(node)[: 1 if op in families.QDQ else None]
+        for tensor in (*data, *nodes.results(node)) if self.boundary_types else ():
             held = type_name(values.dtype(tensor))
             is_at_boundary = tensor.is_graph_input() or tensor.is_graph_output()
-            if held in self.boundary_types and not (op == "Cast" and is_at_boundary):
+            if held in self.boundary_types and not (op in ("Cast", "DequantizeLinear") and is_at_boundary):
                 yield Objection("element type", f"{held} is taken only in a Cast at the model's input or output")
 
     def _group_refusals(self, group: Group) -> Iterator[Objection]:
@@ -143,6 +152,9 @@ class Conditions:
                 yield Objection("element type", f"input {index} has to be signed only if input 0 is", fix)
         if self.same_quantization and any(quantization.grid(q) != quantization.grid(group.dqs[0]) for q in group.qs):
             yield Objection("input", "its input and its output need the same scale and zero point")
+        if self.output_quantization is not None and not all(_is_on(self.output_quantization, q) for q in group.qs):
+            scale, zero = self.output_quantization
+            yield Objection("output", f"its output needs the scale {scale:g} and the zero point {zero:g}")
 
     def _operand_refusals(self, node: ir.Node) -> Iterator[Objection]:
         for index, value in enumerate(node.inputs):
@@ -155,11 +167,18 @@ class Conditions:
                 yield Objection("input", f"input {index} has to be constant", fix)
             if index in self.vector_inputs and not biases.is_bias(value, node.outputs[0]):
                 yield Objection("input", f"input {index} has to be a vector along the last axis")
-            if index in self.channel_inputs and not _is_per_channel(value):
+            if index in self.channel_inputs and not geometry.is_per_channel(value):
                 yield Objection("input", f"input {index} needs the shape [C, 1, 1], or one element")
+            if index in self.input_ranks and (rank := values.rank(value)) not in (None, *self.input_ranks[index]):
+                yield Objection("rank", f"input {index} may not have rank {rank}")
+            if index in self.max_input_values and (values.scalar(value) or 0) > self.max_input_values[index]:
+                yield Objection("input", f"input {index} has to be {self.max_input_values[index]} at most")
             quantizer = node if nodes.op(node) in families.QDQ else quantization.dq_of(value)
             if index in self.per_tensor_inputs and quantizer and not quantization.is_per_tensor(quantizer):
                 yield Objection("input", f"input {index} has to be quantized per tensor", "quantize it per tensor")
+        for index in self.stated_inputs:
+            if nodes.operand(node, index) is None:
+                yield Objection("input", f"input {index} has to be given")
         if self.max_inputs is not None and len(node.inputs) > self.max_inputs:
             yield Objection("input", f"it has more than {self.max_inputs} inputs", "decompose")
         if self.max_outputs is not None and len(nodes.results(node)) > self.max_outputs:
@@ -167,7 +186,7 @@ class Conditions:
             yield Objection("output", f"it has more than {self.max_outputs} output", "dead-code" if unread else None)
         if self.zero_point_zero and (zero := values.array(nodes.operand(node, 2))) is not None and zero.any():
             yield Objection("input", "its zero point is not 0", "quantize symmetrically")
-        if self.equal_batches and not _have_equal_batches(node):
+        if self.equal_batches and not geometry.have_equal_batches(node):
             yield Objection("input", "its inputs need the same lengths before their last two axes")
 
     def _neighbour_refusals(self, node: ir.Node) -> Iterator[Objection]:
@@ -200,21 +219,33 @@ class Conditions:
             yield Objection("attribute", f"it may clip only to {ranges}")
 
     def _geometry_refusals(self, node: ir.Node) -> Iterator[Objection]:
-        if self.last_axis_only and nodes.opset(node) >= since.SOFTMAX_ON_ONE_AXIS and not _works_only_on(node, (-1,)):
+        if (
+            self.last_axis_only
+            and nodes.opset(node) >= since.SOFTMAX_ON_ONE_AXIS
+            and not geometry.works_only_on(node, (-1,))
+        ):
             yield Objection("attribute", "it is taken only over the last axis")
-        if self.on_axes is not None and not _works_only_on(node, self.on_axes):
+        if self.on_axes is not None and not geometry.works_only_on(node, self.on_axes):
             yield Objection("attribute", f"it is taken only on axis {' or '.join(map(str, self.on_axes))}")
-        if self.spatial_only and not _keeps_batch_and_channels(node):
+        if self.spatial_only and not geometry.keeps_batch_and_channels(node):
             yield Objection("attribute", "it may change only the axes after the channels, by constant amounts")
         if self.no_cropping and (widths := parameters.pad_widths(node)) and min(map(min, widths)) < 0:
             yield Objection("attribute", "its pads may not be negative")
         if self.equal_parts and len({values.dims(value) for value in node.outputs}) > 1:
             yield Objection("attribute", "its parts have to be equal")
-        if self.depthwise_only and not _is_depthwise(node):
+        if self.static_axis and not geometry.has_static_axis(node):
+            yield Objection(DYNAMIC_SHAPE, "its axis has a dynamic length", "pin it with --input-shape")
+        if self.equal_pads and len(set(nodes.attribute(node, "pads", ()))) > 1:
+            yield Objection("attribute", "its pads have to be equal")
+        if self.resize_factors is not None and not geometry.resizes_by(node, self.resize_factors):
+            yield Objection("attribute", "it is not taken with these factors")
+        if self.matmul_only and not geometry.is_matmul(node):
+            yield Objection("attribute", "its equation is not that of a MatMul")
+        if self.depthwise_only and not geometry.is_depthwise(node):
             yield Objection("attribute", "its groups have to be of one channel each")
-        if self.min_kernel > 1 and not ((kernel := _kernel(node)) and max(kernel) >= self.min_kernel):
+        if self.min_kernel > 1 and not ((kernel := geometry.kernel(node)) and max(kernel) >= self.min_kernel):
             yield Objection("attribute", f"its kernel has to be at least {self.min_kernel} long")
-        if self.max_kernel is not None and not ((kernel := _kernel(node)) and max(kernel) <= self.max_kernel):
+        if self.max_kernel is not None and not ((kernel := geometry.kernel(node)) and max(kernel) <= self.max_kernel):
             yield Objection("attribute", f"its kernel may be {self.max_kernel} long at most")
 
 
@@ -228,47 +259,12 @@ def _items(attribute: Any) -> Sequence[Any]:
     return attribute if isinstance(attribute, list | tuple) else (attribute,)
 
 
+def _is_on(scale_and_zero: tuple[float, ...], q: ir.Node) -> bool:
+    return (grid := quantization.grid(q)) is not None and (grid.scale, grid.zero) == scale_and_zero
+
+
 def _unsigned_fix(kind: str, taken: tuple[str, ...]) -> str | None:
     return f"u{kind}-activations" if kind in ("int8", "int16") and f"u{kind}" in taken else None
-
-
-def _is_per_channel(value: ir.Value) -> bool:
-    shape = values.static_shape(value)
-    return shape is not None and (math.prod(shape) == 1 or (len(shape) == 3 and shape[1:] == (1, 1)))
-
-
-def _have_equal_batches(node: ir.Node) -> bool:
-    known = [values.dims(value) for value in nodes.present(node)]
-    return None not in known and len({(len(dims), dims[:-2]) for dims in known if dims is not None}) == 1
-
-
-def _works_only_on(node: ir.Node, allowed: tuple[int, ...]) -> bool:
-    rank = values.rank(nodes.operand(node, 0))
-    if not rank:
-        return False
-    axes = parameters.reduced_axes(node) if nodes.op(node) in families.REDUCE else [parameters.axis_of(node, -1)]
-    return axes is not None and set(axes) <= {axis % rank for axis in allowed if -rank <= axis < rank}
-
-
-def _keeps_batch_and_channels(node: ir.Node) -> bool:
-    if nodes.op(node) == "Pad":
-        widths = parameters.pad_widths(node)
-        return widths is not None and not any(map(any, widths[:2]))
-    scales = parameters.resize_scales(node)
-    return scales is not None and scales[:2] == [1, 1]
-
-
-def _kernel(node: ir.Node) -> Sequence[int] | None:
-    """A global pool's is its image."""
-    if nodes.op(node) not in ("GlobalAveragePool", "GlobalMaxPool"):
-        return windows.kernel_shape(node)
-    shape = values.static_shape(node.inputs[0])
-    return None if shape is None else shape[2:]
-
-
-def _is_depthwise(node: ir.Node) -> bool:
-    known = values.dims(node.inputs[0])
-    return known is not None and known[1:2] == (nodes.attribute(node, "group", 1),)
 
 
 def type_name(kind: ir.DataType | None) -> str:

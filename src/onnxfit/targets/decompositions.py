@@ -6,20 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.graph.tensors import Array
-from onnxfit.ops import parameters, since, windows
+from onnxfit.ops import parameters, since
 from onnxfit.ops.parameters import Span
-from onnxfit.qdq import quantization, weights
-from onnxfit.rewrite import build, formulas, patterns
+from onnxfit.qdq import quantization
+from onnxfit.rewrite import build, einsum, formulas, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.terms import Term
-
-_COUNT_PADDING = "count_include_pad"
+from onnxfit.targets import respellings
 
 
 class Decompose(NodeOptimizer):
@@ -30,11 +27,7 @@ class Decompose(NodeOptimizer):
     default = False
 
     def rules(self) -> Mapping[str, Rule]:
-        return {
-            **dict.fromkeys((*RECIPES, *FOR_ACCELERATORS), _decompose),
-            "AveragePool": _recounted_pool,
-            "ConvTranspose": _dilated_conv_transpose,
-        }
+        return {**dict.fromkeys((*RECIPES, *FOR_ACCELERATORS), _decompose), **respellings.RULES}
 
     def repairs(self, node: ir.Node, context: Context) -> bool:
         return self.rewrites(node, context)
@@ -159,12 +152,21 @@ def _is_image_maximum(node: ir.Node) -> bool:
     return is_image and parameters.reduced_axes(node) == [2, 3] and bool(nodes.attribute(node, "keepdims", 1))
 
 
+def _is_more_than_a_layer(gemm: ir.Node) -> bool:
+    """Whether it scales a product by constant weights, or adds a tensor that is computed."""
+    addend = nodes.operand(gemm, 2)
+    is_scaled = _number(gemm, "alpha") != 1 or _number(gemm, "beta") != 1
+    return values.is_constant(gemm.inputs[1]) and (is_scaled or not (addend is None or quantization.is_weight(addend)))
+
+
 def _minimum(x: Term, node: ir.Node) -> Term:
     return -(-x).op("Max", *(-x.like(value) for value in nodes.present(node)[1:]))
 
 
 # These are tried first. They need ops that are no more basic, but that an accelerator is more likely to have.
 FOR_ACCELERATORS = {
+    "Einsum": Recipe("MatMul Mul Reshape Transpose", einsum.as_matmuls, einsum.is_products, refused_as_listed=True),
+    "Gemm": Recipe("MatMul Mul Add", _gemm, _is_more_than_a_layer, refused_as_listed=True),
     "Min": Recipe("Neg Max", _minimum),
     "Mish": Recipe("Softplus Tanh Mul", lambda x, _: x * x.op("Softplus").op("Tanh")),
     "ReduceMax": Recipe("GlobalMaxPool", lambda x, _: x.op("GlobalMaxPool"), _is_image_maximum),
@@ -196,69 +198,3 @@ def _by_recipe(recipe: Recipe, node: ir.Node, context: Context) -> Decision:
     if missing := [op for op in recipe.needs.split() if not context.can_write(op) or not target.takes(op, x)]:
         return Declined(node, f"the target would not take its {missing[0]} either")
     return Selection.replacing(node, lambda editor: recipe.write(editor, node))
-
-
-def _recounted_pool(node: ir.Node, context: Context) -> Decision:
-    """Counting the padding or not changes each average by a factor that depends only on its position."""
-    counts_padding = 1 - nodes.attribute(node, _COUNT_PADDING, 0)
-    refusal = context.target.refusal(node)
-    if refusal is None or not refusal.startswith(_COUNT_PADDING):
-        return None
-    if not context.target.allows("AveragePool", _COUNT_PADDING, counts_padding):
-        return None
-    x = nodes.required(node)
-    before = values.static_shape(x)
-    after = values.static_shape(node.outputs[0])
-    resolved = windows.windows(node)
-    kernel = windows.kernel_shape(node)
-    if before is None or after is None or resolved is None or kernel is None or nodes.attribute(node, "ceil_mode"):
-        return Declined(node, "its shape is not static, or it rounds up")
-    strides = nodes.attribute(node, "strides", [1] * len(kernel))
-    dilations = nodes.attribute(node, "dilations", [1] * len(kernel))
-    pads = windows.pads_attribute(resolved)
-    inside = np.ones((1, 1))  # the share of each window that lies in the image
-    for axis, size in enumerate(kernel):
-        taps = np.arange(after[2 + axis])[:, None] * strides[axis] + np.arange(size) * dilations[axis] - pads[axis]
-        inside = np.multiply.outer(inside, ((taps >= 0) & (taps < before[2 + axis])).mean(1))
-    is_padded = bool((inside != 1).any())
-    if is_padded and (quantization.dq_of(x) or not inside.all() or not context.can_write("Mul")):
-        return Declined(node, "it is quantized, or a window lies wholly in the padding")
-
-    def write(editor: Editor) -> ir.Value:
-        pooled = editor.copy(node, [x], **{_COUNT_PADDING: counts_padding}).outputs[0]
-        factors = 1 / inside if counts_padding else inside
-        return editor.op("Mul", pooled, editor.constant_like(x, factors)) if is_padded else pooled
-
-    return Selection.replacing(node, write)
-
-
-def _dilated_conv_transpose(node: ir.Node, context: Context) -> Decision:
-    """Dilation is the same as zeros between the taps."""
-    dilations = nodes.attribute(node, "dilations", [1])
-    weight = nodes.required(node, 1)
-    if all(context.target.allows("ConvTranspose", "dilations", step) for step in dilations):
-        return None
-    shape = values.static_shape(weight)
-    dq = quantization.dq_of(weight)
-    if shape is None or not context.target.takes("ConvTranspose", nodes.required(node)):
-        return None
-    channels = weights.channel_axis(weight)  # None for one scale
-    if not weights.is_rearrangeable(weight) or channels not in (None, 0, 1):
-        return Declined(node, "its weight is not a constant")
-    kernel = [(size - 1) * step + 1 for size, step in zip(shape[2:], dilations)]
-    zero = None if dq is None else values.array(nodes.operand(dq, 2))
-    background = 0 if zero is None else quantization.spread(zero, shape, 0 if channels is None else channels, 0)
-
-    def spread_out(taps: Array) -> Array:
-        result = np.broadcast_to(background, (*shape[:2], *kernel)).astype(taps.dtype)
-        result[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = taps
-        return result
-
-    def build_spread(editor: Editor) -> ir.Value:
-        spread = editor.derived([weights.stored(weight)], spread_out, (*shape[:2], *kernel))
-        if dq is not None:
-            spread = editor.copy(dq, [spread, *dq.inputs[1:]]).outputs[0]
-        operands = [node.inputs[0], spread, *node.inputs[2:]]
-        return editor.copy(node, operands, dilations=None, kernel_shape=kernel).outputs[0]
-
-    return Selection.replacing(node, build_spread)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import os
 import tomllib
@@ -40,7 +41,7 @@ BUILT_IN = (
 _FOLDER = Path(__file__).with_name("profiles")
 _MAX_BYTES = 1 << 20
 _NOT_INHERITED = ("name", "description", "source", "checked")
-_TYPE_KEYS = ("types", "quantized_types", "input_types", "boundary_types")
+_TYPE_KEYS = ("types", "quantized_types", "input_types", "boundary_types", "fatal_types")
 _OP_KEYS = ("ops", "without_ops", "stop_ops", "trivial_ops", "follows", "feeds")
 _TYPE_ALIASES = {
     "float": "float32",
@@ -179,7 +180,10 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
             return tuple(_choice(_TYPE_ALIASES.get(item.strip().lower(), item), names, "type", key) for item in items)
         return tuple(_op(item, key) for item in items) if leaf in _OP_KEYS else tuple(items)
     if origin is not None:
-        return {name: _convert(arguments[1], item, f"{key}.{name}") for name, item in _table(value, key).items()}
+        entries = _table(value, key).items()
+        return {_key(arguments[0], name, key): _convert(arguments[1], item, f"{key}.{name}") for name, item in entries}
+    if issubclass(hint, enum.StrEnum):
+        return hint(_choice(value, map(str, hint), "value", key))
     if dataclasses.is_dataclass(hint):
         return _record(hint, _table(value, key), key)
     if hint is float and type(value) is int:
@@ -189,12 +193,20 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
     return value
 
 
+def _key(hint: type, name: str, key: str) -> str | int:
+    if hint is int and not name.isdecimal():
+        raise UsageError(f"{key}: expected the position of an input, not '{name}'")
+    return int(name) if hint is int else name
+
+
 def _record(kind: Any, table: dict[str, Any], key: str) -> Any:
     hints = _field_types(kind)
     fields = {_choice(name, hints, "key", key): value for name, value in table.items()}
     if "name" in hints and "name" not in fields:
         raise UsageError(f"{key}: 'name' is missing")
     record = kind(**{name: _convert(hints[name], value, f"{key}.{name}".lstrip(".")) for name, value in fields.items()})
+    if kind is Conditions and record.output_quantization is not None and len(record.output_quantization) != 2:
+        raise UsageError(f"{key}.output_quantization: expected a scale and a zero point")
     schema = normalize.schema(key.removeprefix("ops.").removesuffix(".any_of"), onnx.defs.onnx_opset_version())
     if schema is not None and kind is Conditions:
         for name in (*record.attributes, *record.absent_attributes, *record.stated_attributes, *record.max_attributes):

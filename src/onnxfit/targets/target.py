@@ -80,6 +80,7 @@ class Target:
     loops: bool = True
     max_opset: int = 0  # 0 is no limit
     runs_in_float16: bool = False
+    fatal_types: tuple[str, ...] = ()
     resizes_any_axis: bool = False
     takes_unlisted_ops: bool = False
     every_op: Conditions = field(default_factory=Conditions)
@@ -125,6 +126,17 @@ class Target:
             if (group := self.manager.group(candidate)) is not None and node in group.nodes:
                 return candidate
         return node
+
+    def fatal_ends(self, graph: ir.Graph) -> list[ir.Value]:
+        """The inputs and outputs whose type stops the compiler, since no Q or DQ converts them."""
+
+        def is_quantized(value: ir.Value) -> bool:
+            if (writer := value.producer()) is not None:
+                return quantization.is_q(writer)
+            return all(map(quantization.is_dq, value.consumers()))
+
+        ends = (*nodes.fed_inputs(graph), *graph.outputs)
+        return [v for v in ends if type_name(values.dtype(v)) in self.fatal_types and not is_quantized(v)]
 
     def conditions(self, op: str) -> Conditions | None:
         if op in self.without_ops or (op == "Loop" and not self.loops and op not in self.ops):

@@ -8,11 +8,12 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.ops import parameters
-from onnxfit.rewrite import build, patterns
+from onnxfit.rewrite import build, formulas, patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.matching import Match, OneOf, Op, Pattern, Scalar, Where
 from onnxfit.rewrite.normalizations import OVER_RMS, RMS, inverse, mean, root, square
 from onnxfit.rewrite.optimizer import Context, Decision, NodeOptimizer, Rule, Selection
+from onnxfit.rewrite.terms import Term
 
 _WEIGHT = Where(lambda value: values.rank(value) == 1).named("weight")
 _RMS_NORM = OneOf(Op("Mul", OVER_RMS, _WEIGHT), Op("Mul", "x", Op("Mul", inverse(RMS), _WEIGHT)))
@@ -23,9 +24,12 @@ _CENTRED = Op("Sub", "x", mean("x", shared=True).named("mean"), shared=True).nam
 _OFFSET_SQUARED = Op("Mul", mean("centred").named("offset"), "offset")
 _CORRECTED_VARIANCE = Op("Max", Op("Sub", mean(square("centred")).named("variance"), _OFFSET_SQUARED), 0)
 
-# TensorFlow computes x * factor + (bias - mean * factor), where factor is weight / spread.
-_INVERSE_SPREAD = inverse(root(mean(OneOf(Op("Pow", _CENTRED, 2), Op("Mul", _CENTRED, "centred")))))
-_FACTOR = OneOf(Op("Mul", _INVERSE_SPREAD, _WEIGHT), _INVERSE_SPREAD).named("factor")
+# TensorFlow computes x * factor + (bias - mean * factor), where factor is weight / spread. The axes can be any,
+# since tf2onnx moves the whole pattern to channels-first.
+_ANY_CENTRED = Op("Sub", "x", mean("x", shared=True, any_axes=True).named("mean"), shared=True).named("centred")
+_SQUARED = OneOf(Op("Pow", _ANY_CENTRED, 2), Op("Mul", _ANY_CENTRED, "centred"))
+_INVERSE_SPREAD = inverse(root(mean(_SQUARED, any_axes=True).named("variance")))
+_FACTOR = OneOf(Op("Mul", _INVERSE_SPREAD, "weight"), _INVERSE_SPREAD).named("factor")
 _SCALED_MEAN = Op("Mul", "mean", "factor")
 _MINUS_SCALED_MEAN = OneOf(Op("Mul", Op("Neg", "mean"), "factor"), Op("Neg", _SCALED_MEAN))
 _SHIFT = OneOf(Op("Sub", "bias", _SCALED_MEAN), Op("Add", _MINUS_SCALED_MEAN, "bias"), _MINUS_SCALED_MEAN)
@@ -133,8 +137,18 @@ def _variance(node: ir.Node, _: Context) -> Decision:
 def _layer_norm(node: ir.Node, _: Context) -> Decision:
     if (found := _LAYER_NORM.match(node)) is None or not _is_float32(found):
         return None
+    x = found["x"]
     epsilon = found.number("epsilon")
-    return Selection.replacing(node, lambda e: _with_weights(e, _normalized(e, found["x"], epsilon), found))
+    axes = parameters.reduced_axes(found.node("mean"))
+    if not axes or axes != parameters.reduced_axes(found.node("variance")):
+        return None
+    if axes == [len(values.known_dims(x)) - 1] and values.rank(found.get("weight")) in (None, 1):
+        return Selection.replacing(node, lambda e: _with_weights(e, _normalized(e, x, epsilon), found))
+    if values.dims(found["factor"]) != values.dims(x) or not values.is_constant(found.get("weight")):
+        return None  # where the factor is small, as in an instance norm, TensorFlow's order does less work
+    return Selection.replacing(
+        node, lambda e: _with_weights(e, formulas.normalized(Term(e, x), axes, epsilon).result.value, found)
+    )
 
 
 def _batch_norm_of_rows(node: ir.Node, _: Context) -> Decision:

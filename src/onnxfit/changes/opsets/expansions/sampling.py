@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 import onnx_ir as ir
 
 from onnxfit.changes.opsets.expansions.features import Feature, Writer
 from onnxfit.changes.opsets.expansions.reshaping import on_every_axis
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families, parameters, ranks, since, windows
-from onnxfit.rewrite import formulas
+from onnxfit.ops import parameters, ranks, since, windows
+from onnxfit.rewrite import formulas, resampling
 from onnxfit.rewrite.terms import Term
 
 _FLOAT = ir.DataType.FLOAT
 _INT64 = ir.DataType.INT64
-_COORDINATES = "coordinate_transformation_mode"
-
-
-def _is_stretched(node: ir.Node) -> bool:
-    is_cropped = nodes.attribute(node, _COORDINATES) == "tf_crop_and_resize"
-    return not is_cropped and nodes.attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
 
 
 def _resize_axes(node: ir.Node) -> Writer | None:
     rank = values.rank(node.inputs[0])
-    if "axes" not in node.attributes or rank is None or not _is_stretched(node):
+    if "axes" not in node.attributes or rank is None or not resampling.is_stretched(node):
         return None
     axes = parameters.positive(nodes.attribute(node, "axes"), rank)
 
@@ -58,64 +52,7 @@ def is_upsample(node: ir.Node) -> bool:
 
 
 def _resize(node: ir.Node) -> Writer | None:
-    """One axis after the other, by picking the rows around each position."""
-    before = values.dims(node.inputs[0])
-    after = values.dims(node.outputs[0])
-    kind = values.dtype(node.inputs[0])
-    mode = parameters.resize_mode(node)
-    factors = parameters.resize_scales(node)
-    if is_upsample(node) or before is None or after is None or kind is None or "axes" in node.attributes:
-        return None
-    if not _is_stretched(node) or nodes.attribute(node, "antialias") or mode.coordinates == "half_pixel_symmetric":
-        return None
-    if mode.interpolation == "cubic" or (mode.interpolation == "linear" and kind not in families.FLOATS):
-        return None
-    axes = [axis for axis in range(len(before)) if (factors[axis] != 1 if factors else before[axis] != after[axis])]
-
-    def write(x: Term) -> Term:
-        shape = x.shape()
-        for axis in axes:
-            length = shape.gather(axis).cast(_FLOAT)
-            if (sizes := parameters.resize_sizes(node)) is not None:
-                count = x.like(sizes).gather(axis).cast(_FLOAT)
-                scale = count / length
-            else:
-                scale = x.like(nodes.required(node, parameters.resize_operands(node).scales)).gather(axis)
-                count = (length * scale).op("Floor")
-            source = _source_positions(mode.coordinates, length, count, scale)
-            if mode.interpolation == "nearest":
-                x = x.op("Gather", _inside(_rounded(source, mode.rounding), length).cast(_INT64), axis=axis)
-                continue
-            source = _inside(source, length)
-            low = source.op("Floor")
-            first, second = (x.op("Gather", _inside(row, length).cast(_INT64), axis=axis) for row in (low, low + 1))
-            share = (source - low).cast(kind).unsqueeze(range(1, len(before) - axis))
-            x = first * (1 - share) + second * share
-        return x
-
-    return write
-
-
-def _source_positions(coordinates: str, length: Term, count: Term, scale: Term) -> Term:
-    """Where each of `count` new rows lies among the `length` old ones, rounded as ONNX Runtime rounds it."""
-    rows = formulas.positions(count.cast(_INT64)).cast(_FLOAT)
-    if coordinates == "asymmetric":
-        return rows / scale
-    if coordinates == "align_corners":
-        return rows * (length - 1) / (count - 1).op("Max", 1)
-    centres = (rows + 0.5) / scale
-    if coordinates == "pytorch_half_pixel":  # a single row is the first
-        return (centres - 0.5) * (count - 1).op("Min", 1)
-    return centres if coordinates == "tf_half_pixel_for_nn" else centres - 0.5
-
-
-def _rounded(source: Term, rounding: str) -> Term:
-    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
-    return (source + shift).op("Ceil" if rounding in ("ceil", "round_prefer_floor") else "Floor")
-
-
-def _inside(position: Term, length: Term) -> Term:
-    return position.op("Max", 0).op("Min", length - 1)
+    return partial(resampling.as_gathers, node=node) if resampling.is_gathers(node) and not is_upsample(node) else None
 
 
 def _affine_grid(node: ir.Node) -> Writer | None:
@@ -166,16 +103,19 @@ def _grid_sample(node: ir.Node) -> Writer | None:
             length = count.cast(_FLOAT)
             point = grid.gather(index, axis=3) + 1
             point = point / 2 * (length - 1) if nodes.attribute(node, "align_corners") else (point * length - 1) / 2
-            point = _inside(point, length) if padding == "border" else point
+            point = resampling.inside(point, length) if padding == "border" else point
             low = point.op("Round" if mode == "nearest" else "Floor")
             rows = [(low, low.like(1))] if mode == "nearest" else [(low, low + 1 - point), (low + 1, point - low)]
-            return [(_inside(row, length).cast(_INT64), w.where((row > -1) & (row < length), 0)) for row, w in rows]
+            return [
+                (resampling.inside(row, length).cast(_INT64), w.where((row > -1) & (row < length), 0))
+                for row, w in rows
+            ]
 
         corners = [
             pixels.op("Gather", (first_rows + row) * width + column) * (down * across).unsqueeze([3])
             for (row, down), (column, across) in itertools.product(taps(1, height), taps(0, width))
         ]
-        return functools.reduce(operator.add, corners).transpose((0, 3, 1, 2))
+        return reduce(operator.add, corners).transpose((0, 3, 1, 2))
 
     return write
 

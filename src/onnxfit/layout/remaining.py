@@ -13,7 +13,7 @@ from onnxfit.rewrite.optimizer import Context
 _LONGEST_SEARCH = 40
 
 
-def remaining_transposes(context: Context) -> list[RemainingTranspose]:
+def transposes(context: Context) -> list[RemainingTranspose]:
     vertices = Vertices(Transposes(), context)
     found = []
     for node in nodes.walk(context.model.graph):

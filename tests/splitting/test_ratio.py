@@ -59,7 +59,7 @@ def chain(shape=(3, 4, 20, 24)):
 @pytest.mark.parametrize("shape", [(3, 4, 20, 24), (6, 6, 6, 6)], ids=["distinct", "equal"])
 @pytest.mark.parametrize("axis", ["h", "W", "n", "cin", "cout"])
 def test_every_axis(axis, shape):
-    result = split(chain(shape), ratio="1:1:1", axis=axis, devices="cpu, gpu, npu")
+    result = split(chain(shape), ratio="1:1:1", axis=axis, devices="cpu, gpu, npu", everywhere=True)
     devices = [
         p.value
         for n in result.model.graph.node

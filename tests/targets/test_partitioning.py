@@ -72,7 +72,7 @@ def test_exported_partitions_run_in_order_to_the_original_outputs(seed, tmp_path
 
 def test_a_split_model_exports_one_model_for_each_device(tmp_path):
     model = parse("g (float[1,2,12,5] x) => (float[1,3,10,3] y) { y = Conv (x, $w) }", w=(3, 2, 3, 3))
-    onnxfit.partition(onnxfit.split(model, ratio="1:1", devices="gpu,../npu").model, export=tmp_path)
+    onnxfit.partition(onnxfit.split(model, ratio="1:1", devices="gpu,../npu", everywhere=True).model, export=tmp_path)
     manifest, outputs = run_exported(tmp_path, draw(model))
     assert [(s["file"], s["device"]) for s in manifest["steps"]] == [
         ("00_gpu.onnx", "gpu"),

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 DEVICE = "onnxfit.device"
 BAND = "onnxfit.band"
+REGION = "onnxfit.region"
 # On a Loop that is there to save memory: BANDS runs a region band by band, and WHOLE holds the model.
 LOOP = "onnxfit.loop"
 BANDS = "bands"
@@ -16,7 +17,7 @@ SHAPE_BARRIER = "onnxfit.veil"
 
 def part(node: ir.Node) -> dict[str, str]:
     """Which part of a split the node belongs to. Nodes of different parts are never merged."""
-    return {key: value for key, value in node.metadata_props.items() if key in (DEVICE, BAND)}
+    return {key: value for key, value in node.metadata_props.items() if key in (DEVICE, BAND, REGION)}
 
 
 def enclosed(graph: ir.Graph) -> ir.Graph | None:

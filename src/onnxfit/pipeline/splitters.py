@@ -9,6 +9,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxfit import quantities
+from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis, Dim
@@ -63,13 +64,15 @@ def before_split(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
     return early + [replace(o, quadratic=False) for o in optimizers if isinstance(o, FuseAttention)]
 
 
-def by_ratio(driver: Driver, request: Ratio) -> Split:
+def by_ratio(driver: Driver, request: Ratio, costs: CostModel, notes: list[str]) -> Split:
     done = Split()
 
     def apply(editor: Editor) -> None:
-        done.regions = (channels if request.axis in ("cin", "cout") else ratio).split(
-            editor, request, driver.context.target.groups
-        )
+        done.regions, time = (channels if request.axis in ("cin", "cout") else ratio).split(editor, request, costs)
+        if not done.regions:
+            notes.append("Nothing was split: no layer's work pays for its transfers. --everywhere splits anyway.")
+        elif request.devices:
+            notes.append(f"By estimate, the devices take {time:.2f} of the time that the fastest of them takes alone.")
 
     driver.refresh()
     driver.apply("split", Selection((), apply))

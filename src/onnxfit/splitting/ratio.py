@@ -1,4 +1,4 @@
-"""Splits convolution regions into parts of given sizes, along the batch or a spatial axis."""
+"""Splits regions of layers into parts of given sizes, along the batch, an axis of an image, or the tokens."""
 
 from __future__ import annotations
 
@@ -6,123 +6,123 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.analysis import cost
+from onnxfit.analysis.cost_model import CostModel
 from onnxfit.errors import UnmetError, UsageError
-from onnxfit.graph import nodes, values
-from onnxfit.ops import families, maps
-from onnxfit.qdq import SelectorManager
+from onnxfit.graph import nodes, tags, values
+from onnxfit.ops import families
+from onnxfit.qdq import quantization
 from onnxfit.qdq.units import UnitGraph
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.editor import Editor
-from onnxfit.shapes import infer
-from onnxfit.splitting import bands, ordering, placing, unrolled
+from onnxfit.shapes import axes
+from onnxfit.splitting import bands, halos, ordering, placing, sharing, unrolled
+from onnxfit.splitting.pricing import Work
 from onnxfit.splitting.regions import Region
-from onnxfit.splitting.rows import Layer, RowMap, Seed
-
-# A region ends where the overlap between its parts would add more than this to its multiply-adds.
-_MOST_OVERLAP = 0.25
-_LONGEST_REGION = 200
-# How many layers ahead a region may look for a place where its overlap is low again.
-_PATIENCE = 8
+from onnxfit.splitting.rows import RowMap, Seed
 
 
 @dataclass(frozen=True)
 class Ratio:
+    """With `everywhere`, layers are split also where that does not shorten a run on the devices."""
+
     shares: Sequence[Fraction]
     axis: str
     devices: Sequence[str] = ()
+    everywhere: bool = False
 
 
-def _axis(name: str, node: ir.Node) -> int | None:
-    """Data with one spatial axis has it as both h and w."""
-    rank = values.rank(node.outputs[0])
-    return None if rank is None else {"n": 0, "h": max(rank - 2, 2), "w": rank - 1}[name]
+class Shared(NamedTuple):
+    """`time` is the estimate for the devices, as a share of the unsplit model's on the fastest of them."""
+
+    regions: list[SplitRegion]
+    time: float
 
 
 def _is_convolution(node: ir.Node) -> bool:
-    described = maps.index_map(node) if infer.is_sound(node) else None
+    described = axes.described(node)
     return described is not None and described.channels is not None and bool(described.products)
 
 
+def _axis(name: str, node: ir.Node) -> int | None:
+    """Of a layer's result. Data with one spatial axis has it as both h and w, and so has a product its rows."""
+    rank = values.rank(node.outputs[0])
+    if rank is None or rank < 2:
+        return None
+    if _is_convolution(node) or nodes.op(node) in families.POOL:
+        return {"n": 0, "h": max(rank - 2, 2), "w": rank - 1}[name]
+    if not cost.multiply_adds(node) or nodes.bodies(node) or quantization.is_weight(node.inputs[0]):
+        return None
+    return 0 if name == "n" else rank - 2
+
+
 def _seeds(name: str, graph: UnitGraph) -> Iterator[Seed]:
-    for unit in graph.units:
-        is_layer = _is_convolution(unit.node) or nodes.op(unit.node) in families.POOL
-        if is_layer and (axis := _axis(name, unit.node)) is not None:
-            yield Seed(unit, axis)
+    """Convolutions come first. Then attention's products do, so that they follow their queries and not their keys."""
+
+    def precedence(seed: Seed) -> tuple[bool, bool]:
+        return not _is_convolution(seed.unit.node), any(map(quantization.is_weight, seed.unit.node.inputs[1:2]))
+
+    found = [Seed(unit, axis) for unit in graph.units if (axis := _axis(name, unit.node)) is not None]
+    return iter(sorted(found, key=precedence))
 
 
-def split(editor: Editor, ratio: Ratio, groups: SelectorManager) -> list[SplitRegion]:
-    graph = editor.model.graph
-    row_map = RowMap(graph, groups, partial(_seeds, ratio.axis))
+def split(editor: Editor, ratio: Ratio, costs: CostModel) -> Shared:
+    row_map = RowMap(editor.model.graph, costs.groups, partial(_seeds, ratio.axis))
     order = ordering.ordered(row_map)
-    chosen = list(_regions(editor, row_map, [row_map.layers.get(unit) for unit in order], ratio.shares))
-    if not chosen:
-        raise _nothing_to_split(graph, ratio)
-    placing.reorder(editor, order)
+    alone = {unit: Region(row_map, [layer]) for unit, layer in row_map.layers.items()}
+    splittable = {unit: region for unit, region in alone.items() if _is_writable(editor, region, ratio)}
+    if not any(cost.multiply_adds(unit.node) for unit in splittable):
+        raise _nothing_to_split(editor.model.graph, ratio)
+    prices = sharing.Prices(row_map, splittable, Work(order, costs), ratio.shares)
+    plan = sharing.plan(order, prices, everywhere=ratio.everywhere)
+    planned = {span: Region(row_map, [row_map.layers[order[at]] for at in span]) for span in plan.regions}
+    chosen = {span: region for span, region in planned.items() if _is_writable(editor, region, ratio)}
+    if chosen:
+        placing.reorder(editor, order)
     marks = cost.milestones(unit.node for unit in order)
-
-    def apply(start: int, region: Region) -> SplitRegion:
-        units = [layer.unit for layer in region.layers]
-        before = sum(cost.multiply_adds(unit.node) for unit in units)
-        first = nodes.label(units[0].node)
-        last = nodes.label(units[-1].node)
-        known = len(editor.added)
-        placing.replace_region(editor, region, lambda _: unrolled.write(editor, region, ratio.shares, ratio.devices))
-        extra = sum(map(cost.multiply_adds, editor.added[known:])) - before
-        span = marks[start], marks[start + len(units)]
-        return SplitRegion(first, last, len(units), "ratio", ratio.axis, len(ratio.shares), extra, span)
-
-    return [apply(start, region) for start, region in reversed(chosen)][::-1]
+    added = len(editor.added)
+    done = [
+        _write(editor, region, ratio, number, (marks[span.start], marks[span.stop]))
+        for number, (span, region) in reversed(list(enumerate(chosen.items())))
+    ]
+    halos.exchange(
+        editor, [node for node in editor.added[added:] if nodes.op(node) == "Concat" and not tags.part(node)]
+    )
+    return Shared(done[::-1], plan.time)
 
 
-def _regions(
-    editor: Editor, row_map: RowMap, layers: list[Layer | None], shares: Sequence[Fraction]
-) -> Iterator[tuple[int, Region]]:
-    """Each is as long as its overlap allows."""
-    start = 0
-    while start < len(layers):
-        best = None
-        members: list[Layer] = []
-        for layer in layers[start : start + _LONGEST_REGION]:
-            if layer is None or len(members) > len(best.layers if best else ()) + _PATIENCE:
-                break
-            members.append(layer)
-            if len({row_map.rows[member.unit.writes[0]].family for member in (members[0], layer)}) > 1:
-                break
-            if _is_acceptable(editor, region := Region(row_map, list(members)), shares):
-                best = region
-        if best is not None and any(_is_convolution(layer.unit.node) for layer in best.layers):
-            yield start, best
-        start += len(best.layers) if best else 1
-
-
-def _is_acceptable(editor: Editor, region: Region, shares: Sequence[Fraction]) -> bool:
-    if not region.is_valid or not unrolled.can_write(region) or (parts := region.parts(shares)) is None:
+def _is_writable(editor: Editor, region: Region, ratio: Ratio) -> bool:
+    if not region.is_valid or not unrolled.can_write(region) or region.parts(ratio.shares) is None:
         return False
-    if not bands.is_writable(region, bands.length_sources(region, editor.model, editor.opset), editor.opset):
-        return False
-    whole = 0.0
-    computed = 0.0
-    for layer in region.layers:
-        value = layer.unit.writes[0]
-        work = cost.multiply_adds(layer.unit.node)
-        whole += work
-        computed += work * sum(len(part.get(value, ())) for part in parts) / region.rows[value].count
-    return computed <= (1 + _MOST_OVERLAP) * whole
+    return bands.is_writable(region, bands.length_sources(region, editor.model, editor.opset), editor.opset)
+
+
+def _write(editor: Editor, region: Region, ratio: Ratio, number: int, span: tuple[float, float]) -> SplitRegion:
+    members = [layer.unit.node for layer in region.layers]
+    before = sum(map(cost.multiply_adds, members))
+    first, last = nodes.label(members[0]), nodes.label(members[-1])
+    known = len(editor.added)
+    labels = [part_tags(index, ratio) | {tags.REGION: str(number)} for index in range(len(ratio.shares))]
+    placing.replace_region(editor, region, lambda _: unrolled.write(editor, region, ratio.shares, labels))
+    extra = sum(map(cost.multiply_adds, editor.added[known:])) - before
+    return SplitRegion(first, last, len(members), "ratio", ratio.axis, len(ratio.shares), extra, span)
+
+
+def part_tags(index: int, ratio: Ratio) -> dict[str, str]:
+    return {tags.BAND: str(index), **({tags.DEVICE: ratio.devices[index]} if ratio.devices else {})}
 
 
 def _nothing_to_split(graph: ir.Graph, ratio: Ratio) -> Exception:
-    convolutions = [node for node in graph if _is_convolution(node)]
-    if not convolutions:
-        return UnmetError("the model has no convolution to split")
-    lengths = [length for node in convolutions if (length := _fixed_length(node, ratio.axis)) is not None]
+    layers = [node for node in graph if cost.multiply_adds(node) and _axis(ratio.axis, node) is not None]
+    if not layers:
+        return UnmetError("the model has no convolution or matrix product to split")
+    lengths = [length for node in layers if (length := _fixed_length(node, ratio.axis)) is not None]
     if not lengths:
-        return UsageError(
-            f"the convolutions have dynamic shapes, so {ratio.axis} cannot be cut; pin them with --input-shape"
-        )
+        return UsageError(f"the layers have dynamic shapes, so {ratio.axis} cannot be cut; pin them with --input-shape")
     return too_many_parts(ratio, max(lengths))
 
 
@@ -143,4 +143,4 @@ def too_many_parts(ratio: Ratio, longest: int) -> UsageError:
         if len(ratio.shares) > longest
         else "a share is too small for the"
     )
-    return UsageError(f"{problem} {kind}: no convolution has more than {longest}, so a part would be empty")
+    return UsageError(f"{problem} {kind}: no layer has more than {longest}, so a part would be empty")

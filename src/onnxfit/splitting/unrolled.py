@@ -20,24 +20,25 @@ def can_write(region: Region) -> bool:
     return region.has_fixed_rows and bands.can_repad(region)
 
 
-def write(editor: Editor, region: Region, shares: Sequence[Fraction], devices: Sequence[str] = ()) -> list[ir.Value]:
-    """The nodes go at the cursor, band after band. Returns the joined outputs."""
+def write(
+    editor: Editor, region: Region, shares: Sequence[Fraction], labels: Sequence[Mapping[str, str]] = ()
+) -> list[ir.Value]:
+    """The nodes go at the cursor, band after band. Returns the joined outputs.
+
+    `labels` has the tags of each band's nodes, if they need more than its number.
+    """
     parts = region.parts(shares)
     assert parts is not None
     sources = bands.length_sources(region, editor.model, editor.opset)
     pieces: dict[ir.Value, list[ir.Value]] = {value: [] for value in region.outputs}
     cuts = {value: borders(region.rows[value].count, shares) for value in region.outputs}
     for index, needed in enumerate(parts):
-        editor.tagging(part_tags(index, devices))
+        editor.tagging(labels[index] if labels else {tags.BAND: str(index)})
         band = _Band(BandWriter(editor, region, Lengths(editor, sources)), needed)
         for value in region.outputs:
             pieces[value].append(band.rows(value, cuts[value][index]))
     editor.tagging({})
     return [build.concat(editor, pieces[value], region.rows[value].axis) for value in region.outputs]
-
-
-def part_tags(index: int, devices: Sequence[str]) -> dict[str, str]:
-    return {tags.BAND: str(index), **({tags.DEVICE: devices[index]} if devices else {})}
 
 
 class _Band:

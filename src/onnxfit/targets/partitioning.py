@@ -143,21 +143,34 @@ def has_devices(graph: ir.Graph) -> bool:
 
 
 def place_by_device(graph: ir.Graph, target: Target) -> Placement:
-    """For a model from `split --devices`. Untagged nodes run on the host, as early as they can."""
+    """For a model from `split --devices`. Untagged nodes run on the host, as early as they can.
+
+    A device gets a part for each region. One that ran on into the next would keep the others waiting for its halo.
+    """
     units = UnitGraph(graph, target.groups)
-    device = {unit: unit.node.metadata_props.get(tags.DEVICE, HOST) for unit in units.units}
-    ready: dict[str, list[Unit]] = {name: [] for name in (HOST, *device.values())}
+    home = {unit: _home(unit.node) for unit in units.units}
+    ready: dict[_Home, list[Unit]] = {place: [] for place in (_Home(HOST, ""), *home.values())}
     waiting = {unit: len(units.producers[unit]) for unit in units.units}
     for unit in units.units:
         if not waiting[unit]:
-            ready[device[unit]].append(unit)
+            ready[home[unit]].append(unit)
     parts = []
-    while (name := next((name for name, queue in ready.items() if queue), None)) is not None:
-        for unit in ready[name]:
+    while (place := next((place for place, queue in ready.items() if queue), None)) is not None:
+        for unit in ready[place]:
             for consumer in units.consumers[unit]:
                 waiting[consumer] -= 1
                 if not waiting[consumer]:
-                    ready[device[consumer]].append(consumer)
-        parts.append(Part.of(name, ready[name]))
-        ready[name] = []
+                    ready[home[consumer]].append(consumer)
+        parts.append(Part.of(place.device, ready[place]))
+        ready[place] = []
     return Placement(units, parts, {})
+
+
+class _Home(NamedTuple):
+    device: str
+    region: str
+
+
+def _home(node: ir.Node) -> _Home:
+    device = node.metadata_props.get(tags.DEVICE)
+    return _Home(HOST, "") if device is None else _Home(device, node.metadata_props.get(tags.REGION, ""))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from onnxfit.analysis.cost_model import CostModel
+from onnxfit.analysis.cost_models.onnxruntime_cpu import OnnxRuntimeCpu
 from onnxfit.errors import UsageError
 from onnxfit.pipeline import splitters
 from onnxfit.pipeline.request import Request
@@ -59,9 +60,11 @@ class SplitByRatio(Step):
         if asked.devices and len(asked.devices) != len(asked.ratio):
             raise UsageError(f"the ratio has {len(asked.ratio)} shares, but there are {len(asked.devices)} devices")
         shares = [Fraction(str(share)) for share in asked.ratio]
-        return SplitByRatio(Ratio(shares, asked.axis, asked.devices)) if shares else None
+        everywhere = asked.everywhere or not asked.devices  # with no devices there is no run to shorten
+        return SplitByRatio(Ratio(shares, asked.axis, asked.devices, everywhere)) if shares else None
 
     def apply(self, state: State) -> Relation:
         state.progress("splitting")
-        state.found.split = splitters.by_ratio(state.driver, self.ratio)
+        costs = OnnxRuntimeCpu(state.driver.context.target.groups)
+        state.found.split = splitters.by_ratio(state.driver, self.ratio, costs, state.found.notes)
         return SAME

@@ -1,7 +1,8 @@
 """The public verbs, their results, and what a pass of your own is made from."""
 
 from onnxfit.api.results import Outcome, Result
-from onnxfit.api.verbs import inspect, load, optimize, partition, split, verify
+from onnxfit.api.runner import Runner
+from onnxfit.api.verbs import inspect, load, optimize, partition, run, split, verify
 from onnxfit.registry import Registry
 from onnxfit.report import (
     Change,
@@ -25,7 +26,9 @@ from onnxfit.report import (
     RemainingTranspose,
     Report,
     RolledBack,
+    RunReport,
     SplitRegion,
+    StepTime,
     Summary,
     TargetEntry,
     TargetList,
@@ -70,9 +73,12 @@ __all__ = [
     "Report",
     "Result",
     "RolledBack",
+    "RunReport",
+    "Runner",
     "Selection",
     "SplitRegion",
     "Stage",
+    "StepTime",
     "Summary",
     "TargetEntry",
     "TargetList",
@@ -86,6 +92,7 @@ __all__ = [
     "load",
     "optimize",
     "partition",
+    "run",
     "split",
     "verify",
 ]

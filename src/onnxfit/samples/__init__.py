@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -61,7 +61,10 @@ class Samples:
 
 def for_model(data: Data, model: ir.Model) -> Samples:
     """Raises UsageError if the first sample does not fit the model. A later one does so when it is read."""
-    inputs = fitting.inputs_of(model)
+    return for_inputs(data, fitting.inputs_of(model))
+
+
+def for_inputs(data: Data, inputs: Mapping[str, fitting.Input]) -> Samples:
     first, *others = data.entries
     if others:
         samples = Samples(len(data.entries), lambda index: fitting.fitted(data.entries[index], inputs))

@@ -108,9 +108,8 @@ def _write(editor: Editor, layer: LinearLayer, dq: ir.Node | None, parts: list[r
                 own_bias = editor.constant_like(layer.result, [0])
         else:
             own_bias = None if bias is None else weights.sliced(editor, bias, 0, written)
-        result = editor.copy(node, [own_input, own_weight, own_bias], group=len(part) if groups > 1 else None).outputs[
-            0
-        ]
+        own_groups = len(part) if groups > 1 else None
+        result = editor.copy(node, [own_input, own_weight, own_bias], group=own_groups).outputs[0]
         for follower in followers:
             result = editor.copy(follower, [result, *follower.inputs[1:]]).outputs[0]
         results.append(result)

@@ -20,7 +20,7 @@ from onnxfit.qdq.units import UnitGraph
 from onnxfit.report import SplitRegion
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import axes
-from onnxfit.splitting import bands, halos, ordering, placing, sharing, unrolled
+from onnxfit.splitting import bands, halos, locality, ordering, placing, sharing, unrolled
 from onnxfit.splitting.pricing import Work
 from onnxfit.splitting.regions import Region
 from onnxfit.splitting.rows import RowMap, Seed
@@ -61,17 +61,21 @@ def _axis(name: str, node: ir.Node) -> int | None:
 
 
 def _seeds(name: str, graph: UnitGraph) -> Iterator[Seed]:
-    """Convolutions come first. Then attention's products do, so that they follow their queries and not their keys."""
-
-    def precedence(seed: Seed) -> tuple[bool, bool]:
-        return not _is_convolution(seed.unit.node), any(map(quantization.is_weight, seed.unit.node.inputs[1:2]))
-
+    """Convolutions come first, since their axis is the one that was asked for."""
     found = [Seed(unit, axis) for unit in graph.units if (axis := _axis(name, unit.node)) is not None]
-    return iter(sorted(found, key=precedence))
+    return iter(sorted(found, key=lambda seed: not _is_convolution(seed.unit.node)))
+
+
+def _local_axes(node: ir.Node) -> dict[int, locality.Local]:
+    """Attention's scores are cut by their queries. By their keys, the Softmax would have to join them again."""
+    found = locality.local_axes(node)
+    if nodes.op(node) == "MatMul" and not any(map(quantization.is_weight, node.inputs)):
+        return {axis: local for axis, local in found.items() if 0 in local.inputs}
+    return found
 
 
 def split(editor: Editor, ratio: Ratio, costs: CostModel) -> Shared:
-    row_map = RowMap(editor.model.graph, costs.groups, partial(_seeds, ratio.axis))
+    row_map = RowMap(editor.model.graph, costs.groups, partial(_seeds, ratio.axis), _local_axes)
     order = ordering.ordered(row_map)
     alone = {unit: Region(row_map, [layer]) for unit, layer in row_map.layers.items()}
     splittable = {unit: region for unit, region in alone.items() if _is_writable(editor, region, ratio)}
@@ -89,9 +93,8 @@ def split(editor: Editor, ratio: Ratio, costs: CostModel) -> Shared:
         _write(editor, region, ratio, number, (marks[span.start], marks[span.stop]))
         for number, (span, region) in reversed(list(enumerate(chosen.items())))
     ]
-    halos.exchange(
-        editor, [node for node in editor.added[added:] if nodes.op(node) == "Concat" and not tags.part(node)]
-    )
+    joins = [node for node in editor.added[added:] if nodes.op(node) == "Concat" and not tags.part(node)]
+    halos.exchange(editor, joins)
     return Shared(done[::-1], plan.time)
 
 

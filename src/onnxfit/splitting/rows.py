@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
@@ -67,11 +67,17 @@ class _Proposal(NamedTuple):
 class RowMap:
     """Each seed that no earlier one has reached starts a family of tensors that are cut in step."""
 
-    def __init__(self, graph: ir.Graph, groups: SelectorManager, seeding: Seeding) -> None:
+    def __init__(
+        self,
+        graph: ir.Graph,
+        groups: SelectorManager,
+        seeding: Seeding,
+        local_axes: Callable[[ir.Node], dict[int, Local]] = locality.local_axes,
+    ) -> None:
         self.graph = UnitGraph(graph, groups)
         self.rows: dict[ir.Value, Rows] = {}
         self.layers: dict[Unit, Layer] = {}
-        self._local_axes: dict[ir.Node, dict[int, Local]] = {}
+        self._local = cache(local_axes)
         self._readers: dict[ir.Value, list[Unit]] = {}
         for unit in self.graph.units:
             for value in unit.reads:
@@ -85,11 +91,6 @@ class RowMap:
 
     def readers(self, value: ir.Value) -> list[Unit]:
         return self._readers.get(value, [])
-
-    def _local(self, node: ir.Node) -> dict[int, Local]:
-        if node not in self._local_axes:
-            self._local_axes[node] = locality.local_axes(node)
-        return self._local_axes[node]
 
     def _spread(self, seed: Seed, family: int) -> None:
         reached = self._admit(_Proposal(seed.unit, seed.axis, Fraction(1)), family)

@@ -11,10 +11,9 @@ import onnx_ir as ir
 from onnxfit import files
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, save, values
+from onnxfit.runtime.manifest import NAME as MANIFEST
+from onnxfit.runtime.manifest import Manifest, ManifestStep
 from onnxfit.targets.partitioning import Part, Placement
-
-MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
 
 _LONGEST_DEVICE_NAME = 40
 
@@ -35,25 +34,18 @@ def export(model: ir.Model, placement: Placement, folder: Path, inputs: files.In
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot create the folder {folder}: {error.strerror}") from error
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "inputs": [value.name for value in nodes.fed_inputs(model.graph)],
-        "outputs": [value.name for value in model.graph.outputs],
-        "steps": [
-            {
-                "file": name,
-                "device": part.device,
-                "inputs": [value.name for value in nodes.fed_inputs(piece.graph)],
-                "outputs": [value.name for value in piece.graph.outputs],
-            }
-            for name, (part, _), piece in zip(names, parts, pieces)
-        ],
-    }
+    steps = [
+        ManifestStep(name, part.device, *_ends(piece.graph)) for name, (part, _), piece in zip(names, parts, pieces)
+    ]
     with files.staged(folder, MANIFEST) as staging:
         for name, piece in zip(names, pieces):
             save.write(piece, staging / name)
-        (staging / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        (staging / MANIFEST).write_text(Manifest(*_ends(model.graph), steps).text(), encoding="utf-8")
     return [*names, MANIFEST]
+
+
+def _ends(graph: ir.Graph) -> tuple[list[str], list[str]]:
+    return list(map(values.name, nodes.fed_inputs(graph))), list(map(values.name, graph.outputs))
 
 
 def _file_name(index: int, part: Part) -> str:

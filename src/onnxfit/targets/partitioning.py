@@ -12,10 +12,9 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, tags, values
 from onnxfit.ops import families
 from onnxfit.qdq.units import Unit, UnitGraph
+from onnxfit.runtime.manifest import HOST as HOST
 from onnxfit.targets.conditions import DYNAMIC_SHAPE, Objection
 from onnxfit.targets.target import Target
-
-HOST = "host"
 
 
 @dataclass

@@ -52,9 +52,7 @@ def read(folder: Path) -> Manifest:
     """Raises UsageError unless every step has its file, and every tensor a writer."""
     path = folder / NAME
     if not path.is_file():
-        raise UsageError(
-            f"{folder} is not a folder with a {NAME}; `onnxfit partition MODEL --export FOLDER` writes one"
-        )
+        raise UsageError(f"{folder} has no {NAME}; `onnxfit partition MODEL --export FOLDER` writes one")
     try:
         manifest = _parsed(json.loads(path.read_bytes()), path)
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -205,6 +205,28 @@ class PartitionReport(Report):
 
 
 @dataclass(frozen=True)
+class StepTime:
+    """One exported partition. `seconds` is its time with no other running."""
+
+    file: str
+    device: str
+    provider: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RunReport(Report):
+    """Seconds for one run: the steps' times added up, the longest way through them, and the wall time."""
+
+    steps: list[StepTime]
+    threads: int
+    in_sequence: float
+    predicted: float
+    measured: float
+    samples: int = 1
+
+
+@dataclass(frozen=True)
 class LayerTime:
     """A node as a stock session runs it, after its own fusions. `seconds` is for all its `calls` in one run.
 

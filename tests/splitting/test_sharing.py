@@ -1,6 +1,7 @@
 """Which regions devices share, and what goes between them."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -26,7 +27,7 @@ def on_host(result):
 
 def convs(count, shape, stride=1):
     names = ["x", *(f"t{index}" for index in range(1, count)), "y"]
-    layers = (f"c{b} = Conv<pads=[1,1,1,1]>({a}, $w{b}) {b} = Tanh(c{b})" for a, b in zip(names, names[1:]))
+    layers = (f"c{b} = Conv<pads=[1,1,1,1]>({a}, $w{b}) {b} = Tanh(c{b})" for a, b in pairwise(names))
     body = " ".join(layers).replace("Conv<pads=[1,1,1,1]>(t2", f"Conv<pads=[1,1,1,1], strides=[{stride},1]>(t2")
     random = np.random.default_rng(0)
     size = (shape[1], shape[1], 3, 3)

@@ -33,11 +33,11 @@ def run(folder: Path, asked: Options) -> Outcome[RunReport]:
         files.check_writable(asked.save, sources.files)
         if asked.save.suffix.lower() != ".npz":
             raise UsageError(f"--save writes NumPy arrays, so it needs a name that ends in .npz, not {asked.save}")
-    with Runner(folder, asked.provider) as runner:
+    with Runner(folder, asked.provider, asked.device_threads) as runner:
         inputs = dict.fromkeys(runner.manifest.inputs, fitting.Input(None, None, None, is_needed=False))
         inputs |= {entry.name: _described(entry) for entry in runner.inputs}
         fed = samples.for_inputs(data, inputs)
-        if fed.batched == inputs.keys():  # the model takes them all at once, and the outputs then keep their batch
+        if fed.batched == {entry.name for entry in runner.inputs}:  # it takes them at once, and keeps their batch
             fed = samples.Samples(1, lambda _: fitting.fitted(data.entries[0], inputs))
         results = [runner.run(feeds) for feeds in fed]
         report = replace(runner.time(fed[0]), samples=len(fed))

@@ -1,4 +1,4 @@
-"""The five verbs. Each takes a path, an `onnx.ModelProto` or an `onnx_ir.Model`, and never changes it.
+"""The verbs. A model is a path, an `onnx.ModelProto` or an `onnx_ir.Model`, and is never changed.
 
 Their keywords are the commands' flags, from the table in `onnxfit.options`.
 """
@@ -14,13 +14,14 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from onnxfit import options
+from onnxfit.api import running
 from onnxfit.api.results import Outcome, Result
 from onnxfit.api.sources import Sources
 from onnxfit.graph.load import ModelSource
 from onnxfit.options import Options, parsing
 from onnxfit.pipeline import comparison, compiling, inspection, job, placement, plan, preparation
 from onnxfit.pipeline.request import Request
-from onnxfit.report import InspectReport, PartitionReport, Verification
+from onnxfit.report import InspectReport, PartitionReport, RunReport, Verification
 from onnxfit.targets import export as exporting
 
 _Verb = TypeVar("_Verb", bound=Callable[..., Any])
@@ -86,6 +87,12 @@ def partition(model: ModelSource, **keywords: Any) -> Outcome[PartitionReport]:
     if asked.export is not None:
         report = replace(report, exported=exporting.export(loaded, placed, Path(asked.export), sources.files))
     return Outcome(report, sources)
+
+
+@_with_keywords
+def run(folder: str | Path, **keywords: Any) -> Outcome[RunReport]:
+    """Runs what `partition` exported on `data`, and times it. To get the outputs in memory, use `Runner`."""
+    return running.run(Path(folder), options.parse("run", keywords))
 
 
 def load(model: ModelSource, *, input_shape: Any = None) -> ir.Model:

@@ -20,6 +20,8 @@ def add_to(commands: flags.Commands) -> None:
     partition = flags.command(
         commands, "partition", "Show what an accelerator takes, and why not the rest.", _partition
     )
+    run = flags.command(commands, "run", "Run exported partitions, with the devices side by side.", _run)
+    run.add_argument("folder", metavar="FOLDER", type=Path, help="what 'onnxfit partition --export' wrote")
     flags.command(commands, "passes", "List the passes.", _list)
     flags.command(commands, "targets", "List the built-in targets.", _list)
     for parser in (optimize, split):
@@ -66,6 +68,14 @@ def _partition(arguments: Namespace) -> int:
     output.show(arguments, report)
     is_demanded = arguments.check or arguments.compiler_python
     return output.UNMET if is_demanded and report.check is not None and report.check.error else output.DONE
+
+
+def _run(arguments: Namespace) -> int:
+    with output.progress() as progress:
+        progress("running")
+        report = onnxfit.run(arguments.folder, **flags.keywords(arguments)).report
+    output.show(arguments, report)
+    return output.DONE
 
 
 def _list(arguments: Namespace) -> int:

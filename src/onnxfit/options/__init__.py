@@ -49,7 +49,7 @@ class Options:
         parsing.as_given,
         "FILE.npz|FOLDER",
         "real inputs: samples stacked in one file, or a file for each",
-        commands=("optimize", "split", "inspect", "verify"),
+        commands=("optimize", "split", "inspect", "verify", "run"),
     )
     verify: bool = switch("do not run the result against the original", default=True, commands=("optimize", "split"))
     rtol: float | None = option(
@@ -157,6 +157,15 @@ class Options:
     )
     devices: tuple[str, ...] = option(
         parsing.names, "cpu,gpu,npu", "a name to tag each part with", form=Form.LIST, commands=("split",)
+    )
+    everywhere: bool = switch("split also the layers where that does not pay", commands=("split",))
+
+    save: Path | None = option(parsing.path, "OUT.npz", "where the outputs go", commands=("run",))
+    provider: Mapping[str, Any] = option(
+        dict, "DEVICE=cuda", "the ONNX Runtime provider of a device", form=Form.PAIRS, commands=("run",)
+    )
+    device_threads: int = option(
+        parsing.threads, "N", "the threads of each device (default: they share the cores)", default=0, commands=("run",)
     )
 
     measure_memory: bool = switch("measure a stock session in a fresh process", commands=("inspect",))

@@ -208,6 +208,24 @@ def _partitioned(report: facts.PartitionReport, screen: _Screen) -> None:
         screen.line(f"Wrote {', '.join(report.exported)}")
 
 
+@_show.register
+def _ran(report: facts.RunReport, screen: _Screen) -> None:
+    devices: dict[tuple[str, str], list[float]] = {}
+    for step in report.steps:
+        devices.setdefault((step.device, step.provider), []).append(step.seconds)
+    rows = ((*device, len(seconds), text.duration(sum(seconds))) for device, seconds in devices.items())
+    screen.table(("Device", "Provider", ">Parts", ">Busy"), rows, limit=None)
+    screen.line(
+        f"A run takes {text.duration(report.measured)} of wall time. Timed alone, the parts predict "
+        f"{text.duration(report.predicted)} side by side, and {text.duration(report.in_sequence)} one after another."
+    )
+    screen.line(f"Each device had {report.threads} thread{'s' * (report.threads != 1)}.")
+    if report.samples > 1:
+        screen.line(
+            f"Ran {report.samples} samples, and timed the first. Their outputs are stacked on a new first axis."
+        )
+
+
 def _figures(figures: dict[str, int]) -> str:
     return ", ".join(
         f"{format_bytes(number)} of {name.removesuffix('_bytes')}"

@@ -6,6 +6,7 @@ MAX_FOLDED_BYTES = 1 << 30
 MAX_DRAWN_BYTES = 2 << 30
 MAX_PROTOBUF_BYTES = (2 << 30) - 1
 MAX_SPLIT_PARTS = 1024
+MAX_CHUNK_FRAMES = 1 << 22  # of any tensor, in one call of a streamed model
 
 # What one call may take in the child process. A run gets more in proportion to its estimated work and memory.
 LOAD_SECONDS = 600

@@ -103,6 +103,11 @@ class Relation:
         """Whether inputs and outputs are compared in the old model's form, and not in the new one's."""
         return False
 
+    @property
+    def telling_shapes(self) -> tuple[Shapes, ...]:
+        """Input shapes that a comparison has to include, in the form that inputs are drawn in."""
+        return ()
+
     def old_feeds(self, feeds: Feeds) -> Feeds:
         return feeds
 
@@ -210,6 +215,10 @@ class _Both(Relation):
     @property
     def draws_for_old(self) -> bool:
         return self.first.draws_for_old or self.then.draws_for_old
+
+    @property
+    def telling_shapes(self) -> tuple[Shapes, ...]:
+        return (*self.first.telling_shapes, *self.then.telling_shapes)
 
     def old_feeds(self, feeds: Feeds) -> Feeds:
         return self.first.old_feeds(self.then.old_feeds(feeds))

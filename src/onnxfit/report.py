@@ -318,6 +318,17 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Streaming:
+    """By name, the frames that a call takes and gives, and by how many of its own frames each output is late."""
+
+    input_frames: dict[str, int]
+    output_frames: dict[str, int]
+    delays: dict[str, int]
+    states: int
+    state_bytes: int
+
+
+@dataclass(frozen=True)
 class OptimizeReport(Report):
     """Also what `split` reports."""
 
@@ -337,6 +348,7 @@ class OptimizeReport(Report):
     notes: list[str]
     timing: Timing | None = None
     changes: list[Change] = field(default_factory=list)
+    streaming: Streaming | None = None
 
 
 @dataclass(frozen=True)

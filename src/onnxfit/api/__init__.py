@@ -2,6 +2,7 @@
 
 from onnxfit.api.results import Outcome, Result
 from onnxfit.api.runner import Runner
+from onnxfit.api.stream import Stream
 from onnxfit.api.verbs import inspect, load, optimize, partition, run, split, verify
 from onnxfit.registry import Registry
 from onnxfit.report import (
@@ -29,6 +30,7 @@ from onnxfit.report import (
     RunReport,
     SplitRegion,
     StepTime,
+    Streaming,
     Summary,
     TargetEntry,
     TargetList,
@@ -79,6 +81,8 @@ __all__ = [
     "SplitRegion",
     "Stage",
     "StepTime",
+    "Stream",
+    "Streaming",
     "Summary",
     "TargetEntry",
     "TargetList",

@@ -18,6 +18,7 @@ from onnxfit.options.rows import Form, Row, flag_of, option, switch
 _OPTIMIZE = ("optimize",)
 _CHANGES = "changes"
 _ENDS = "inputs and outputs"
+_LIVE = "streaming"
 _MEMORY = "memory"
 _SPEED = "speed on this machine"
 _PASSES = "passes (see 'onnxfit passes')"
@@ -103,6 +104,13 @@ class Options:
         "give uint8 images an opaque alpha channel",
         _ENDS,
         default="rgb",
+    )
+
+    stream: Mapping[str, int] = option(
+        parsing.streamed_axes, "[NAME=]AXIS", "run chunk by chunk along this axis of an input", _LIVE, form=Form.BY_NAME
+    )
+    chunk: int | None = option(
+        parsing.chunk, "FRAMES", "how many each call takes (default: the fewest that fit)", _LIVE, needs=("stream",)
     )
 
     memory_budget: int | str | None = option(

@@ -190,6 +190,19 @@ def black_and_white(given: Any) -> tuple[float, float]:
     return span[0], span[1]
 
 
+def streamed_axes(given: Any) -> dict[str, int]:
+    for axis in _by_name(given).values():
+        if not re.fullmatch(r"-?\d{1,4}", str(axis).strip()):
+            raise UsageError(f"{axis!r} is not an axis; count from 0, as in --stream 2 or --stream audio=2")
+    return {name: int(axis) for name, axis in _by_name(given).items()}
+
+
+def chunk(given: Any) -> int:
+    if not re.fullmatch(r"\d{1,9}", str(given).strip()) or not 1 <= int(given) <= limits.MAX_CHUNK_FRAMES:
+        raise UsageError(f"--chunk has to be a whole number of frames, from 1 to {limits.MAX_CHUNK_FRAMES}")
+    return int(given)
+
+
 def memory_budget(given: Any) -> int | str:
     return "min" if str(given).strip().lower() == "min" else quantities.parse_bytes(str(given))
 

@@ -15,11 +15,13 @@ from onnxfit.pipeline.steps.resize import Resize
 from onnxfit.pipeline.steps.rewrite import Rewrite
 from onnxfit.pipeline.steps.size import SettleSize
 from onnxfit.pipeline.steps.split import SplitByRatio, SplitToBudget
+from onnxfit.pipeline.steps.stream import Stream
 
 
 def steps(request: Request) -> list[Step]:
     """Each `of` gives None unless its step was asked for."""
     splits = [SplitToBudget.of(request), SplitByRatio.of(request)]
+    late_stream = Stream.of(request, after_loss=True)
     listed = [
         # Which part of the model runs, and on what sizes.
         Pin.of(request),
@@ -35,11 +37,14 @@ def steps(request: Request) -> list[Step]:
         Opset.of(request),
         ConvertTypes.of(request),
         AdaptInterface.of(request),
+        Stream.of(request),
         # How it computes. Fusions would hide structure from a split, so they come after it.
         Rewrite(request.optimizers, is_before_split=True) if any(splits) else None,
         *splits,
         Rewrite(request.optimizers),
         # Last, so that all the rest is verified at full precision.
         Halve.of(request),
+        # A lossy model is streamed once its error is known on whole signals, and then fitted to the target again.
+        *([late_stream, Rewrite(request.optimizers)] if late_stream else []),
     ]
     return [step for step in listed if step is not None]

@@ -60,6 +60,7 @@ def report(done: Sequence[Settled]) -> OptimizeReport:
         notes=list(dict.fromkeys([*found.notes, *_runtime_only_ops(model.graph)])),
         timing=_timing(done) if options.tune or options.profile else None,
         changes=found.changes,
+        streaming=found.streaming,
     )
 
 

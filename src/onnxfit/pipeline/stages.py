@@ -5,7 +5,6 @@ Budgets, tuning and rollback are searches over stages: each tries the stage with
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -23,8 +22,12 @@ _StepT = TypeVar("_StepT", bound=Step)
 
 
 def divided(steps: Sequence[Step]) -> list[tuple[Step, ...]]:
-    groups = itertools.groupby(steps, lambda step: id(step) if step.is_checked_alone else None)
-    return [tuple(group) for _, group in groups]
+    groups: list[tuple[Step, ...]] = []
+    for step in steps:
+        if not groups or step.is_checked_alone or step.starts_a_stage or groups[-1][-1].is_checked_alone:
+            groups.append(())
+        groups[-1] += (step,)
+    return groups
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,12 @@ def quiet_options() -> Any:
     return options
 
 
+def stock(model: Runnable) -> Any:
+    """An `InferenceSession` with default options, for running a model in this process."""
+    with translated_errors():
+        return onnxruntime.InferenceSession(model, quiet_options(), providers=["CPUExecutionProvider"])
+
+
 class Session:
     """Runs the graph as written, or, with `stock`, as a session with default options does."""
 

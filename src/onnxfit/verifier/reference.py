@@ -72,7 +72,7 @@ class Reference:
         # Copies of one sample in a batch would hide a mix-up, and one length says little about a stream.
         vary = self.samples is None or not relation.is_one_to_one
         if vary or inputs.shapes:
-            self._run_drawn(front, inputs.shapes, vary=vary)
+            self._run_drawn(front, [*inputs.shapes, *relation.telling_shapes], vary=vary)
 
     @property
     def has_stand_ins(self) -> bool:

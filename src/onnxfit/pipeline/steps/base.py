@@ -17,7 +17,7 @@ from onnxfit.pipeline.planned_size import PlannedSize
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.splitters import Split
 from onnxfit.relations import Relation, composed
-from onnxfit.report import Change, Memory, Summary
+from onnxfit.report import Change, Memory, Streaming, Summary
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.base import Shapes
@@ -30,6 +30,8 @@ class Step(ABC):
 
     # A step that is not checked alone is verified together with its neighbours of the same kind.
     is_checked_alone: ClassVar[bool] = True
+    # Such a step is verified together with those after it only.
+    starts_a_stage: ClassVar[bool] = False
     # After the last such step, the user's data has to fit the model.
     may_change_inputs: ClassVar[bool] = False
 
@@ -54,6 +56,7 @@ class Findings:
     samples: Samples | None = None
     size: PlannedSize | None = None
     split: Split = field(default_factory=Split)
+    streaming: Streaming | None = None
     # Input shapes that verification has to try, beside those that it chooses.
     shapes_to_try: Sequence[Shapes] = ()
     # Once an input is pinned, the lengths that follow for the outputs are declared too.

@@ -11,6 +11,7 @@ WEIGHTS = {
     **{"one": 1.0, "minus": -1.0, "slopes": (4, 1, 1), "row": (4,), "k": (4, 4), "table": (48, 4)},
     **{"dense": (4, 4, 3, 3), "halves": (4, 2, 3, 3), "single": (4, 1, 3, 3), "wide": (4, 4, 1, 33)},
     **{"border": [0, 0, 1, 1, 0, 0, 1, 1], "more": [0, 1, 0, 0, 0, 1, 0, 0], "five": [2, 2, 2, 6, 4]},
+    "line": [-1],
     **{"stack": (4, 4, 4), "first": [1], "long": [1, 1, 1, 1000], "most": [3840], "taps": (4, 2, 3, 3), "index": 1},
     **{"half_more": np.float32([1, 1, 1.5, 1.5]), "less": np.float32([1, 1, 0.5, 0.75]), "odd": [2, 4, 11, 9]},
 }
@@ -21,6 +22,7 @@ FLAT = "r = Reshape (x, $flat)"
 SWAP = "t = Transpose <perm = [0,1,3,2]> (x)"
 PROBABILITIES = quantized.between("p = Softmax (a)", out="$prob, $u0")
 BY_TABLE = 'Einsum <equation = "abij,jk->abik">'
+AN_AXIS = "r = Reshape (x, $line)  a = ArgMax (r)  j = Min (a, $first)"
 LINEAR = 'Resize <mode = "linear", coordinate_transformation_mode'
 
 # The target, a body that it takes, one that it refuses, and a part of the reason.
@@ -39,6 +41,7 @@ CASES = [
     ("xnnpack", "y = MatMul (x, $k)", "y = MatMul (x, $stack)", "rank 3"),
     ("qnn", f'{SWAP}  y = Einsum <equation = "abij,abjk->abik"> (x, t)', f"y = {BY_TABLE} (x, $k)", "equation"),
     ("tensorrt", "y, i = TopK (x, $first)", "r = Tile (x, $long)  y, i = TopK (r, $most)", "3839 at most"),
+    ("tensorrt", "y = Slice (x, $first, $most, $first)", f"{AN_AXIS}  y = Slice (x, $first, $most, j)", "constant"),
     ("coreml", "y = GatherND (x, $first)", "j = ArgMax (x)  y = GatherND (x, j)", "constant"),
     ("nnapi", quantized.between(f"p = {POOL}> (a)"), quantized.between(f"p = {POOL}> (a)", out="$s2, $u"), "same"),
     ("coreml", "y = PRelu (x, $slopes)", "y = PRelu (x, $row)", "[C, 1, 1]"),
@@ -199,6 +202,17 @@ def test_core_ml_takes_these_only_with_fixed_lengths(opset, body, is_repaired):
         result = onnxfit.optimize(model, target="coreml", verify=False)
         assert result.report.placement.refused == []
         assert_same_outputs(model, result.model, lengths={"n": 4})
+
+
+@pytest.mark.parametrize("resize", [f"Resize <{FLOOR}>", f'{LINEAR} = "half_pixel">'])
+def test_core_ml_scales_only_an_image_of_fixed_size(resize):
+    def placed(shape):
+        text = f'g (float[{shape}] x) => (float[a,b,c,d] y) {{ y = {resize} (x, "", $up) }}'
+        return onnxfit.partition(parse(text, 19, up=np.float32([1, 1, 2, 2])), target="coreml").report
+
+    assert placed("n,4,6,4").refused == []
+    report = placed("1,4,h,4")
+    assert (report.refused_by_cause, report.verdict_if_static) == ({"dynamic shape": 1}, "YES")
 
 
 def test_bytes_reach_rknn_through_a_dequantization():

@@ -87,7 +87,7 @@ class Conditions:
         yield from self._geometry_refusals(node)
         yield from self._neighbour_refusals(node)
         alternatives = [list(conditions.refusals(node, group)) for conditions in self.any_of]
-        yield from min(alternatives, key=len, default=[])
+        yield from min(alternatives, key=_distance, default=[])
 
     def takes_tensor(self, value: ir.Value) -> bool:
         known = values.dims(value)
@@ -247,6 +247,11 @@ class Conditions:
             yield Objection("attribute", f"its kernel has to be at least {self.min_kernel} long")
         if self.max_kernel is not None and not ((kernel := geometry.kernel(node)) and max(kernel) <= self.max_kernel):
             yield Objection("attribute", f"its kernel may be {self.max_kernel} long at most")
+
+
+def _distance(objections: list[Objection]) -> tuple[int, int]:
+    """How far a node is from meeting an alternative. One that pinning the shapes would meet is the nearest."""
+    return sum(objection.cause != DYNAMIC_SHAPE for objection in objections), len(objections)
 
 
 def _is_dynamic(known: Dims | None, first_axis: int) -> bool:

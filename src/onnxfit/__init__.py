@@ -13,6 +13,8 @@ from onnxfit.version import VERSION
 
 if TYPE_CHECKING:
     from onnxfit.api import (
+        BuildReport,
+        BuiltModel,
         Change,
         CompilerCheck,
         Context,
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
         Exactness,
         Finding,
         InspectReport,
+        Latency,
         LayerTime,
         LiveTensor,
         Memory,
@@ -60,6 +63,7 @@ if TYPE_CHECKING:
         Trial,
         Tunable,
         Verification,
+        build,
         inspect,
         load,
         optimize,
@@ -71,6 +75,8 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "BuildReport",
+    "BuiltModel",
     "Change",
     "CompilerCheck",
     "Context",
@@ -79,6 +85,7 @@ __all__ = [
     "Exactness",
     "Finding",
     "InspectReport",
+    "Latency",
     "LayerTime",
     "LiveTensor",
     "Memory",
@@ -122,6 +129,7 @@ __all__ = [
     "UnmetError",
     "UsageError",
     "Verification",
+    "build",
     "inspect",
     "load",
     "optimize",

@@ -30,6 +30,11 @@ def check_writable(path: Path, inputs: InputFiles | None = None) -> None:
     check_is_no_input(path, inputs or {})
 
 
+def check_is_page(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"the report is a web page, so it needs a file of its own that ends in .html, not {path}")
+
+
 def check_is_no_input(path: Path, inputs: InputFiles) -> None:
     for read, role in inputs.items():
         if is_same(path, read):

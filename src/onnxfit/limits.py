@@ -7,6 +7,7 @@ MAX_DRAWN_BYTES = 2 << 30
 MAX_PROTOBUF_BYTES = (2 << 30) - 1
 MAX_SPLIT_PARTS = 1024
 MAX_CHUNK_FRAMES = 1 << 22  # of any tensor, in one call of a streamed model
+MAX_FRAME_SIDE = 16_384
 
 # What one call may take in the child process. A run gets more in proportion to its estimated work and memory.
 LOAD_SECONDS = 600
@@ -16,6 +17,10 @@ GIVEN_DATA_SECONDS = 600
 MEASURE_SECONDS = 1800
 COMPILE_SECONDS = 1800
 RUN_BYTES = 2 << 30
+
+# Past these, only --profile times a model, since that takes long or much memory.
+MAX_TIMED_MULTIPLY_ADDS = 10**11
+MAX_TIMED_BYTES = 1 << 30
 
 # What the verifier spends on parts that a run of the whole model does not show.
 MAX_FORCED_BRANCHES = 16

@@ -81,6 +81,11 @@ class Relation:
         """What no comparison of the two models can show."""
         return ()
 
+    @property
+    def keeps_every_node(self) -> bool:
+        """Whether the step only chose among the model's inputs and outputs, or named them, so that none need run."""
+        return False
+
     # The models that are compared
 
     @property

@@ -256,6 +256,17 @@ class TimingSetting:
     threads: int
     shapes: dict[str, list[int]]
     guessed_shapes: bool
+    machine: str = ""
+
+
+@dataclass(frozen=True)
+class Latency:
+    """The median seconds of a stock session on this machine's CPU, over `runs` runs of each model."""
+
+    before: float
+    after: float
+    runs: int
+    setting: TimingSetting
 
 
 @dataclass(frozen=True)
@@ -349,6 +360,28 @@ class OptimizeReport(Report):
     timing: Timing | None = None
     changes: list[Change] = field(default_factory=list)
     streaming: Streaming | None = None
+    latency: Latency | None = None
+    next_steps: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    """`error` says why it was not written. `unused` are the data files that only the replaced model may have needed."""
+
+    output: str
+    error: str | None
+    report: OptimizeReport | None = None
+    unused: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class BuildReport(Report):
+    """It is true only if every model was written."""
+
+    models: list[BuiltModel]
+
+    def __bool__(self) -> bool:
+        return all(model.error is None for model in self.models)
 
 
 @dataclass(frozen=True)

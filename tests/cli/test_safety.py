@@ -38,6 +38,9 @@ def test_a_closed_pipe_does_not_change_the_exit_status(other, flags, status):
 
 def test_a_model_that_does_not_compile_exits_1(monkeypatch, capsys):
     class Refusing:
+        def is_at_hand(self):
+            return True
+
         def assign(self, model, python):
             raise RunError("no")
 

@@ -11,6 +11,7 @@ from support.models import assert_same_outputs, ops, parse
 import onnxfit
 from onnxfit import cli
 from onnxfit.report import TimingSetting
+from onnxfit.runtime import system
 from onnxfit.runtime.base import OutOfTimeError, RunError
 from onnxfit.timing import profiles
 from onnxfit.timing.bench import Bench, Race
@@ -140,7 +141,7 @@ def path(tmp_path):
 def test_inspect_shows_the_profile(path, capsys):
     page = path.with_suffix(".html")
     assert cli.run(["inspect", str(path), "--profile", "--threads=2", "--report", str(page)]) == 0
-    assert "Timed on 2 threads, with x [1, 64]." in capsys.readouterr().out
+    assert f"Timed on 2 threads of {system.kind_of_machine()}, with x [1, 64]." in capsys.readouterr().out
     assert page.read_text().count('<rect class="layer') == 2
     assert "&lt;b&gt;soft" in page.read_text()
     assert "<b>" not in page.read_text()
@@ -161,7 +162,7 @@ def test_optimize_reports_both_latencies_only_when_asked(path, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"threads": 2}, "needs --profile or --tune"),
+        ({"threads": 2, "latency": False}, "needs --profile or --tune"),
         ({"tune": True, "threads": 0}, "whole number"),
         ({"tune_seconds": 5}, "needs --tune"),
         ({"tune": True, "tune_seconds": float("nan")}, "above 0"),
@@ -189,3 +190,31 @@ def test_a_pass_on_trial_is_added_unless_it_is_skipped(monkeypatch, options, exp
     result = onnxfit.optimize(model, tune=True, **options)
     assert [trial.flags for trial in result.report.timing.trials if trial.outcome == "kept"] == expected
     assert onnxfit.optimize(model, enable=[flags.split()[1] for flags in expected]).model == result.model
+
+
+SMALL = "g (float[N,8] x) => (float[N,8] y) { a = Identity (x)  y = MatMul (a, $w) }"
+
+
+def test_every_report_leads_with_the_measured_latency(tmp_path, capsys):
+    onnx.save(parse(SMALL, w=(8, 8)), path := tmp_path / "in.onnx")
+    assert cli.run(["optimize", str(path), str(tmp_path / "out.onnx"), "--threads", "2"]) == 0
+    shown = capsys.readouterr().out
+    leading = ["Latency (measured)", "Session memory (estimate)", "Size of weights", "Worst error"]
+    assert [line.split("  ")[0] for line in shown.splitlines()[2:6]] == leading
+    assert f"2 threads of {system.kind_of_machine()}" in shown
+    assert "Next: If the model will run on ONNX Runtime's CPU provider, --target cpu" in shown
+
+
+@pytest.mark.parametrize("options", [{"latency": False}, {"verify": False}])
+def test_timing_can_be_left_out_and_never_changes_the_model(options):
+    model = parse(SMALL, w=(8, 8))
+    timed, untimed = onnxfit.optimize(model), onnxfit.optimize(model, **options)
+    assert (timed.report.latency.runs >= 3, untimed.report.latency) == (True, None)
+    assert timed.model.SerializeToString() == untimed.model.SerializeToString()
+
+
+def test_a_model_past_the_limit_is_not_timed_unasked(monkeypatch):
+    monkeypatch.setattr("onnxfit.limits.MAX_TIMED_MULTIPLY_ADDS", 1)
+    report = onnxfit.optimize(parse(SMALL, w=(8, 8))).report
+    assert report.latency is None
+    assert any("--profile" in suggestion for suggestion in report.next_steps)

@@ -1,15 +1,19 @@
 """The public verbs, their results, and what a pass of your own is made from."""
 
+from onnxfit.api.building import build
 from onnxfit.api.results import Outcome, Result
 from onnxfit.api.runner import Runner
 from onnxfit.api.stream import Stream
 from onnxfit.api.verbs import inspect, load, optimize, partition, run, split, verify
 from onnxfit.registry import Registry
 from onnxfit.report import (
+    BuildReport,
+    BuiltModel,
     Change,
     CompilerCheck,
     Finding,
     InspectReport,
+    Latency,
     LayerTime,
     LiveTensor,
     Memory,
@@ -45,6 +49,8 @@ from onnxfit.rewrite.optimizer import Context, Declined, Exactness, NodeOptimize
 from onnxfit.rewrite.tunable import Tunable
 
 __all__ = [
+    "BuildReport",
+    "BuiltModel",
     "Change",
     "CompilerCheck",
     "Context",
@@ -53,6 +59,7 @@ __all__ = [
     "Exactness",
     "Finding",
     "InspectReport",
+    "Latency",
     "LayerTime",
     "LiveTensor",
     "Memory",
@@ -92,6 +99,7 @@ __all__ = [
     "Trial",
     "Tunable",
     "Verification",
+    "build",
     "inspect",
     "load",
     "optimize",

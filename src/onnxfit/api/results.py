@@ -18,7 +18,7 @@ from onnxfit import files
 from onnxfit.api.sources import Sources, data_files_of
 from onnxfit.errors import UnmetError
 from onnxfit.graph import load, saturation, save
-from onnxfit.report import OptimizeReport, Report
+from onnxfit.report import InspectReport, OptimizeReport, Report
 from onnxfit.runtime.base import RunError
 from onnxfit.runtime.isolated import IsolatedSession
 from onnxfit.runtime.staging import runnable
@@ -41,6 +41,10 @@ class Outcome(Generic[_ReportT]):
         """Writes the report as JSON."""
         files.check_writable(Path(path), self.sources.files)
         files.write_text(Path(path), json.dumps(self.report.to_dict(), indent=2) + "\n")
+
+    def save_page(self: Outcome[InspectReport], path: str | os.PathLike[str], title: str = "Model") -> None:
+        """Writes what `inspect` found as a web page."""
+        _save_page(Path(path), self.report, title, self.sources)
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,10 @@ class Result:
         replaced = data_files_of(Path(path))
         return sorted(replaced.difference(save.save(model, Path(path))))
 
+    def save_page(self, path: str | os.PathLike[str], title: str = "Model") -> None:
+        """Writes the report as a web page."""
+        _save_page(Path(path), self.report, title, self.sources)
+
     def check_destination(self, path: str | os.PathLike[str]) -> None:
         """Raises UsageError for a file that must not be replaced by a model."""
         self.sources.check_may_hold_result(Path(path))
@@ -88,6 +96,14 @@ class Result:
             return load.load(self.model)
         self.sources.check_unchanged()
         return self._fitted
+
+
+def _save_page(path: Path, report: OptimizeReport | InspectReport, title: str, sources: Sources) -> None:
+    from onnxfit.render import html  # jinja2 takes a while to import
+
+    files.check_is_page(path)
+    files.check_writable(path, sources.files)
+    files.write_text(path, html.page(report, title))
 
 
 def _check_still_loads(original: Path, result: ir.Model) -> None:

@@ -22,6 +22,7 @@ def add_to(commands: flags.Commands) -> None:
     )
     run = flags.command(commands, "run", "Run exported partitions, with the devices side by side.", _run)
     run.add_argument("folder", metavar="FOLDER", type=Path, help="what 'onnxfit partition --export' wrote")
+    build = flags.command(commands, "build", "Make every model of a recipe.", _build)
     flags.command(commands, "passes", "List the passes.", _list)
     flags.command(commands, "targets", "List the built-in targets.", _list)
     for parser in (optimize, split):
@@ -31,6 +32,9 @@ def add_to(commands: flags.Commands) -> None:
         parser.add_argument("model", metavar="MODEL", type=Path)
     for parser in (optimize, split, inspect):
         parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a self-contained page")
+    build.add_argument(
+        "recipe", metavar="RECIPE", type=Path, nargs="?", default=Path("onnxfit.toml"), help="(default: onnxfit.toml)"
+    )
     verify.add_argument("a", metavar="A", type=Path, help="the original")
     verify.add_argument("b", metavar="B", type=Path)
 
@@ -48,7 +52,8 @@ def _inspect(arguments: Namespace) -> int:
     with output.progress() as progress:
         progress("inspecting")
         outcome = onnxfit.inspect(arguments.model, **flags.keywords(arguments))
-    output.write_page(arguments.report, outcome, arguments.model.name)
+    if arguments.report is not None:
+        outcome.save_page(arguments.report, arguments.model.name)
     output.show(arguments, outcome.report)
     return output.DONE
 
@@ -76,6 +81,13 @@ def _run(arguments: Namespace) -> int:
         report = onnxfit.run(arguments.folder, **flags.keywords(arguments)).report
     output.show(arguments, report)
     return output.DONE
+
+
+def _build(arguments: Namespace) -> int:
+    with output.progress() as progress:
+        report = onnxfit.build(arguments.recipe, progress=progress, **flags.keywords(arguments)).report
+    output.show(arguments, report)
+    return output.DONE if report else output.UNMET
 
 
 def _list(arguments: Namespace) -> int:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from onnxfit import options
-from onnxfit.errors import UsageError
+from onnxfit.options import typed
 from onnxfit.options.rows import Form, flag_of
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -36,39 +36,7 @@ def command(
 
 def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """The options that were typed, as the Python API takes them."""
-    typed = ((keyword, row, getattr(arguments, keyword)) for keyword, row in options.rows(arguments.command).items())
-    return {name: _gathered(words, row.form, flag_of(name, row)) for name, row, words in typed if words is not None}
-
-
-def _gathered(words: Any, form: Form, flag: str) -> Any:
-    match form:
-        case Form.LIST:
-            return ",".join(words)
-        case Form.BY_NAME:
-            return _by_name(words, flag)
-        case Form.PAIRS:
-            return _by_name([pair for word in words for pair in word.split(",")], flag)
-        case Form.SETTINGS:
-            return _settings(words)
-    return words
-
-
-def _by_name(items: Sequence[str], flag: str) -> dict[str, str]:
-    """`NAME=VALUE`, or onnxsim's `NAME:VALUE`. A value alone gets the name ''."""
-    result: dict[str, str] = {}
-    for item in items:
-        name, _, value = item.rpartition("=" if "=" in item else ":")
-        if result.setdefault(name.strip(), value) != value:
-            raise UsageError(f"{flag} is given twice" + (f" for '{name}'" if name else "; write NAME= before each"))
-    return result
-
-
-def _settings(items: Sequence[str]) -> dict[str, dict[str, str]]:
-    settings: dict[str, dict[str, str]] = {}
-    for item in items:
-        key, equals, value = item.partition("=")
-        name, dot, field = key.partition(".")
-        if not equals or not dot:
-            raise UsageError(f"'{item}' is not an option; write it like fold-dq.types=int32")
-        settings.setdefault(name, {})[field] = value
-    return settings
+    given = ((keyword, row, getattr(arguments, keyword)) for keyword, row in options.rows(arguments.command).items())
+    return {
+        name: typed.gathered(words, row.form, flag_of(name, row)) for name, row, words in given if words is not None
+    }

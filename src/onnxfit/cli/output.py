@@ -17,8 +17,8 @@ from onnxfit.errors import UsageError
 from onnxfit.render.text import printable
 
 if TYPE_CHECKING:
-    from onnxfit.api import Outcome, Result
-    from onnxfit.report import InspectReport, Report
+    from onnxfit.api import Result
+    from onnxfit.report import Report
 
 # Exit statuses
 DONE = 0
@@ -93,25 +93,16 @@ def check_destinations(model: Path, output: Path | None, page: Path | None, data
         files.check_writable(path)
         if data is not None and files.is_same(path, Path(data)):
             raise UsageError(f"cannot write {path}: it is the --data file")
-    if page is None:
-        return
-    is_taken = any(files.is_same(page, path) for path in (model, output) if path is not None)
-    if is_taken or page.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"--report writes a web page, so it needs a file of its own that ends in .html, not {page}")
-
-
-def write_page(path: Path | None, result: Result | Outcome[InspectReport], title: str) -> None:
-    if path is not None:
-        from onnxfit.render import html
-
-        files.check_writable(path, result.sources.files)
-        files.write_text(path, html.page(result.report, title))
+    if page is not None:
+        files.check_is_page(page)
+        files.check_is_no_input(page, dict.fromkeys(filter(None, (model, output)), "a model of this command"))
 
 
 def deliver(arguments: argparse.Namespace, result: Result) -> int:
     """The model goes last, so that no failure leaves it changed."""
     result.check_destination(arguments.output)
-    write_page(arguments.report, result, arguments.input.name)
+    if arguments.report is not None:
+        result.save_page(arguments.report, arguments.input.name)
     unused = result.save(arguments.output)
     show(arguments, result.report)
     for path in unused:

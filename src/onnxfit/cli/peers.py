@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
-_OTHER_COMMANDS = frozenset({"optimize", "inspect", "verify", "split", "partition"})
+_OTHER_COMMANDS = frozenset({"optimize", "inspect", "verify", "split", "partition", "build"})
 
 
 @dataclass(frozen=True)

@@ -205,6 +205,8 @@ def _resize(entry: Entry) -> Form[Perm] | None:
     moved = permuted(scales, perm)
     channels_first = moved[:2] == (1, 1)
     is_nearest = nodes.attribute(node, "mode", "nearest") == "nearest"
+    if not is_nearest and values.dtype(node.outputs[0]) not in families.FLOATS:
+        return None  # the kernel of each layout rounds integers in its own way
     if not channels_first and not (is_nearest and entry.context.target.resizes_any_axis):
         return None
 

@@ -1,10 +1,12 @@
 """The formats that cameras and canvases deliver, and how each becomes three colour channels.
 
 NV12 is a plane of luma, and below it half as many rows of U and V in pairs, one pair for each 2x2 block. NV21 has
-V first. Both are read as BT.601 with video range, as OpenCV reads them.
+V first.
 """
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -12,8 +14,8 @@ import onnx_ir as ir
 from onnxfit.errors import UsageError
 from onnxfit.graph import values
 from onnxfit.graph.tensors import Array
+from onnxfit.layout.framing import Framing
 from onnxfit.ops import permutations
-from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 
@@ -23,18 +25,25 @@ NV12 = "nv12"
 NV21 = "nv21"
 PLANAR = (NV12, NV21)
 COLOURS = 3
-
 WHITE = 255
-_YUV_ZERO = np.array([16, 128, 128])
-_YUV_TO_RGB = np.array([[1.164383, 0, 1.596027], [1.164383, -0.391762, -0.812968], [1.164383, 2.017232, 0]])
+BLOCK = 2
+
+BT601 = "bt601"
+LIMITED = "limited"
+# The shares of red and blue in luma.
+_SHARES = {BT601: (0.299, 0.114), "bt709": (0.2126, 0.0722)}
+# The luma of black, and the steps that luma and chroma span.
+_LEVELS = {LIMITED: (16, 219, 224), "full": (0, WHITE, WHITE)}
+_NO_COLOUR = 128
 
 
-def check(frame: str, image: ir.Value, channel_axis: int) -> None:
+def check(frame: str, image: ir.Value, channel_axis: int, *, is_resized: bool) -> None:
     known = values.dims(image)
     if known is None or known[channel_axis] != COLOURS:
         raise UsageError(f"--input-format {frame} needs 3 channels, but input '{image.name}' has shape {image.shape}")
     sides = [length for axis, length in enumerate(known) if axis not in (0, channel_axis)]
-    if frame in PLANAR and (len(sides) != 2 or not all(isinstance(side, int) and side % 2 == 0 for side in sides)):
+    is_even = len(sides) == 2 and all(isinstance(side, int) and side % BLOCK == 0 for side in sides)
+    if frame in PLANAR and not is_even and not is_resized:
         raise UsageError(
             f"--input-format {frame} needs a fixed, even height and width, but input '{image.name}' has shape "
             f"{image.shape}; give them with --input-shape or --resize-input"
@@ -50,35 +59,59 @@ def shape_of(frame: str, image: ir.Shape, channel_axis: int) -> ir.Shape:
     return ir.Shape([batch, height * 3 // 2, width])
 
 
-def _matrix(frame: str) -> Array:
-    return _YUV_TO_RGB if frame == NV12 else _YUV_TO_RGB[:, [0, 2, 1]]
+@dataclass(frozen=True)
+class Yuv:
+    """Reads planar frames as pictures with their channels first. `decode` and `write` do the same."""
 
+    frame: str
+    matrix: str
+    levels: str
+    framing: Framing | None
 
-def decode(frame: str, frames: Array, channel_axis: int) -> Array:
-    if frame == RGBA:
-        return np.take(frames, range(COLOURS), channel_axis)
-    batch, rows, width = frames.shape
-    height = rows * 2 // 3
-    chroma = frames[:, height:].reshape(batch, height // 2, width // 2, 2).repeat(2, 1).repeat(2, 2)
-    pixels = np.concatenate([frames[:, :height, :, None], chroma], -1) - _YUV_ZERO
-    image: Array = np.clip(pixels @ _matrix(frame).T, 0, WHITE)
-    return np.moveaxis(image, -1, channel_axis)
+    @property
+    def _to_rgb(self) -> Array:
+        red, blue = _SHARES[self.matrix]
+        green = 1 - red - blue
+        from_u = np.array([0, -blue / green, 1]) * 2 * (1 - blue)
+        from_v = np.array([1, -red / green, 0]) * 2 * (1 - red)
+        _, luma_steps, chroma_steps = _LEVELS[self.levels]
+        chroma = [from_u, from_v] if self.frame == NV12 else [from_v, from_u]
+        return WHITE * np.stack([np.ones(COLOURS) / luma_steps, *(part / chroma_steps for part in chroma)], 1)
 
+    @property
+    def _bias(self) -> Array:
+        return np.asarray(-self._to_rgb @ [_LEVELS[self.levels][0], _NO_COLOUR, _NO_COLOUR])
 
-def write(editor: Editor, frame: str, x: ir.Value, channel_axis: int) -> ir.Value:
-    """The nodes that do as `decode` does, to a float tensor unless the frame is RGBA."""
-    if frame == RGBA:
-        return build.slice_(editor, x, {channel_axis: Span(0, COLOURS)})
-    _, rows, width = values.nominal_shape(x)
-    height = rows * 2 // 3
-    luma, pairs = build.split(editor, x, 1, [height, height // 2])
-    pairs = editor.op("Reshape", pairs, editor.integers([0, height // 2, width // 2, 2]))
-    planes = build.transpose(editor, pairs, permutations.to_channels_first(4))
-    matrix = _matrix(frame)
-    # The four outputs for each colour are the pixels of a block.
-    weights = editor.constant_like(x, np.tile(matrix[:, 1:], (4, 1))[:, :, None, None])
-    bias = editor.constant_like(x, np.tile(-matrix @ _YUV_ZERO, 4))
-    colour = editor.op("DepthToSpace", editor.op("Conv", planes, weights, bias), blocksize=2)
-    grey = editor.op("Mul", build.unsqueeze(editor, luma, [1]), editor.constant_like(x, matrix[0, 0]))
-    image = build.clip(editor, editor.op("Add", grey, colour), 0, WHITE)
-    return image if channel_axis == 1 else build.transpose(editor, image, permutations.to_channels_last(4))
+    def decode(self, frames: Array) -> Array:
+        batch, rows, width = frames.shape
+        height = rows * 2 // 3
+        luma = frames[:, :height, :, None]
+        pairs = frames[:, height:].reshape(batch, height // BLOCK, width // BLOCK, 2)
+        if self.framing is None:
+            pairs = pairs.repeat(BLOCK, 1).repeat(BLOCK, 2)
+        else:
+            luma = np.moveaxis(self.framing.resized(np.moveaxis(luma, -1, 1), 2), 1, -1)
+            pairs = self.framing.resized(pairs, 1, BLOCK)
+        image = np.concatenate([luma, pairs], -1) @ self._to_rgb.T + self._bias
+        return np.asarray(np.moveaxis(np.clip(image, 0, WHITE), -1, 1))
+
+    def write(self, editor: Editor, frames: ir.Value, real: ir.DataType) -> ir.Value:
+        _, rows, width = values.nominal_shape(frames)
+        height = rows * 2 // 3
+        if self.framing is None:  # first, since TensorRT and others take uint8 only straight into a Cast
+            frames = editor.op("Cast", frames, to=int(real))
+        luma, pairs = build.split(editor, frames, 1, [height, height // BLOCK])
+        luma = build.unsqueeze(editor, luma, [1])
+        pairs = editor.op("Reshape", pairs, editor.integers([0, height // BLOCK, width // BLOCK, 2]))
+        if self.framing is not None:
+            luma = editor.op("Cast", self.framing.write_resize(editor, luma, 2), to=int(real))
+            pairs = editor.op("Cast", self.framing.write_resize(editor, pairs, 1, BLOCK), to=int(real))
+        planes = build.transpose(editor, pairs, permutations.to_channels_first(4))
+        # Unless they were resized, the outputs for each colour are the pixels of a block.
+        pixels = BLOCK**2 if self.framing is None else 1
+        weights = editor.constant_like(luma, np.tile(self._to_rgb[:, 1:], (pixels, 1))[:, :, None, None])
+        colour = editor.op("Conv", planes, weights, editor.constant_like(luma, np.tile(self._bias, pixels)))
+        if self.framing is None:
+            colour = editor.op("DepthToSpace", colour, blocksize=BLOCK)
+        grey = editor.op("Mul", luma, editor.constant_like(luma, self._to_rgb[0, 0]))
+        return build.clip(editor, editor.op("Add", grey, colour), 0, WHITE)

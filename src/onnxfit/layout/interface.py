@@ -1,4 +1,4 @@
-"""Changes the layout and type of a model's inputs and outputs, so that it takes what the device gives."""
+"""Decides how inputs and outputs have to be adapted, so that a model takes what the device gives."""
 
 from __future__ import annotations
 
@@ -13,14 +13,12 @@ import onnx_ir as ir
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import nodes, values
 from onnxfit.layout import detection, frames
-from onnxfit.layout.adapters import Adapter, metadata, recorded
+from onnxfit.layout.adapters import Adapter, recorded
 from onnxfit.layout.detection import NCHW, NHWC
+from onnxfit.layout.framing import STRETCH, Framing, Size
 from onnxfit.ops import families, permutations, ranks
-from onnxfit.ops.permutations import Perm
 from onnxfit.options import Options
 from onnxfit.options.parsing import UNNAMED as ALL
-from onnxfit.rewrite import build
-from onnxfit.rewrite.editor import Editor
 
 _SMALLEST_STD = 1e-30
 _CAMERA_CHANNELS = (1, 3, 4)
@@ -39,10 +37,15 @@ class Interface:
     std: tuple[float, ...] = ()
     bgr: bool = False
     frame: str = frames.RGB
+    yuv_matrix: str = frames.BT601
+    yuv_range: str = frames.LIMITED
+    frame_size: Size | None = None
+    frame_fit: str | None = None
+    frame_fill: int = 0
 
     @property
     def converts_pixels(self) -> bool:
-        return bool(self.uint8 or self.mean or self.std or self.bgr or self.frame != frames.RGB)
+        return bool(self.uint8 or self.mean or self.std or self.bgr or self.frame != frames.RGB or self.frame_size)
 
     @staticmethod
     def of(options: Options) -> Interface:
@@ -55,7 +58,14 @@ class Interface:
             options.std,
             options.bgr,
             options.input_format,
+            options.yuv_matrix or frames.BT601,
+            options.yuv_range or frames.LIMITED,
+            options.frame_size,
+            options.frame_fit,
+            options.frame_fill,
         )
+        if (options.yuv_matrix or options.yuv_range) and wanted.frame not in frames.PLANAR:
+            raise UsageError("--yuv-matrix and --yuv-range are for --input-format nv12 or nv21")
         wanted._check_scale()
         return wanted
 
@@ -178,7 +188,7 @@ def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Interf
     if request.bgr and channels != frames.COLOURS:
         raise UsageError(f"--bgr needs 3 channels, but input '{value.name}' does not have 3")
     if request.frame != frames.RGB:
-        frames.check(request.frame, value, axis)
+        frames.check(request.frame, value, axis, is_resized=request.frame_size is not None)
     if request.frame in frames.PLANAR and (adapter.perm or values.dtype(value) not in families.FLOATS):
         raise UsageError(f"--input-format {request.frame} has a layout of its own, and needs a float input")
     kind = values.dtype(value)
@@ -191,12 +201,20 @@ def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Interf
         std=request.std,
         bgr=request.bgr,
         frame=request.frame,
+        yuv_matrix=request.yuv_matrix,
+        yuv_range=request.yuv_range,
     )
-    if any(replace(done, perm=None, channel_axis=axis, real_type="float32") == pixels for done in earlier):
+    framing = _framing(value, axis, request)
+    if any(
+        replace(done, perm=None, channel_axis=axis, real_type="float32", framing=None) == pixels for done in earlier
+    ):
+        pixels = Adapter(adapter.name, is_output=False, channel_axis=axis)
+    pixels = replace(pixels, framing=framing)
+    if not pixels.converts_pixels:
         return adapter
-    if kind is ir.DataType.UINT8 and not request.mean and not request.std:
-        is_rearranged = request.bgr or request.frame != frames.RGB
-        return replace(pixels, perm=adapter.perm, uint8=False) if is_rearranged else adapter
+    if kind is ir.DataType.UINT8 and not pixels.mean and not pixels.std:
+        rearranged = replace(pixels, perm=adapter.perm, uint8=False)
+        return rearranged if rearranged.converts_pixels else adapter
     if kind is None or kind not in families.FLOATS:
         raise UsageError(
             f"input '{value.name}' is {kind.name.lower() if kind else 'untyped'}; only a float input can be converted"
@@ -204,56 +222,24 @@ def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Interf
     return replace(pixels, perm=adapter.perm, real_type=kind.numpy().name)
 
 
-def apply(editor: Editor, adapters: Sequence[Adapter]) -> None:
-    graph = editor.model.graph
-    for adapter in adapters:
-        value = next(v for v in (graph.outputs if adapter.is_output else graph.inputs) if v.name == adapter.name)
-        if value.is_graph_input() and value.is_graph_output():  # one name, so one layout and type for both
-            raise UsageError(f"'{value.name}' is an output as well as an input, so one cannot change without the other")
-        (_adapt_output if adapter.is_output else _adapt_input)(editor, value, adapter)
-    editor.tag(editor.model, metadata(editor.model, adapters))
-    editor.finish()
-    editor.restart()
-
-
-def _permuted_shape(shape: ir.Shape | None, perm: Perm | None) -> ir.Shape | None:
-    if shape is None or perm is None:
-        return shape
-    return ir.Shape(permutations.permuted(shape.dims, perm), [shape.get_denotation(axis) for axis in perm])
-
-
-def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
-    """The reordering of channels goes last, where the first Conv can take it whatever the padding."""
-    uses = value.uses()
-    real = values.dtype(value)
-    rank = len(values.known_dims(value))
-    kind = ir.TensorType(ir.DataType.UINT8) if adapter.uint8 else value.type
-    shape = value.shape
-    if adapter.frame != frames.RGB and shape is not None:
-        shape = frames.shape_of(adapter.frame, shape, adapter.channel_axis)
-    editor.declare(value, kind, _permuted_shape(shape, adapter.perm))
-    editor.restart()
-    editor.after(value, editor.model.graph)
-    x = value
-    if adapter.uint8:  # first, since TensorRT and others take uint8 only straight into a Cast
-        assert real is not None
-        x = editor.op("Cast", x, to=int(real))
-    if adapter.perm is not None:
-        x = build.transpose(editor, x, permutations.inverse(adapter.perm))
-    if adapter.frame != frames.RGB:
-        x = frames.write(editor, adapter.frame, x, adapter.channel_axis)
-    for op, numbers in (("Sub", adapter.mean), ("Div", adapter.std)):
-        if numbers:
-            as_they_arrive = numbers[::-1] if adapter.bgr else numbers
-            x = editor.op(op, x, editor.constant_like(x, adapter.along_channels(as_they_arrive, rank)))
-    if adapter.bgr:
-        x = editor.op("Gather", x, editor.integers([2, 1, 0]), axis=adapter.channel_axis)
-    for reader, index in uses:
-        editor.set_input(reader, index, x)
-
-
-def _adapt_output(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
-    assert adapter.perm is not None
-    turned = build.transpose(editor.at_end(editor.model.graph), value, adapter.perm)
-    editor.succeed(value, turned)
-    editor.declare(turned, value.type, _permuted_shape(value.shape, adapter.perm))
+def _framing(value: ir.Value, channel_axis: int, request: Interface) -> Framing | None:
+    """None if the frames have the model's size."""
+    if request.frame_size is None:
+        return None
+    sides = [length for axis, length in enumerate(values.known_dims(value)) if axis not in (0, channel_axis)]
+    if len(sides) != 2 or not isinstance(height := sides[0], int) or not isinstance(width := sides[1], int):
+        raise UsageError(
+            f"--frame-size needs a picture with a fixed height and width to resize to, but input '{value.name}' has "
+            f"shape {value.shape}; pin them with --input-shape"
+        )
+    step = frames.BLOCK if request.frame in frames.PLANAR else 1
+    if any(length % step for length in request.frame_size):
+        raise UsageError(f"an {request.frame} frame has an even width and height; check --frame-size")
+    if request.frame_size == (width, height):
+        return None
+    if request.frame_fit is None and request.frame_size[0] * height != request.frame_size[1] * width:
+        raise UsageError(
+            f"the frames have other proportions than the {width}x{height} of input '{value.name}'; "
+            "say how the model was trained, with --frame-fit stretch, crop or letterbox"
+        )
+    return Framing.of(request.frame_size, (width, height), request.frame_fit or STRETCH, request.frame_fill, step)

@@ -53,6 +53,7 @@ class Options:
         commands=("optimize", "split", "inspect", "verify", "run"),
     )
     verify: bool = switch("do not run the result against the original", default=True, commands=("optimize", "split"))
+    strict: bool = switch("fail, and write nothing, if a result could not be verified", commands=("optimize", "build"))
     rtol: float | None = option(
         parsing.tolerance, "X", "allow X times each element of the original's outputs", commands=("optimize", "verify")
     )
@@ -87,6 +88,21 @@ class Options:
     input_format: str = option(
         parsing.input_format, "rgba|nv12|nv21", "the format that frames arrive in", _ENDS, default="rgb"
     )
+    yuv_matrix: str | None = option(parsing.yuv_matrix, "bt601|bt709", "of YUV frames (default: bt601)", _ENDS)
+    yuv_range: str | None = option(parsing.yuv_range, "limited|full", "of YUV frames (default: limited)", _ENDS)
+    frame_size: tuple[int, int] | None = option(
+        parsing.frame_size, "WIDTHxHEIGHT", "the size that frames arrive in; the model resizes them", _ENDS
+    )
+    frame_fit: str | None = option(
+        parsing.one_of("frame fit", "stretch", "crop", "letterbox"),
+        "stretch|crop|letterbox",
+        "how a frame of other proportions is fitted",
+        _ENDS,
+        needs=("frame_size",),
+    )
+    frame_fill: int = option(
+        parsing.grey, "0..255", "the grey of a letterbox's bars (default: 0)", _ENDS, default=0, needs=("frame_fit",)
+    )
     mean: tuple[float, ...] = option(parsing.numbers, "R,G,B", "subtract this from each pixel", _ENDS, default=())
     std: tuple[float, ...] = option(
         parsing.numbers, "R,G,B", "then divide by this; 255 scales bytes to 0..1", _ENDS, default=()
@@ -104,6 +120,9 @@ class Options:
         "give uint8 images an opaque alpha channel",
         _ENDS,
         default="rgb",
+    )
+    rename: Mapping[str, str] = option(
+        parsing.new_names, "OLD=NEW", "rename an input or an output; repeat for others", _ENDS, form=Form.PAIRS
     )
 
     stream: Mapping[str, int] = option(
@@ -129,6 +148,7 @@ class Options:
         parsing.extra_work, "PERCENT", "the most that splitting may add (min: 25%)", _MEMORY, needs=("memory_budget",)
     )
 
+    latency: bool = switch("do not time the result against the original", _SPEED, default=True)
     tune: bool = switch("time the passes' alternatives, and keep the fastest", _SPEED)
     tune_seconds: float = option(
         parsing.seconds, "S", "the time for that (default: 60)", _SPEED, default=60.0, needs=("tune",)
@@ -141,7 +161,7 @@ class Options:
         _SPEED,
         default=1,
         commands=("optimize", "inspect"),
-        needs=("profile", "tune"),
+        needs=("profile", "tune", "latency"),
     )
 
     only: tuple[str, ...] | None = option(
@@ -211,18 +231,23 @@ def parse(command: str, given: Mapping[str, Any]) -> Options:
     for name in given.keys() - keywords(command):
         raise TypeError(f"{command}() got an unexpected keyword argument '{name}'")
     stated = {name: value for name, value in given.items() if value is not None}
-    parsed = {name: _parsed(name, table[name], value) if name in table else value for name, value in stated.items()}
-    asked = {name for name, value in parsed.items() if value not in ((), {}) and value is not False}
+    clean = {name: parsed(name, table[name], value) if name in table else value for name, value in stated.items()}
+    asked = {name for name, value in clean.items() if value not in ((), {}) and value is not False}
+    on_by_default = {name for name, row in table.items() if row.form is Form.NO_SWITCH}
+    asked |= on_by_default.difference(stated)
     for name, row in table.items():
         if row.is_required and name not in stated:
             raise UsageError(f"{command} needs {flag_of(name, row)}, such as {row.metavar}")
         if name in asked and row.needs and asked.isdisjoint(row.needs):
-            needed = " or ".join(flag_of(other, table[other]) for other in row.needs if other in table)
-            raise UsageError(f"{flag_of(name, row)} needs {needed}")
-    return Options(**parsed)
+            needed = [flag_of(n, table[n]) for n in row.needs if n in table and n not in on_by_default]
+            raise UsageError(f"{flag_of(name, row)} needs {' or '.join(needed)}")
+    options = Options(**clean)
+    if options.strict and not options.verify:
+        raise UsageError("--strict demands a verified result, so leave out either it or --no-verify")
+    return options
 
 
-def _parsed(name: str, row: Row, value: Any) -> Any:
+def parsed(name: str, row: Row, value: Any) -> Any:
     try:
         return row.parse(value)
     except (TypeError, ValueError, AttributeError, KeyError, OverflowError):

@@ -24,6 +24,7 @@ OpenShape: TypeAlias = tuple[int | str | None, ...]
 UNNAMED = ""
 
 _MOST_THREADS = 1024
+_WHITE = 255
 _OPEN = (None, -1, "-1", "?", "None", "none")
 _TYPES = {
     **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
@@ -181,6 +182,36 @@ def input_format(given: Any) -> str:
     if given.strip().lower() == "bgra":
         raise UsageError("for BGRA frames, write --input-format rgba --bgr")
     return one_of("input format", "rgb", "rgba", "nv12", "nv21")(given)
+
+
+def yuv_matrix(given: Any) -> str:
+    """Takes `BT.709`, `Rec. 709` and `709` alike."""
+    number = re.fullmatch(r"(?:bt|rec)?[\s._-]*(\d+)", str(given).strip().lower())
+    return one_of("YUV matrix", "bt601", "bt709")(f"bt{number[1]}" if number else given)
+
+
+def yuv_range(given: Any) -> str:
+    return one_of("YUV range", "limited", "full")(given)
+
+
+def frame_size(given: Any) -> tuple[int, int]:
+    width, height = map(whole_number, quantities.shape_parts(given) if isinstance(given, str) else given)
+    if not all(1 <= side <= limits.MAX_FRAME_SIDE for side in (width, height)):
+        raise UsageError(f"each side of --frame-size has to be from 1 to {limits.MAX_FRAME_SIDE:,} pixels")
+    return width, height
+
+
+def grey(given: Any) -> int:
+    if not 0 <= (level := whole_number(given)) <= _WHITE:
+        raise ValueError
+    return level
+
+
+def new_names(given: Any) -> dict[str, str]:
+    for old, new in given.items():
+        if not old.strip() or not new.strip():
+            raise UsageError(f"'{old}={new}' does not rename anything; write it like --rename input.1=image")
+    return {old.strip(): new.strip() for old, new in given.items()}
 
 
 def black_and_white(given: Any) -> tuple[float, float]:

@@ -11,8 +11,6 @@ from onnxfit.graph import nodes
 from onnxfit.pipeline import preparation, verification
 from onnxfit.pipeline.stages import Stage
 from onnxfit.pipeline.steps.base import State
-from onnxfit.pipeline.steps.cut import EndsAt
-from onnxfit.pipeline.steps.pin import Pinned
 from onnxfit.qdq import quantization
 from onnxfit.relations import Closeness
 from onnxfit.report import Verification
@@ -34,8 +32,8 @@ class Guard:
 
     def verdict(self, stage: Stage, state: State) -> Verification | None:
         """None if there is nothing to verify. Raises PassError for the pass whose edit first makes outputs differ."""
-        if all(isinstance(relation, Pinned | EndsAt) for relation in state.relations):
-            return None  # no node has changed
+        if all(relation.keeps_every_node for relation in state.relations):
+            return None
         if not stage.request.options.verify:
             return Verification(SKIPPED, "the result is unverified, as was asked")
         if state.found.cannot_run is not None:

@@ -40,7 +40,10 @@ def run(source: ModelSource, request: Request, steps: Sequence[Step]) -> tuple[i
             source = settled.state.model
     model = done[-1].state.model
     _store_relation(model, done)
-    return model, reporting.report(done)
+    report = reporting.report(done)
+    if request.options.strict and not report.verification:
+        raise UnmetError(f"--strict demands a verified result, so nothing was written: {report.verification.message}")
+    return model, report
 
 
 def _settle(stage: Stage) -> Settled:

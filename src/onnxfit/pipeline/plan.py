@@ -11,6 +11,7 @@ from onnxfit.pipeline.steps.interface import AdaptInterface
 from onnxfit.pipeline.steps.opset import Opset
 from onnxfit.pipeline.steps.pin import Pin, PinByName
 from onnxfit.pipeline.steps.precision import Halve, Widen
+from onnxfit.pipeline.steps.rename import Rename
 from onnxfit.pipeline.steps.resize import Resize
 from onnxfit.pipeline.steps.rewrite import Rewrite
 from onnxfit.pipeline.steps.size import SettleSize
@@ -37,6 +38,7 @@ def steps(request: Request) -> list[Step]:
         Opset.of(request),
         ConvertTypes.of(request),
         AdaptInterface.of(request),
+        Rename.of(request),
         Stream.of(request),
         # How it computes. Fusions would hide structure from a split, so they come after it.
         Rewrite(request.optimizers, is_before_split=True) if any(splits) else None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -12,14 +13,15 @@ from onnxfit.analysis import cost, memory, quantized
 from onnxfit.errors import UnmetError
 from onnxfit.graph import nodes
 from onnxfit.layout import remaining
-from onnxfit.pipeline import advice, budgeting, compiling, measuring, placement, preparation, verification
+from onnxfit.pipeline import advice, budgeting, compiling, measuring, placement, preparation, suggestions, verification
 from onnxfit.pipeline.stages import Stage
 from onnxfit.pipeline.steps.base import State
 from onnxfit.pipeline.steps.rewrite import Rewrite
 from onnxfit.pipeline.steps.split import SplitByRatio, SplitToBudget
-from onnxfit.report import Finding, OptimizeReport, PartitionReport, PassRecord, RolledBack, Timing, Trial, Verification
+from onnxfit.report import Finding, OptimizeReport, PartitionReport, PassRecord, RolledBack, Trial, Verification
 from onnxfit.rewrite.optimizer import Exactness
 from onnxfit.verifier import verdicts
+from onnxfit.verifier.reference import Subject
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def report(done: Sequence[Settled]) -> OptimizeReport:
     options = final.request.options
     target = final.request.target
     assert found.before is not None
-    return OptimizeReport(
+    facts = OptimizeReport(
         target=target.name,
         before=found.before.summary,
         after=cost.summarize(model),
@@ -58,10 +60,11 @@ def report(done: Sequence[Settled]) -> OptimizeReport:
         malformed=quantized.malformed(model.graph, target.groups),
         placement=None if target.takes_everything else _placement(done),
         notes=list(dict.fromkeys([*found.notes, *_runtime_only_ops(model.graph)])),
-        timing=_timing(done) if options.tune or options.profile else None,
         changes=found.changes,
         streaming=found.streaming,
     )
+    facts = _timed(facts, done)
+    return replace(facts, next_steps=suggestions.after(facts, options))
 
 
 def _passes(done: Sequence[Settled]) -> list[PassRecord]:
@@ -106,18 +109,32 @@ def _measured_memory(done: Sequence[Settled]) -> int | None:
     return budgeting.measure(done[-1].state) if done[-1].measured is None else done[-1].measured
 
 
-def _timing(done: Sequence[Settled]) -> Timing:
-    """Against the earliest model that takes the result's inputs, with no pass run on it."""
+def _timed(facts: OptimizeReport, done: Sequence[Settled]) -> OptimizeReport:
+    """The model is final by now, so no timing can change it."""
+    final = done[-1].state
+    options = final.request.options
+    if options.tune or options.profile:
+        with _original(done) as original:
+            latency, timing = measuring.compare(original.runnable, final, [t for s in done for t in s.trials])
+        return replace(facts, latency=latency, timing=timing)
+    has_run = facts.verification.runs > 0
+    if not options.latency or options.ratio or not has_run or not measuring.is_quick_to_time(facts):
+        return facts
+    with _original(done) as original:
+        return replace(facts, latency=measuring.glance(original.runnable, final, facts.before.weight_bytes))
+
+
+def _original(done: Sequence[Settled]) -> AbstractContextManager[Subject]:
+    """The earliest model that takes the result's inputs, with no pass run on it."""
     changing = [s for s in done if s.state.relation.changes_inputs or s.state.relation.edits_original]
     stage = (changing or done[:1])[-1].stage
     for kind in (Rewrite, SplitToBudget, SplitByRatio):
         stage = stage.changed(kind, lambda _: None)
-    before = stage.attempt()
-    final = done[-1].state
-    final.progress("timing the result")
-    original = verification.as_saved(before.model) if changing else verification.as_given(stage.source, before.model)
-    with original as subject:
-        return measuring.compare(subject.runnable, final, [trial for settled in done for trial in settled.trials])
+    done[-1].state.progress("timing the result")
+    if changing:
+        return verification.as_saved(stage.attempt().model)
+    loaded = preparation.prepare(stage.source, {}, stage.request.options.keep_initializer_inputs)
+    return verification.as_given(stage.source, loaded)
 
 
 def _runtime_only_ops(graph: ir.Graph) -> list[str]:

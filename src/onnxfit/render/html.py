@@ -21,7 +21,7 @@ def page(report: OptimizeReport | InspectReport, title: str) -> str:
     )
     environment.filters.update(bytes=format_bytes, amount=format_count, by_cause=text.by_cause, shape=text.shape)
     environment.filters.update(sentence=text.sentence, duration=text.duration, times=text.times)
-    environment.filters.update(conditions=text.conditions)
+    environment.filters.update(conditions=text.conditions, how_timed=text.how_timed)
     environment.globals.update(kinds=text.KINDS)
     shared = {
         "report": report,

@@ -99,7 +99,13 @@ def _show(report: facts.Report, screen: _Screen) -> None:
 
 @_show.register
 def _optimized(report: facts.OptimizeReport, screen: _Screen) -> None:
-    screen.table(("", ">Before", ">After"), text.before_and_after(report))
+    screen.table(("", ">Before", ">After"), text.before_and_after(report), limit=None)
+    if report.latency is not None:
+        screen.line(text.how_timed(report), "dim")
+    for suggestion in report.next_steps:
+        screen.line(f"Next: {suggestion}", "cyan")
+    if report.latency is not None or report.next_steps:
+        screen.line()
     for change in report.changes:
         screen.line(f"Changed the {change.name}: {change.summary}.")
     rows = ((p.name, p.applied, len(p.declined) or "", p.exactness) for p in report.passes if p.applied)
@@ -123,6 +129,34 @@ def _optimized(report: facts.OptimizeReport, screen: _Screen) -> None:
     for entry in report.rolled_back:
         screen.line(f"Left out the pass '{entry.name}': {entry.reason}", "red")
     _verdict(report.verification, screen)
+
+
+@_show.register
+def _built(report: facts.BuildReport, screen: _Screen) -> None:
+    def row(model: facts.BuiltModel) -> tuple[str, ...]:
+        if (made := model.report) is None:
+            return model.output, "failed", "", "", ""
+        latency, error = made.latency, made.verification.worst_error
+        return (
+            model.output,
+            {"differs": "lossy", "skipped": "not verified"}.get(made.verification.status, made.verification.status),
+            "" if latency is None else f"{text.duration(latency.before)} to {text.duration(latency.after)}",
+            f"{format_bytes(made.before.weight_bytes)} to {format_bytes(made.after.weight_bytes)}",
+            "" if error is None else f"{error:.1e}",
+        )
+
+    for model in report.models:
+        if model.report is None:
+            screen.line(f"{model.output}: {model.error}", "red")
+            continue
+        for entry in model.report.rolled_back:
+            screen.line(f"{model.output}: left out the pass '{entry.name}': {entry.reason}", "yellow")
+        if model.report.verification.status == "unverified":
+            screen.line(f"{model.output}: {model.report.verification.message}", "yellow")
+        for name in model.unused:
+            screen.line(f"{model.output} no longer uses {name}; delete that file unless another model does")
+    header = ("Model", "Result", ">Latency on this CPU", ">Size of weights", ">Worst error")
+    screen.table(header, map(row, report.models), limit=None)
 
 
 def _verdict(report: facts.Verification, screen: _Screen) -> None:

@@ -41,10 +41,10 @@ def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
 def figures(summary: Summary) -> dict[str, str]:
     about = "" if summary.static else "~"
     return {
+        "Size of weights": format_bytes(summary.weight_bytes),
         "Nodes": str(summary.nodes),
         "Transposes": str(summary.transposes),
         "Transposed bytes": about * bool(summary.transposed_bytes) + format_bytes(summary.transposed_bytes),
-        "Size of weights": format_bytes(summary.weight_bytes),
         "Multiply-adds": about + format_count(summary.multiply_adds),
     }
 
@@ -56,27 +56,33 @@ class Comparison(NamedTuple):
 
 
 def before_and_after(report: OptimizeReport) -> list[Comparison]:
-    before = figures(report.before)
-    after = figures(report.after)
-    rows = [Comparison(name, before[name], after[name]) for name in before]
-    if report.regions or report.memory_budget is not None:
-        old = report.memory_before
-        new = report.memory_after
-        rows.append(Comparison("Live peak", format_bytes(old.live_peak), format_bytes(new.live_peak)))
-        rows.append(
-            Comparison(
-                "Session memory (estimate)", format_bytes(old.session_estimate), format_bytes(new.session_estimate)
-            )
-        )
-        if new.measured is not None:
-            rows.append(Comparison("Session memory (measured)", "", format_bytes(new.measured)))
+    """What users come for is first: latency, memory, size and error."""
+    old, new = report.memory_before, report.memory_after
+    about = "" if report.after.static else "~"
+    rows = []
+    if (latency := report.latency) is not None:
+        rows.append(Comparison("Latency (measured)", duration(latency.before), duration(latency.after)))
     if (timing := report.timing) is not None:
-        rows.append(Comparison("Latency (measured)", duration(timing.before.latency), duration(timing.after.latency)))
         low, high = timing.ratio_interval
         rows.append(Comparison("Latency ratio", "", f"{times(timing.ratio)} ({low:.2f} to {high:.2f})"))
+    if new.measured is not None:
+        rows.append(Comparison("Session memory (measured)", "", format_bytes(new.measured)))
+    estimates = (about + format_bytes(usage.session_estimate) for usage in (old, new))
+    rows.append(Comparison("Session memory (estimate)", *estimates))
+    if report.regions or report.memory_budget is not None:
+        rows.append(Comparison("Live peak (estimate)", format_bytes(old.live_peak), format_bytes(new.live_peak)))
+    before, after = figures(report.before), figures(report.after)
+    counted = [Comparison(name, before[name], after[name]) for name in before]
     if report.verification.worst_error is not None:
-        rows.append(Comparison("Worst error", "", f"{report.verification.worst_error:.1e}"))
-    return rows
+        counted.insert(1, Comparison("Worst error", "", f"{report.verification.worst_error:.1e}"))
+    return rows + counted
+
+
+def how_timed(report: OptimizeReport) -> str:
+    if (latency := report.latency) is None:
+        return ""
+    elsewhere = f" That is this machine's CPU, and not {report.target}." if report.placement is not None else ""
+    return f"The latency is the median of {latency.runs} runs on ONNX Runtime. {conditions(latency.setting)}{elsewhere}"
 
 
 def duration(seconds: float) -> str:
@@ -91,7 +97,8 @@ def times(ratio: float | None) -> str:
 def conditions(setting: TimingSetting) -> str:
     shapes = [f"{name} {lengths}" for name, lengths in setting.shapes.items()]
     listed = ", ".join(shapes[:_SHAPES_LISTED]) + ", ..." * (len(shapes) > _SHAPES_LISTED)
-    stated = f"Timed on {setting.threads} thread{'s' * (setting.threads != 1)}{', with ' * bool(shapes)}{listed}."
+    threads = f"{setting.threads} thread{'s' * (setting.threads != 1)}"
+    stated = f"Timed on {threads} of {setting.machine}{', with ' * bool(shapes)}{listed}."
     return stated + " Those sizes are a guess; give yours with --data or --input-shape." * setting.guessed_shapes
 
 

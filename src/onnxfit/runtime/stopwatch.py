@@ -16,8 +16,6 @@ from onnxfit.runtime.base import Feeds, Runnable
 
 # A session plans its memory in the first run, and takes it in the second.
 _WARM_UP_RUNS = 2
-_LEAST_ROUNDS = 5
-_MOST_ROUNDS = 2000
 _MOST_PROFILED_RUNS = 9
 
 
@@ -38,7 +36,7 @@ def _timed(running: Any, feeds: Feeds) -> float:
     return time.perf_counter() - start
 
 
-def race(models: Sequence[Runnable], feeds: Feeds, threads: int, seconds: float) -> list[list[float]]:
+def race(models: Sequence[Runnable], feeds: Feeds, threads: int, seconds: float, rounds: range) -> list[list[float]]:
     """The seconds of each model's runs. They take turns, so that a change in the machine's load hits all alike."""
     with session.translated_errors():
         sessions = [_stock(model, threads) for model in models]
@@ -46,7 +44,7 @@ def race(models: Sequence[Runnable], feeds: Feeds, threads: int, seconds: float)
             running.run(None, feeds)
         times: list[list[float]] = [[] for _ in models]
         deadline = time.monotonic() + seconds
-        while len(times[0]) < _LEAST_ROUNDS or (time.monotonic() < deadline and len(times[0]) < _MOST_ROUNDS):
+        while len(times[0]) < rounds.start or (time.monotonic() < deadline and len(times[0]) < rounds.stop):
             for running, taken in zip(sessions, times):
                 taken.append(_timed(running, feeds))
     return times

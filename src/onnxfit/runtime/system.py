@@ -1,13 +1,22 @@
-"""Memory as the operating system sees it."""
+"""The processor and the memory, as the operating system sees them."""
 
 from __future__ import annotations
 
 import os
+import platform
+import re
 from pathlib import Path
 
 STATUS = Path("/proc/self/status")
 _MEMINFO = Path("/proc/meminfo")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CPUINFO = Path("/proc/cpuinfo")
+
+
+def kind_of_machine() -> str:
+    """Such as `Linux x86_64, AMD EPYC 7B13`. It says nothing of which machine this is, or whose."""
+    named = re.search(r"^model name\s*: (.+)", _CPUINFO.read_text(), re.MULTILINE) if _CPUINFO.exists() else None
+    return f"{platform.system()} {platform.machine()}" + (f", {named[1]}" if named else "")
 
 
 def available_memory() -> int | None:

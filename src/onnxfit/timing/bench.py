@@ -17,6 +17,7 @@ from onnxfit.runtime.base import Allowance, Feeds, Runnable
 LEAST_GAIN = 0.03
 # The median's interval reaches this many standard errors to each side. With 5 rounds, all 5 have to agree.
 _CONFIDENCE = 2.5
+_ROUNDS = range(5, 2000)
 
 
 class Interval(NamedTuple):
@@ -61,15 +62,19 @@ class Bench:
 
     def race(self, first: Runnable, second: Runnable, seconds: float, limit: float = limits.MEASURE_SECONDS) -> Race:
         """Runs for about `seconds`, and is ended after `limit`."""
-        return Race(*self._call("race", [first, second], seconds, limit))
+        return Race(*self.times([first, second], seconds, _ROUNDS, limit))
 
     def latency(self, model: Runnable, seconds: float) -> float:
-        (times,) = self._call("race", [model], seconds, limits.MEASURE_SECONDS)
-        return float(statistics.median(times))
+        (times,) = self.times([model], seconds, _ROUNDS, limits.MEASURE_SECONDS)
+        return statistics.median(times)
+
+    def times(self, models: Sequence[Runnable], seconds: float, rounds: range, limit: float) -> list[list[float]]:
+        """The seconds of each model's runs. They take turns for about `seconds`, as often as `rounds` allows."""
+        return list(self._call("race", models, limit, seconds, rounds))
 
     def trace(self, model: Runnable, seconds: float) -> list[dict[str, Any]]:
-        return list(self._call("trace", model, seconds, limits.MEASURE_SECONDS))
+        return list(self._call("trace", model, limits.MEASURE_SECONDS, seconds))
 
-    def _call(self, function: str, models: object, seconds: float, limit: float) -> Any:
-        arguments = (models, dict(self.feeds), self.setting.threads, seconds)
+    def _call(self, function: str, models: object, limit: float, *more: object) -> Any:
+        arguments = (models, dict(self.feeds), self.setting.threads, *more)
         return child.shared().call(f"onnxfit.runtime.stopwatch:{function}", *arguments, allowance=Allowance(limit))

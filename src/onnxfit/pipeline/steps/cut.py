@@ -20,6 +20,10 @@ class EndsAt(Relation):
     names: tuple[str, ...]
 
     @property
+    def keeps_every_node(self) -> bool:
+        return True
+
+    @property
     def edits_original(self) -> bool:
         return True
 

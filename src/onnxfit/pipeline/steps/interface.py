@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxfit.layout import interface
+from onnxfit.layout import adapting, interface
 from onnxfit.layout.interface import Interface
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.steps.base import State, Step
@@ -26,5 +26,13 @@ class AdaptInterface(Step):
     def apply(self, state: State) -> Relation | None:
         if not (adapters := interface.plan(state.model, self.wanted)):
             return None
-        interface.apply(state.driver.editor, adapters)
+        adapting.apply(state.driver.editor, adapters)
+        for adapter in adapters:
+            if (framing := adapter.framing) is not None:
+                (scale_x, scale_y), (offset_x, offset_y) = framing.scale, framing.offset
+                state.record(
+                    "frames",
+                    f"'{adapter.name}' takes {framing.frame_size[0]}x{framing.frame_size[1]}, and the point (x, y) of "
+                    f"a frame is ({scale_x:.6g} x {offset_x:+.6g}, {scale_y:.6g} y {offset_y:+.6g}) for the model",
+                )
         return composed(adapters)

@@ -30,6 +30,10 @@ class Pinned(Relation):
         changed = {name: shape for name, shape in declared_shapes(model).items() if shape != before.get(name)}
         return Pinned(changed) if changed else None
 
+    @property
+    def keeps_every_node(self) -> bool:
+        return True
+
     def prepare_original(self, editor: Editor) -> Relation:
         preparation.pin(editor, self.shapes)
         return self

@@ -101,7 +101,8 @@ class Stream(Step):
         if asked.stream and asked.memory_budget is not None:
             raise UsageError("--memory-budget does not go with --stream, whose memory is set by --chunk")
         is_lossy = asked.precision not in (None, "float32")
-        return Stream(asked.stream, asked.chunk) if asked.stream and is_lossy == after_loss else None
+        axes = {asked.rename.get(name, name): axis for name, axis in asked.stream.items()}
+        return Stream(axes, asked.chunk) if axes and is_lossy == after_loss else None
 
     def apply(self, state: State) -> Relation:
         from onnxfit.streaming import conversion

@@ -82,12 +82,10 @@ def _of_branches(editor: Editor, node: ir.Node) -> _Probes:
 
 def _of_steps(editor: Editor, node: ir.Node) -> _Probes:
     """The body returns its probes at every step, and the largest are taken."""
-    assert node.graph is not None
     (body,) = nodes.bodies(node)
     inner = _probed(editor, body)
     editor.add_output(body, inner.vector)
     stacked = _further_output(editor, node)
-    editor.after(stacked, node.graph)
     flat = editor.op(
         "Concat", editor.op("Reshape", stacked, editor.integers([-1])), _unseen(editor, len(inner.names)), axis=0
     )
@@ -100,11 +98,11 @@ def _orders_its_outputs(scan: ir.Node) -> bool:
 
 
 def _further_output(editor: Editor, node: ir.Node) -> ir.Value:
-    node.resize_outputs(len(node.outputs) + 1)
-    added = node.outputs[-1]
-    added.name = editor.names.fresh("probes")
-    added.type = ir.TensorType(ir.DataType.FLOAT)
-    return added
+    """Replaces the node by one with an output for the probes that its bodies now return."""
+    attributes = editor.take_attributes(node)
+    wider = editor.before(node).node(node.op_type, node.inputs, attributes, len(node.outputs) + 1)
+    editor.replace_node(node, wider.outputs)
+    return wider.outputs[-1]
 
 
 def _unseen(editor: Editor, count: int) -> ir.Value:

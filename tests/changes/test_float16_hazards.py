@@ -7,10 +7,8 @@ from support.models import draw, ops, parse, run
 
 import onnxfit
 from onnxfit import observing
-from onnxfit.changes.precision import growth, halving, hazards, probing, widening
+from onnxfit.changes.precision import growth, halving, hazards, probing
 from onnxfit.changes.precision.hazards import Hazard, Magnitudes
-from onnxfit.changes.refusals import RefusedError
-from onnxfit.graph import nodes
 from onnxfit.verifier import ranges
 
 WEIGHTS = {
@@ -174,22 +172,25 @@ def test_a_huge_number_that_is_no_fill_is_not_clamped(body):
     assert -1e9 in [onnx.numpy_helper.to_array(w).min() for w in result.model.graph.initializer]
 
 
-def doubles(body, number):
+def narrowed(body, number):
     model = parse(f"g(double[4,8] x) => (double[4,8] y) {{ {body} }}", w=np.float64(WEIGHTS["w"]), c=np.array(number))
-    return model, observing.copy_of(onnxfit.load(model))
+    return model, onnxfit.optimize(model, precision="float32")
 
 
 def test_float64_goes_to_float32_between_the_ends():
-    model, editor = doubles("s = MatMul(x, $w) k = Less(s, x) m = Where(k, $c, s) y = Softmax(m)", -1e300)
-    widening.narrow(editor)
-    inner = [node for node in editor.model.graph if nodes.op(node) != "Cast"]
-    assert not any(value.dtype is widening.DOUBLE for node in inner for value in node.inputs)
-    result = onnxfit.optimize(editor.model, verify=False).model
+    model, result = narrowed("s = MatMul(x, $w) k = Less(s, x) m = Where(k, $c, s) y = Softmax(m)", -1e300)
     assert ops(result) == ["Cast", "MatMul", "Less", "Where", "Softmax", "Cast"]
-    np.testing.assert_allclose(run(result, draw(model))[0], run(model, draw(model))[0], atol=1e-6)
+    assert {weight.data_type for weight in result.model.graph.initializer} == {onnx.TensorProto.FLOAT}
+    np.testing.assert_allclose(run(result.model, draw(model))[0], run(model, draw(model))[0], atol=1e-6)
+    assert result.report.verification.status == onnxfit.verify(model, result.model).report.status == "verified"
 
 
 @pytest.mark.parametrize("number", [1e300, 1e-300])
 def test_a_constant_that_float32_cannot_hold_is_refused(number):
-    with pytest.raises(RefusedError):
-        widening.narrow(doubles("y = Mul(x, $c)", number)[1])
+    with pytest.raises(onnxfit.UnmetError, match="float32 does not hold"):
+        narrowed("y = Mul(x, $c)", number)
+
+
+def test_digits_that_float32_loses_are_refused():
+    with pytest.raises(onnxfit.UnmetError, match="nothing was written"):
+        narrowed("a = Add(x, $c) y = Sub(a, $c)", 1e9)

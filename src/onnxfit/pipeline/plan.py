@@ -10,7 +10,7 @@ from onnxfit.pipeline.steps.element_types import ConvertTypes
 from onnxfit.pipeline.steps.interface import AdaptInterface
 from onnxfit.pipeline.steps.opset import Opset
 from onnxfit.pipeline.steps.pin import Pin, PinByName
-from onnxfit.pipeline.steps.precision import Halve, Widen
+from onnxfit.pipeline.steps.precision import Halve, ToFloat32
 from onnxfit.pipeline.steps.rename import Rename
 from onnxfit.pipeline.steps.resize import Resize
 from onnxfit.pipeline.steps.rewrite import Rewrite
@@ -34,7 +34,7 @@ def steps(request: Request) -> list[Step]:
         Batch.of(request),
         SettleSize.of(request),
         # What it is written in, and what it takes and gives.
-        Widen.of(request),
+        ToFloat32.of(request),
         Opset.of(request),
         ConvertTypes.of(request),
         AdaptInterface.of(request),

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from onnxfit.changes.precision import halving, running, widening
 from onnxfit.changes.refusals import explained
 from onnxfit.errors import UnmetError, UnverifiableError, UsageError
-from onnxfit.graph import nodes
 from onnxfit.pipeline import verification
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.steps.base import State, Step
@@ -23,20 +22,39 @@ _DEFAULT_MAX_ERROR = 0.05
 
 
 @dataclass(frozen=True)
-class Widen(Step):
-    """To float32."""
+class Narrowed(Relation):
+    kind = "float32"
+
+    max_error: float
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return ErrorBudget(self.max_error)
+
+
+@dataclass(frozen=True)
+class ToFloat32(Step):
+    """From float16, which is exact, and from float64, which is held to `max_error`."""
+
+    max_error: float
 
     @staticmethod
-    def of(request: Request) -> Widen | None:
-        return Widen() if request.options.precision == "float32" else None
+    def of(request: Request) -> ToFloat32 | None:
+        asked = request.options
+        return ToFloat32(asked.max_error or _DEFAULT_MAX_ERROR) if asked.precision == "float32" else None
 
     def apply(self, state: State) -> Relation | None:
-        if not any(v.dtype is widening.HALF for node in nodes.walk(state.model.graph) for v in nodes.present(node)):
-            return None
-        with explained("--precision float32"):
-            count = len(widening.widen(Editor(state.model)))
-        state.record("precision", f"{verdicts.counted(count, 'tensor')} went from float16 to float32")
-        return SAME
+        relation = None
+        ways = ((widening.HALF, widening.widen, SAME), (widening.DOUBLE, widening.narrow, Narrowed(self.max_error)))
+        for old, convert, result in ways:
+            if widening.has(state.model.graph, old):
+                with explained("--precision float32"):
+                    count = len(convert(Editor(state.model)))
+                state.record(
+                    "precision", f"{verdicts.counted(count, 'tensor')} went from {old.numpy().name} to float32"
+                )
+                relation = result
+        return relation
 
 
 @dataclass(frozen=True)
@@ -62,7 +80,7 @@ class Halve(Step):
     @staticmethod
     def of(request: Request) -> Halve | None:
         asked = request.options
-        if asked.max_error is not None and asked.precision in (None, "float32"):
+        if asked.max_error is not None and asked.precision is None:
             raise UsageError(
                 "--max-error is the bound for a lossy --precision; --rtol and --atol are for other changes"
             )

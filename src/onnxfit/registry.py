@@ -45,7 +45,7 @@ from onnxfit.speed import (
 )
 from onnxfit.targets import attributes, casts, decompositions, half_precision
 from onnxfit.targets.target import Target
-from onnxfit.transformers import grouping, heads, multi_head, norms, simplification, slow_fusions
+from onnxfit.transformers import decoders, grouping, guards, heads, multi_head, norms, simplification, slow_fusions
 
 # Within a stage, optimizers run in this order.
 BUILT_IN: tuple[type[Optimizer], ...] = (
@@ -115,6 +115,9 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     pairs.UniqueDq,
     multi_head.FuseAttention,
     grouping.ShareKeyHeads,
+    guards.MoveGuards,
+    decoders.ShareMasks,
+    decoders.TieEmbeddings,
     slow_fusions.ResidualSum,
     softmax.SpellSoftmax,
     rows.FoldRows,

@@ -73,6 +73,7 @@ class Options:
         parsing.open_shapes, "[NAME=]1,3,320,320", "change a fixed size", _CHANGES, form=Form.BY_NAME
     )
     batch: int | str | None = option(parsing.batch, "8|NAME", "another batch size, or a name for any size", _CHANGES)
+    last_token: bool = switch("return a language model's logits for the last position alone", _CHANGES)
     opset: int | None = option(parsing.opset, "N", "convert to this opset", _CHANGES)
     precision: str | None = option(
         parsing.precision, "float16|float32", "compute in this type; float16 is lossy", _CHANGES

@@ -8,6 +8,7 @@ from onnxfit.pipeline.steps.batch import Batch
 from onnxfit.pipeline.steps.cut import EndAt, StartAt
 from onnxfit.pipeline.steps.element_types import ConvertTypes
 from onnxfit.pipeline.steps.interface import AdaptInterface
+from onnxfit.pipeline.steps.last_token import LastToken
 from onnxfit.pipeline.steps.opset import Opset
 from onnxfit.pipeline.steps.pin import Pin, PinByName
 from onnxfit.pipeline.steps.precision import Halve, ToFloat32
@@ -38,6 +39,7 @@ def steps(request: Request) -> list[Step]:
         Opset.of(request),
         ConvertTypes.of(request),
         AdaptInterface.of(request),
+        LastToken.of(request),
         Rename.of(request),
         Stream.of(request),
         # How it computes. Fusions would hide structure from a split, so they come after it.

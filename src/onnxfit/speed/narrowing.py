@@ -74,8 +74,8 @@ def _worthwhile(node: ir.Node, axis: int, span: Span) -> Pushdown | None:
     share = len(span.indices(symbolic.nominal(known[axis]))) / max(1, symbolic.nominal(known[axis]))
     if not 0 < share <= _LARGEST_SHARE:
         return None
-    pushdown = Pushdown.above(node, axis)
-    saving = (1 - share) * sum(cost.multiply_adds(layer.node) for layer in pushdown.layers())
+    pushdown = Pushdown.above(node, axis, is_last=span == Span(-1, parameters.TO_THE_END))
+    saving = (1 - share) * sum(map(cost.multiply_adds, pushdown.members))
     copying = sum(NODE + PASS * share * measures.elements(value) for value in pushdown.entries())
     return pushdown if saving > copying else None
 

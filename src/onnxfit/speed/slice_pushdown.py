@@ -10,7 +10,6 @@ from onnxfit import linear
 from onnxfit.analysis import measures
 from onnxfit.analysis.measures import CHANNEL_AXIS
 from onnxfit.graph import nodes, tags, values
-from onnxfit.linear import LinearLayer
 from onnxfit.ops import families
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import weights
@@ -18,7 +17,10 @@ from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import axes
 
-_ROW_WISE = families.ELEMENTWISE | {"LayerNormalization", "RMSNormalization", "Transpose", *linear.OPS}
+_ROW_WISE = (
+    families.ELEMENTWISE | families.REDUCE | {"LayerNormalization", "RMSNormalization", "Transpose", *linear.OPS}
+)
+_ROW_WISE |= {":SimplifiedLayerNormalization", "com.microsoft:MatMulNBits"}
 
 
 @dataclass
@@ -29,8 +31,11 @@ class Pushdown:
     members: dict[ir.Node, dict[int, int]] = field(default_factory=dict)
 
     @staticmethod
-    def above(reader: ir.Node, axis: int) -> Pushdown:
-        """For the first input of the reader, which takes parts of it along the axis."""
+    def above(reader: ir.Node, axis: int, *, is_last: bool = False) -> Pushdown:
+        """For the first input of the reader, which takes parts of it along the axis.
+
+        With `is_last` it takes the last position, which is the last of each operand whether or not that is broadcast.
+        """
         pushdown = Pushdown(nodes.required(reader))
         # For each value, the axis that each of its readers among the members would cut.
         wanted = {pushdown.sliced: [axis]}
@@ -42,7 +47,7 @@ class Pushdown:
                 continue
             if node.graph is not reader.graph or tags.part(node) != tags.part(reader):
                 continue
-            if (cut := _cut_inputs(node, asked[0])) is None:
+            if (cut := _cut_inputs(node, asked[0], is_last)) is None:
                 continue
             pushdown.members[node] = cut
             for index, own in cut.items():
@@ -50,9 +55,6 @@ class Pushdown:
                 wanted.setdefault(operand, []).append(own)
                 pending.append(operand)
         return pushdown
-
-    def layers(self) -> list[LinearLayer]:
-        return [layer for node in self.members if nodes.op(node) in linear.OPS and (layer := linear.dense(node))]
 
     def entries(self) -> set[ir.Value]:
         """The computed tensors from outside that would have to be cut."""
@@ -74,17 +76,18 @@ class Pushdown:
         return made[self.sliced.producer()]
 
 
-def _cut_inputs(node: ir.Node, axis: int) -> dict[int, int] | None:
+def _cut_inputs(node: ir.Node, axis: int, is_last: bool) -> dict[int, int] | None:
     op = nodes.op(node)
     if op not in _ROW_WISE or len(nodes.results(node)) != 1 or (op == "Conv" and axis != CHANNEL_AXIS):
         return None
-    if not measures.is_float(node.outputs[0]) or (op in linear.OPS and linear.dense(node) is None):
+    if not measures.is_float(node.outputs[0]) or (along := axes.axis_maps(node).get(axis)) is None:
         return None
-    if (along := axes.axis_maps(node).get(axis)) is None:
+    keeps_weights = op == "MatMul" and set(along.cut) == {0} and not nodes.source(node.inputs[0], *families.DEQUANTIZE)
+    if op in linear.OPS and not keeps_weights and linear.dense(node) is None:
         return None
     for index, own in along.cut.items():
         operand = nodes.required(node, index)
-        if values.known_dims(operand)[own] != values.known_dims(node.outputs[0])[axis]:
+        if not is_last and values.known_dims(operand)[own] != values.known_dims(node.outputs[0])[axis]:
             return None  # it may or may not be broadcast
         if values.is_constant(operand) and (weights.is_shared(operand) or not weights.is_rearrangeable(operand)):
             return None

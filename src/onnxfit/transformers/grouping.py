@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Dim
 from onnxfit.ops import families, since
-from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
-from onnxfit.rewrite.matching import OneOf, Op
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, Optimizer, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 from onnxfit.shapes import infer
-from onnxfit.transformers.recognition import known_dims
-
-_SWAP_LAST_TWO = (0, 1, 3, 2)
-_REPEATED = Op("Reshape", Op("Expand", "shared", "shape").named("copies"), ...).named("repeated")
-_OPERAND = OneOf(_REPEATED, Op("Transpose", _REPEATED, perm=_SWAP_LAST_TWO).named("transposed"))
+from onnxfit.transformers import repeats
+from onnxfit.transformers.repeats import HEADS, RANK, Repeat
 
 
 class ShareKeyHeads(Tunable, Optimizer):
@@ -38,73 +33,75 @@ class ShareKeyHeads(Tunable, Optimizer):
                 yield decision
 
 
-@dataclass(frozen=True)
-class Repeat:
-    """[batch, groups, 1, rows, columns], copied along its third axis, as [batch, groups * copies, rows, columns].
-
-    `shape` is the Expand's, and is set only if that may also stretch other axes.
-    """
-
-    shared: ir.Value
-    groups: int
-    copies: int
-    shape: ir.Value | None
-    is_transposed: bool
-
-
-def repeat_of(value: ir.Value) -> Repeat | None:
-    node = nodes.private_source(value, "Reshape", "Transpose")
-    if node is None or (found := _OPERAND.match(node)) is None:
-        return None
-    shared, copied, repeated = (values.dims(found[name]) for name in ("shared", "copies", "repeated"))
-    if shared is None or copied is None or repeated is None or (len(shared), len(copied)) != (5, 5):
-        return None
-    groups, copies = copied[1:3]
-    if not isinstance(groups, int) or not isinstance(copies, int) or shared[1:3] != (groups, 1) or copies < 2:
-        return None
-    is_transposed = found.get("transposed") is not None
-    if shared[3:] == copied[3:] and repeated == (shared[0], groups * copies, *shared[3:]) and shared[0] == copied[0]:
-        return Repeat(found["shared"], groups, copies, None, is_transposed)
-    # The Reshape takes as many elements as the Expand was asked for, so that gave just those lengths, or none.
-    asked = values.contents(found["shape"])
-    if asked is None or tuple(asked) != (repeated[0], groups, copies, *repeated[2:]) or repeated[1] != groups * copies:
-        return None
-    return Repeat(found["shared"], groups, copies, found["shape"], is_transposed)
-
-
 def _product(node: ir.Node, context: Context) -> Decision:
-    if (repeat := repeat_of(nodes.required(node, 1))) is None:
+    if isinstance(repeat := repeats.of(nodes.required(node, 1)), str):
+        return Declined(node, repeat)
+    if repeat is None or repeat.perm[HEADS] != repeat.axis:
         return None
     left = nodes.required(node)
     heads = repeat.groups * repeat.copies
     known = values.dims(left)
-    if known is None or len(known) != 4 or known[1] != heads:
+    if known is None or len(known) != RANK or known[HEADS] != heads:
         return Declined(node, "the queries may have another number of heads")
     if repeat.shape is not None and context.opset < since.ALLOW_ZERO:
         return Declined(node, "the Expand may stretch more than the heads")
+    if isinstance(shapes := _shape_readers(node, repeat, context.opset), str):
+        return Declined(node, shapes)
 
-    def write(editor: Editor) -> ir.Value:
-        rows = known_dims(left)[2]
-        lengths = Lengths(editor, Sources([*editor.graph.inputs, left], editor.opset))
+    def apply(editor: Editor) -> None:
+        for reader in shapes:
+            lengths = Lengths(editor.before(reader), _sources(repeat, reader, editor.opset))
+            editor.replace_node(reader, lengths.vector(_read_by(reader)))
+        rows = known[2]
+        # Where the model's inputs give the number of rows, all layers share the nodes that compute it.
+        sources = Sources(editor.model.graph.inputs, editor.opset)
+        if not sources.give(rows):
+            sources.add(left)
+        lengths = Lengths(editor.before(node), sources)
         # A 0 copies a length. Where there are no rows, that is the right one too.
         stacked = editor.op("Reshape", left, lengths.vector([0, repeat.groups, rows * repeat.copies, 0]))
-        product = editor.copy(node, [stacked, _once(editor, repeat)]).outputs[0]
-        return editor.op("Reshape", product, lengths.vector([0, heads, rows, 0]))
+        product = editor.copy(node, [stacked, repeat.once(editor)]).outputs[0]
+        editor.replace_node(node, editor.op("Reshape", product, lengths.vector([0, heads, rows, 0])))
 
-    return Selection.replacing(node, write)
+    return Selection((node,), apply)
 
 
-def _once(editor: Editor, repeat: Repeat) -> ir.Value:
-    x = build.squeeze(editor, repeat.shared, [2])
-    is_transposed = repeat.is_transposed
-    if repeat.shape is not None:
-        axes = [0, 1, 3, 4]
-        unsqueezed = nodes.source(repeat.shared, *families.RESHAPING)
-        if unsqueezed is not None and nodes.source(unsqueezed.inputs[0], "Transpose") is not None:
-            # A stock session lets a MatMul absorb a Transpose only if that comes right before it.
-            x = build.transpose(editor, x, _SWAP_LAST_TWO)
-            axes = [0, 1, 4, 3]
-            is_transposed = not is_transposed
-        shape = editor.op("Gather", repeat.shape, editor.integers(axes))
-        x = editor.op("Reshape", editor.op("Expand", x, shape), shape, allowzero=1)
-    return build.transpose(editor, x, _SWAP_LAST_TWO) if is_transposed else x
+def _shape_readers(product: ir.Node, repeat: Repeat, opset: int) -> list[ir.Node] | str:
+    """The Shape nodes that have to do without the copies, or why the copies are needed anyway."""
+    found: list[ir.Node] = []
+    for copies in (node.outputs[0] for node in repeat.path):
+        others = [reader for reader in copies.consumers() if reader is not product and reader not in repeat.path]
+        if copies.is_graph_output() or any(nodes.op(reader) != "Shape" for reader in others):
+            return "the copies of its keys or values have other readers"
+        found += map(_last_use_of_lengths, others)
+    for reader in found:
+        is_known = values.contents(reader.outputs[0]) is not None
+        if not is_known or not all(map(_sources(repeat, reader, opset).give, _read_by(reader))):
+            return "the shape of the copies is read, and does not follow from that of the keys"
+    return found
+
+
+def _last_use_of_lengths(shape: ir.Node) -> ir.Node:
+    """The last vector in a chain of nodes that pick from a shape. As a rule it holds the number of keys alone."""
+    last = node = shape
+    while (reader := values.sole_reader(node.outputs[0])) is not None and nodes.op(reader) in families.MOVING:
+        if len(reader.outputs) != 1 or values.contents(reader.outputs[0]) is None:
+            break
+        node = reader
+        last = node if values.rank(node.outputs[0]) == 1 else last
+    return last
+
+
+def _read_by(shape: ir.Node) -> list[Dim]:
+    held = values.contents(shape.outputs[0])
+    assert held is not None
+    return list(held)
+
+
+def _sources(repeat: Repeat, reader: ir.Node, opset: int) -> Sources:
+    """Lengths are read before any Transpose, which a stock session can then leave to its MatMul."""
+    assert reader.graph is not None
+    x = repeat.shared
+    while (move := nodes.source(x, "Transpose", "Unsqueeze")) is not None:
+        x = nodes.required(move)
+    return Sources([x, *reader.graph.inputs], opset)

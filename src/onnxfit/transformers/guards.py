@@ -3,20 +3,59 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from onnxfit.analysis import intervals
 from onnxfit.graph import dims as symbolic
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, tensors, values
+from onnxfit.ops import families
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Decision, Declined, Selection
-from onnxfit.transformers import recognition
+from onnxfit.rewrite.lengths import Lengths, Sources
+from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
+from onnxfit.rewrite.tunable import Tunable
+from onnxfit.transformers import recognition, repeats
 from onnxfit.transformers.recognition import Attention, Mask, known_dims
 
 # A guard on the result reads the result and the values. Measured, it breaks even when the scores are as large as both.
 _LEAST_SAVING = 1.5
+_TOO_SHORT = "it may zero a row, and moving it behind the product pays only for long sequences"
+
+
+class MoveGuards(Tunable, NodeOptimizer):
+    """Guards the result of attention against NaN, in place of its weights, which are far larger for a long prompt."""
+
+    name = "move-guards"
+    stage = Stage.FUSION
+    default = False
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {"MatMul": _guarded_product}
+
+
+def _guarded_product(product: ir.Node, _: Context) -> Decision:
+    """Whatever made the scores, and however their rows are grouped."""
+    weights, held = nodes.present(product)
+    if (values.rank(weights) or 0) < 2 or (values.rank(held) or 0) < 2:
+        return None
+    while (regrouping := nodes.private_source(weights, *families.RESHAPING)) is not None:
+        if (values.dims(regrouping.inputs[0]) or ())[-1:] != known_dims(weights)[-1:]:
+            return None
+        weights = nodes.required(regrouping)
+    guard = nodes.private_source(weights, "Where")
+    if guard is None or guard.graph is not product.graph or (found := recognition.GUARD.match(guard)) is None:
+        return None
+    softmax = nodes.source(found["weights"], "Softmax")
+    if softmax is None or not recognition.is_softmax_of_rows(softmax):
+        return None
+    if (attention := recognition.ending_at(product)) is not None and _mask_decides_alone(attention):
+        return None  # `fuse-attention` needs no guard at all
+    may_be_long = not any(isinstance(length, int) for length in known_dims(weights)[-2:])
+    if not may_be_long and not _pays(product):
+        return Declined(guard, _TOO_SHORT)
+    return Selection((guard,), lambda editor: _by_result(editor, guard, product))
 
 
 def added_mask(attention: Attention) -> Decision:
@@ -39,19 +78,26 @@ def behind_product(attention: Attention, *, assume_long: bool) -> Decision:
     """A row of weights is NaN as a whole or not at all, so its row of the result can be zeroed in its place."""
     guard = attention.guard
     assert guard is not None
-    masks = attention.scores.masks
-    is_direct = attention.output.inputs[0] is guard.outputs[0]
-    if is_direct and len(masks) == 1 and _decides_alone(masks[0], attention):
-        return Selection((guard,), lambda editor: _by_mask(editor, attention, masks[0]))
-    queries, keys = map(symbolic.nominal, known_dims(guard.outputs[0])[-2:])
-    width = symbolic.nominal(known_dims(attention.values)[-1])
-    if queries * keys < _LEAST_SAVING * (queries + keys) * width and not assume_long:
-        return Declined(guard, "it may zero a row, and moving it behind the product pays only for long sequences")
-    return Selection((guard,), lambda editor: _by_result(editor, attention))
+    if _mask_decides_alone(attention):
+        return Selection((guard,), lambda editor: _by_mask(editor, attention, attention.scores.masks[0]))
+    if repeats.of(attention.values) is not None:
+        return None  # `move-guards` waits for `share-key-heads`, since the new guard reads the values too
+    if not _pays(attention.output) and not assume_long:
+        return Declined(guard, _TOO_SHORT)
+    return Selection((guard,), lambda editor: _by_result(editor, guard, attention.output))
 
 
-def _decides_alone(mask: Mask, attention: Attention) -> bool:
+def _pays(product: ir.Node) -> bool:
+    queries, keys = map(symbolic.nominal, known_dims(nodes.required(product))[-2:])
+    width = symbolic.nominal(known_dims(nodes.required(product, 1))[-1])
+    return queries * keys >= _LEAST_SAVING * (queries + keys) * width
+
+
+def _mask_decides_alone(attention: Attention) -> bool:
     """Whether a row is NaN only if its mask is minus infinity throughout."""
+    if len(attention.scores.masks) != 1 or nodes.required(attention.output).producer() is not attention.guard:
+        return False
+    (mask,) = attention.scores.masks
     if attention.softmax.inputs[0] is not mask.node.outputs[0] or not values.rank(mask.operand):
         return False
     found = intervals.of(mask.operand)
@@ -74,12 +120,13 @@ def _by_mask(editor: Editor, attention: Attention, mask: Mask) -> None:
     editor.replace_node(attention.output, editor.op("Mul", result, kept))
 
 
-def _by_result(editor: Editor, attention: Attention) -> None:
+def _by_result(editor: Editor, guard: ir.Node, product: ir.Node) -> None:
     """A NaN becomes what weights of zero give: 0, or NaN in a column of the values that is not finite."""
-    assert attention.guard is not None
-    editor.replace_node(attention.guard, attention.softmax.outputs[0])
-    editor.before(attention.output)
-    result = editor.copy(attention.output, attention.output.inputs).outputs[0]
-    nothing = editor.op("Mul", attention.values, editor.constant_like(result, 0))
-    zeroed = build.reduce(editor, "ReduceSum", nothing, [-2])
-    editor.replace_node(attention.output, editor.op("Where", editor.op("IsNaN", result), zeroed, result))
+    editor.replace_node(guard, nodes.required(guard, 2))
+    editor.before(product)
+    held = nodes.required(product, 1)
+    result = editor.copy(product, product.inputs).outputs[0]
+    row = Lengths(editor, Sources([held], editor.opset)).vector([1, known_dims(held)[-2]])
+    zero = tensors.as_tensor(values.known_array(nodes.required(guard, 1)).reshape(1))
+    zeroed = editor.op("MatMul", editor.op("ConstantOfShape", row, value=zero), held)
+    editor.replace_node(product, editor.op("Where", editor.op("IsNaN", result), zeroed, result))

@@ -14,7 +14,7 @@ from onnxfit.ops import families
 from onnxfit.rewrite import patterns
 from onnxfit.rewrite.matching import Op
 
-_GUARD = Op("Where", Op("IsNaN", "weights"), 0, "weights")
+GUARD = Op("Where", Op("IsNaN", "weights"), 0, "weights")
 _MAX_STEPS = 8
 _LARGEST_FACTOR = 1e12  # past this, the order of two products can matter
 
@@ -92,7 +92,7 @@ def ending_at(output: ir.Node) -> Attention | None:
     if (regrouping := nodes.private_source(weights, *families.RESHAPING)) is not None and _keeps_matrices(regrouping):
         weights = nodes.required(regrouping)
     guard = nodes.private_source(weights, "Where")
-    guarded = None if guard is None else _GUARD.match(guard)
+    guarded = None if guard is None else GUARD.match(guard)
     if guarded is not None and values.use_count(guarded["weights"]) == 2:
         softmax = nodes.source(guarded["weights"], "Softmax")
     else:

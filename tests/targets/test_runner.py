@@ -122,8 +122,9 @@ def test_wrong_feeds_are_explained(folder, feeds, message):
         onnxfit.Runner(folder).run(feeds)
 
 
-def test_a_released_export_runs_once_its_provider_is_replaced():
+@pytest.mark.parametrize(("release", "device"), [("first", "xnnpack"), ("second", "profile")])
+def test_a_released_export_runs_once_its_provider_is_replaced(release, device):
     released = Path(__file__).parents[1] / "formats/released"
-    runner = onnxfit.Runner(released / "parts", {"xnnpack": "cpu"})
+    runner = onnxfit.Runner(released / release / "parts", {device: "cpu"})
     feeds = {entry.name: np.ones(entry.shape, np.float32) for entry in runner.inputs}
     np.testing.assert_allclose(runner.run(feeds)["y"], run(released / "model.onnx", feeds)[0], atol=1e-5)

@@ -1,1 +1,1 @@
-"""The changes that a user asks for by name: batch, input size, opset and precision. See docs/changes.md."""
+"""The changes that a user asks for by name: batch, input size, opset and precision."""

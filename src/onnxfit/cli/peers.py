@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
-_OTHER_COMMANDS = frozenset({"optimize", "inspect", "verify", "split", "partition", "build"})
+_OTHER_COMMANDS = frozenset({"optimize", "inspect", "verify", "split", "partition", "build", "run"})
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ def _switch(*words: str, remark: str = "") -> _Flag:
 
 _PASSES = _Flag(remark="has other names here: see 'onnxfit passes', and leave one out with --skip")
 _ALWAYS = _switch(remark="is not needed")
+_QUANTIZE = _switch("--precision", "int8", remark="also needs real inputs here: add --data FOLDER")
 _FLAGS = {
     "--overwrite-input-shape": _Flag(_shapes),
     "--input-shapes": _Flag(_shapes),
@@ -59,7 +60,7 @@ _FLAGS = {
     **dict.fromkeys(("--skip-shape-inference", "--no-shape-infer", "--verbose"), _switch(remark="has no counterpart")),
     **dict.fromkeys(("--cuda", "--graph-diff", "--dump-to-disk"), _switch(remark="has no counterpart")),
     **dict.fromkeys(("--providers", "--external-data-threshold"), _Flag(remark="has no counterpart")),
-    **dict.fromkeys(("--static-quantize", "--dynamic-quantize"), _switch(remark="has no counterpart: quantize first")),
+    **dict.fromkeys(("--static-quantize", "--dynamic-quantize"), _QUANTIZE),
     "--save-as-external-data": _switch(remark="has no counterpart: weights go to a file if they came in one, or must"),
 }
 # Ours too, but the peers take several words after them.

@@ -119,7 +119,7 @@ def _entry(table: Any, defaults: Mapping[str, Any], where: str, folder: Path, ch
         paths = {key: _path(key, value, folder) for key, value in named.items()}
         if "data" in keywords:
             keywords["data"] = _path("data", keywords["data"], folder)
-        if "target" in keywords and _is_profile(keywords["target"], folder):
+        if _is_profile(keywords.get("target")):
             keywords["target"] = _path("target", keywords["target"], folder)
         if "report" in paths:
             files.check_is_page(paths["report"])
@@ -129,9 +129,9 @@ def _entry(table: Any, defaults: Mapping[str, Any], where: str, folder: Path, ch
     return Entry(named["output"].strip(), paths["input"], paths["output"], paths.get("report"), keywords)
 
 
-def _is_profile(target: Any, folder: Path) -> bool:
-    path = _path("target", target, folder)
-    return bool(path.suffix) or path.parent != folder
+def _is_profile(target: Any) -> bool:
+    """Whether it is a file's path, and not the name of a built-in target."""
+    return isinstance(target, str) and any(mark in target.rstrip(". ") for mark in "./\\")
 
 
 def _path(key: str, value: Any, folder: Path) -> Path:

@@ -340,6 +340,54 @@ class Streaming:
 
 
 @dataclass(frozen=True)
+class PartError:
+    """`name` is an output, or a part of one that is judged apart, such as `output0[:, 4:22]`."""
+
+    name: str
+    error: float
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    """Layers that were measured together. `form` is float where they stayed so, for the `reason`.
+
+    `time_share` is their estimated share of the float model's time. `error` is what they cause if they alone take
+    their fastest form, or None if that was not measured.
+    """
+
+    layers: list[str]
+    op: str
+    form: str
+    time_share: float
+    error: float | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """`parts` have the errors on the samples that were held back.
+
+    `estimated_times` are shares of the float result's time, by the kind of machine.
+    """
+
+    precision: str
+    max_error: float
+    calibrated_on: int
+    held_back: int
+    parts: list[PartError]
+    groups: list[LayerGroup]
+    estimated_times: dict[str, float]
+
+    @property
+    def error(self) -> float:
+        return max(part.error for part in self.parts)
+
+    @property
+    def quantized_layers(self) -> int:
+        return sum(len(group.layers) for group in self.groups if group.reason is None)
+
+
+@dataclass(frozen=True)
 class OptimizeReport(Report):
     """Also what `split` reports."""
 
@@ -360,6 +408,7 @@ class OptimizeReport(Report):
     timing: Timing | None = None
     changes: list[Change] = field(default_factory=list)
     streaming: Streaming | None = None
+    quantized: Quantized | None = None
     latency: Latency | None = None
     next_steps: list[str] = field(default_factory=list)
 

@@ -28,7 +28,7 @@ _IS_EXACT = "onnxfit.int8_is_exact"  # the probe's result
 _FIRST_OPSET = 10  # of MatMulInteger
 _PROBE_LENGTH = 16
 _SHIFT = 128
-_SAFE_WEIGHT = 64  # two products of 255 and this fit in 16 bits
+LARGEST_PAIR = 128  # 255 times this fits in 16 bits
 
 
 class _Weight(NamedTuple):
@@ -82,7 +82,8 @@ def _exposed_for(node: ir.Node) -> ir.Node | None:
     first, second = (_dq_above(nodes.operand(node, index)) for index in (0, 1))
     if first is None or second is None or values.dtype(first.inputs[0]) in (_T.INT16, _T.UINT16):
         return None
-    return second if _can_saturate(node, second.inputs[0]) else None
+    is_moved = second.outputs[0] is not node.inputs[1]
+    return second if _can_saturate(node, second.inputs[0], is_moved=is_moved) else None
 
 
 def _dq_above(value: ir.Value | None) -> ir.Node | None:
@@ -91,15 +92,29 @@ def _dq_above(value: ir.Value | None) -> ir.Node | None:
     return nodes.source(value, *_DEQUANTIZE)
 
 
-def _can_saturate(layer: ir.Node, weight: ir.Value | None) -> bool:
+def _can_saturate(layer: ir.Node, weight: ir.Value | None, *, is_moved: bool = False) -> bool:
     if values.dtype(weight) is not _T.INT8:
         return False
     if (held := values.array(weight)) is None:
         return True
+    if max(-int(held.min(initial=0)), int(held.max(initial=0))) <= LARGEST_PAIR // 2:
+        return False
+    if is_moved or (rows := _as_multiplied(layer, held)) is None:
+        return True
     groups = nodes.attribute(layer, "group", 1)
-    is_depthwise = groups > 1 and held.shape[:2] == (groups, 1)  # its kernels multiply in 16 bits, and add in 32
-    fits = held.min(initial=0) >= -_SAFE_WEIGHT and held.max(initial=0) <= _SAFE_WEIGHT
-    return not fits and not (is_depthwise and nodes.op(layer) != "ConvInteger")
+    if groups > 1 and held.shape[:2] == (groups, 1):
+        return False  # depthwise kernels multiply in 16 bits, and add in 32
+    sums = np.add(rows[:, 0:-1:2], rows[:, 1::2], dtype=np.int16)
+    return bool(np.abs(sums).max(initial=0) > LARGEST_PAIR)
+
+
+def _as_multiplied(layer: ir.Node, weight: tensors.Array) -> tensors.Array | None:
+    """A row for each output, in the order in which the kernel takes the weights two by two. None if that is unknown."""
+    if layer.op_type in ("Conv", "QLinearConv") and weight.ndim > 2:
+        return np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
+    if ("MatMul" in layer.op_type or "Gemm" in layer.op_type) and weight.ndim == 2:
+        return weight if nodes.attribute(layer, "transB") else weight.T
+    return None
 
 
 def wrapped(model: ir.Model) -> ir.Model:

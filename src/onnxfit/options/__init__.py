@@ -76,9 +76,14 @@ class Options:
     last_token: bool = switch("return a language model's logits for the last position alone", _CHANGES)
     opset: int | None = option(parsing.opset, "N", "convert to this opset", _CHANGES)
     precision: str | None = option(
-        parsing.precision, "float16|float32", "compute in this type; float16 is lossy", _CHANGES
+        parsing.precision, "float16|float32|int8|int4", "compute in this type; int8 and int4 need --data", _CHANGES
     )
-    max_error: float | None = option(parsing.max_error, "PERCENT", "the most that may be lost (default: 5%)", _CHANGES)
+    max_error: float | None = option(
+        parsing.max_error, "PERCENT", "the most that may be lost (default: 5%; for int4, 20%)", _CHANGES
+    )
+    keep_float: tuple[str, ...] = option(
+        parsing.names, "NODE,...", "do not quantize these; * matches any text", _CHANGES, form=Form.LIST
+    )
 
     input_layout: Mapping[str, str] = _layout("the layout that image inputs should have")
     output_layout: Mapping[str, str] = _layout("the layout that image outputs should have")

@@ -138,8 +138,9 @@ def opset(given: Any) -> int:
 
 
 def precision(given: Any) -> str:
-    if (kind := _TYPES.get(str(given).strip().lower(), "")) not in _FLOATS:
-        raise UsageError(f"the precision has to be float16 or float32, not '{given}'")
+    spelled = str(given).strip().lower()
+    if (kind := _TYPES.get(spelled, spelled)) not in (*_FLOATS, "int8", "int4"):
+        raise UsageError(f"the precision has to be float16, float32, int8 or int4, not '{given}'")
     return kind
 
 

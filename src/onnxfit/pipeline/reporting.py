@@ -62,6 +62,7 @@ def report(done: Sequence[Settled]) -> OptimizeReport:
         notes=list(dict.fromkeys([*found.notes, *_runtime_only_ops(model.graph)])),
         changes=found.changes,
         streaming=found.streaming,
+        quantized=found.quantized,
     )
     facts = _timed(facts, done)
     return replace(facts, next_steps=suggestions.after(facts, options))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from onnxfit.quantities import format_bytes
 from onnxfit.render import text
-from onnxfit.report import LayerTime, Memory, PlacedUnit, Profile, SplitRegion
+from onnxfit.report import LayerGroup, LayerTime, Memory, PlacedUnit, Profile, SplitRegion
 
 WIDTH = 900
 HEIGHT = 240
@@ -19,6 +19,7 @@ _LANES = 6
 _STRIP_THICKNESS = 36
 _STRIP_PITCH = 46
 _MOST_TICKS = 8
+_MOST_DECADES = 4
 _LONGEST_EDGE = 12
 _HIGHEST_BUDGET = 4  # times the peak
 _HEADROOM = 1.05
@@ -181,3 +182,39 @@ def time_chart(profiles: Mapping[str, Profile]) -> TimeChart:
     marks = [index * spacing for index in range(int(longest / spacing) + 1)]
     ticks = [Tick(round(mark * per_second, 1), text.duration(mark)) for mark in marks]
     return TimeChart(strips, ticks, len(strips) * _STRIP_PITCH - 4)
+
+
+class Dot(NamedTuple):
+    x: float
+    y: float
+    group: LayerGroup
+
+
+@dataclass(frozen=True)
+class ErrorChart:
+    dots: list[Dot]
+    time_ticks: list[Tick]
+    error_ticks: list[Tick]
+    width: int = WIDTH
+    height: int = HEIGHT
+
+
+def error_chart(groups: Sequence[LayerGroup]) -> ErrorChart | None:
+    """Each measured group at its share of the time, and at its error on a log scale of a few decades."""
+    if not (errors := [group.error for group in groups if group.error]):
+        return None
+    top = math.floor(math.log10(max(errors))) + 1
+    bottom = max(math.floor(math.log10(min(errors))), top - _MOST_DECADES)
+    step = max(1, math.ceil(100 * max(group.time_share for group in groups) / _MOST_TICKS))
+
+    def x(percent: float) -> float:
+        return round(_STRIP_SHARE_OF_WIDTH * WIDTH * percent / (step * _MOST_TICKS), 1)
+
+    def y(exponent: float) -> float:
+        return round(HEIGHT * (top - max(exponent, bottom)) / (top - bottom), 1)
+
+    return ErrorChart(
+        [Dot(x(100 * group.time_share), y(math.log10(group.error)), group) for group in groups if group.error],
+        [Tick(x(percent), f"{percent}%") for percent in range(0, step * _MOST_TICKS + 1, step)],
+        [Tick(y(exponent), f"{10.0 ** (exponent + 2):g}%") for exponent in range(bottom, top + 1)],
+    )

@@ -22,6 +22,7 @@ def page(report: OptimizeReport | InspectReport, title: str) -> str:
     environment.filters.update(bytes=format_bytes, amount=format_count, by_cause=text.by_cause, shape=text.shape)
     environment.filters.update(sentence=text.sentence, duration=text.duration, times=text.times)
     environment.filters.update(conditions=text.conditions, how_timed=text.how_timed)
+    environment.filters.update(layers=text.layers, speed=text.quantized_speed)
     environment.globals.update(kinds=text.KINDS)
     shared = {
         "report": report,
@@ -37,7 +38,9 @@ def page(report: OptimizeReport | InspectReport, title: str) -> str:
         )
     curves = {"before": report.memory_before, "after": report.memory_after}
     chart = charts.memory_chart(curves, report.memory_budget, report.regions)
-    return environment.get_template("optimize.html").render(shared, chart=chart, rows=text.before_and_after(report))
+    errors = None if report.quantized is None else charts.error_chart(report.quantized.groups)
+    rows = text.before_and_after(report)
+    return environment.get_template("optimize.html").render(shared, chart=chart, errors=errors, rows=rows)
 
 
 def _timeline(report: OptimizeReport | InspectReport) -> charts.TimeChart | None:

@@ -108,6 +108,8 @@ def _optimized(report: facts.OptimizeReport, screen: _Screen) -> None:
         screen.line()
     for change in report.changes:
         screen.line(f"Changed the {change.name}: {change.summary}.")
+    if report.quantized is not None:
+        _quantized(report.quantized, screen)
     rows = ((p.name, p.applied, len(p.declined) or "", p.exactness) for p in report.passes if p.applied)
     screen.table(("Pass", ">Rewrites", ">Declined", "Class"), rows, limit=None)
     screen.transposes(report.transposes)
@@ -157,6 +159,19 @@ def _built(report: facts.BuildReport, screen: _Screen) -> None:
             screen.line(f"{model.output} no longer uses {name}; delete that file unless another model does")
     header = ("Model", "Result", ">Latency on this CPU", ">Size of weights", ">Worst error")
     screen.table(header, map(row, report.models), limit=None)
+
+
+def _quantized(done: facts.Quantized, screen: _Screen) -> None:
+    screen.line(text.quantized_speed(done))
+    screen.line()
+    alike: dict[tuple[str, str], list[facts.LayerGroup]] = {}
+    for group in done.groups:
+        alike.setdefault((group.form, group.reason or ""), []).append(group)
+    rows = (
+        (form, sum(len(g.layers) for g in groups), f"{sum(g.time_share for g in groups):.0%}", groups[0].layers[0], why)
+        for (form, why), groups in alike.items()
+    )
+    screen.table(("Form", ">Layers", ">Float time", "First", "Why float"), rows)
 
 
 def _verdict(report: facts.Verification, screen: _Screen) -> None:

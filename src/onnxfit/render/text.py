@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from onnxfit.quantities import format_bytes, format_count
 
 if TYPE_CHECKING:
-    from onnxfit.report import Finding, OptimizeReport, Summary, Tensor, TimingSetting
+    from onnxfit.report import Finding, LayerGroup, OptimizeReport, Quantized, Summary, Tensor, TimingSetting
 
 _SHAPES_LISTED = 3
 KINDS = {
@@ -92,6 +92,15 @@ def duration(seconds: float) -> str:
 
 def times(ratio: float | None) -> str:
     return "" if ratio is None else f"x{ratio:.2f}"
+
+
+def layers(group: LayerGroup) -> str:
+    return group.layers[0] + (f" and {len(group.layers) - 1} more" if len(group.layers) > 1 else "")
+
+
+def quantized_speed(done: Quantized) -> str:
+    listed = ", ".join(f"{times(share)} on {machine}" for machine, share in done.estimated_times.items())
+    return f"Against the float result, the estimated latency is {listed}."
 
 
 def conditions(setting: TimingSetting) -> str:

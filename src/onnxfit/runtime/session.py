@@ -60,6 +60,7 @@ class Session:
             options.enable_mem_pattern = False
             options.enable_mem_reuse = False  # it trusts declared shapes, and keeps freed buffers
             options.add_session_config_entry("session.disable_prepacking", "1")
+        if not stock or not threads:  # only a timing names its threads, and gains from their spinning
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         with translated_errors():
             self._session = onnxruntime.InferenceSession(

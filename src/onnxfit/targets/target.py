@@ -82,6 +82,7 @@ class Target:
     runs_in_float16: bool = False
     fatal_types: tuple[str, ...] = ()
     resizes_any_axis: bool = False
+    quantized_forms: tuple[str, ...] = ("uint8",)
     takes_unlisted_ops: bool = False
     every_op: Conditions = field(default_factory=Conditions)
     ops: Mapping[str, Conditions] = field(default_factory=dict)

@@ -17,7 +17,7 @@ from onnxfit.pipeline.planned_size import PlannedSize
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.splitters import Split
 from onnxfit.relations import Relation, composed
-from onnxfit.report import Change, Memory, Streaming, Summary
+from onnxfit.report import Change, Memory, Quantized, Streaming, Summary
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.base import Shapes
@@ -57,6 +57,7 @@ class Findings:
     size: PlannedSize | None = None
     split: Split = field(default_factory=Split)
     streaming: Streaming | None = None
+    quantized: Quantized | None = None
     # Input shapes that verification has to try, beside those that it chooses.
     shapes_to_try: Sequence[Shapes] = ()
     # Once an input is pinned, the lengths that follow for the outputs are declared too.

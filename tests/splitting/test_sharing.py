@@ -2,14 +2,16 @@
 
 import json
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
-from support import attention, quantized
+from support import attention, quantized, random_graphs
 from support.models import assert_same_outputs, ops, parse
 
 import onnxfit
+from onnxfit.splitting import sharing
 
 
 def split(model, **options):
@@ -92,3 +94,48 @@ def test_channels_are_cut_only_in_the_layers_that_pay():
         "a = MatMul(x, $wide) t = Tanh(a) y = MatMul(t, $thin)", (32, 1024), wide=(1024, 1024), thin=(1024, 2)
     )
     assert on_host(split(model, axis="cout")) == ["Concat", "MatMul"]
+
+
+def test_a_gain_within_the_error_of_the_estimate_is_not_taken():
+    prices = SimpleNamespace(unsplit=lambda _: 1e9, moving=lambda _: sharing.HANDOVER)
+    for time, regions in ((0.97e9, []), (0.9e9, [range(1)])):
+        prices.regions_ending = lambda *_, time=time: [(0, time)]
+        assert sharing.plan([None], prices, everywhere=False).regions == regions
+
+
+def residual(shape, join="y = Add(b, a)"):
+    """`a` is the skip, which has the rows that `b`'s window uses up."""
+    body = f"a = Conv(x, $v) r = Relu(a) b = Conv<pads=[1,1,1,1]>(r, $w) {join}"
+    return quantized.model(body, shape, v=(4, 4, 1, 1), w=(4, 4, 3, 3))
+
+
+def cropped(result):
+    """The ops whose results are cut."""
+    writers = {node.output[0]: node.op_type for node in result.model.graph.node}
+    return [writers.get(node.input[0], "input") for node in result.model.graph.node if node.op_type == "Slice"]
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 40, 12), (4, 4, 40, 40)], ids=["distinct", "equal"])
+def test_a_spare_row_is_computed_where_that_saves_cropping_a_skip(shape):
+    assert cropped(split(residual(shape), everywhere=True)) == ["input", "Add"] * 2
+
+
+def test_a_skip_is_cropped_where_a_spare_row_costs_more():
+    body = "a = Conv(x, $v) b = Conv<pads=[1,1,1,1]>(a, $w) y = Add(b, a)"
+    model = quantized.model(body, (1, 64, 4, 4), v=(64, 64, 1, 1), w=np.full((64, 64, 3, 3), 1e-3, "f"))
+    assert cropped(split(model, everywhere=True)) == ["input", "Conv"] * 2
+
+
+def test_no_integer_is_computed_from_a_spare_row():
+    join = "s = Add(b, a) i = Cast<to=7>(s) y = Cast<to=1>(i)"
+    assert cropped(split(residual((1, 4, 40, 12), join), everywhere=True)) == ["input", "Add"] * 2
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_spare_rows_never_reach_an_output(seed, monkeypatch):
+    monkeypatch.setattr(sharing._Level, "uncropped_time", -1)
+    steps = [*random_graphs.LOCAL, *[random_graphs.same_conv, random_graphs.binary] * 8]
+    model, feeds = random_graphs.random_model(seed, steps, quantize=seed % 3 == 0, rows=(30, 26))
+    result = onnxfit.split(model, ratio="2:1:2", axis="hw"[seed % 2], input_shape=feeds["x"].shape, verify=False)
+    assert result.report.rolled_back == []
+    random_graphs.assert_close(model, result.model, feeds)

@@ -23,7 +23,7 @@ from onnxfit.shapes import axes
 from onnxfit.splitting import bands, halos, locality, ordering, placing, sharing, unrolled
 from onnxfit.splitting.pricing import Work
 from onnxfit.splitting.regions import Region
-from onnxfit.splitting.rows import RowMap, Seed
+from onnxfit.splitting.rows import Layer, RowMap, Seed
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def split(editor: Editor, ratio: Ratio, costs: CostModel) -> Shared:
     marks = cost.milestones(unit.node for unit in order)
     added = len(editor.added)
     done = [
-        _write(editor, region, ratio, number, (marks[span.start], marks[span.stop]))
+        _write(editor, region, ratio, number, (marks[span.start], marks[span.stop]), prices.uncropped(order, span))
         for number, (span, region) in reversed(list(enumerate(chosen.items())))
     ]
     joins = [node for node in editor.added[added:] if nodes.op(node) == "Concat" and not tags.part(node)]
@@ -104,13 +104,15 @@ def _is_writable(editor: Editor, region: Region, ratio: Ratio) -> bool:
     return bands.is_writable(region, bands.length_sources(region, editor.model, editor.opset), editor.opset)
 
 
-def _write(editor: Editor, region: Region, ratio: Ratio, number: int, span: tuple[float, float]) -> SplitRegion:
+def _write(
+    editor: Editor, region: Region, ratio: Ratio, number: int, span: tuple[float, float], uncropped: set[Layer]
+) -> SplitRegion:
     members = [layer.unit.node for layer in region.layers]
     before = sum(map(cost.multiply_adds, members))
     first, last = nodes.label(members[0]), nodes.label(members[-1])
     known = len(editor.added)
     labels = [part_tags(index, ratio) | {tags.REGION: str(number)} for index in range(len(ratio.shares))]
-    placing.replace_region(editor, region, lambda _: unrolled.write(editor, region, ratio.shares, labels))
+    placing.replace_region(editor, region, lambda _: unrolled.write(editor, region, ratio.shares, labels, uncropped))
     extra = sum(map(cost.multiply_adds, editor.added[known:])) - before
     return SplitRegion(first, last, len(members), "ratio", ratio.axis, len(ratio.shares), extra, span)
 

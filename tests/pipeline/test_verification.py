@@ -113,3 +113,23 @@ def test_a_pinned_length_may_be_zero():
     assert [d.dim_value for d in result.model.graph.output[0].type.tensor_type.shape.dim] == [0, 3]
     with pytest.raises(onnxfit.UsageError, match="not a shape"):
         onnxfit.optimize(parse(MODEL), input_shape=[-2, 3])
+
+
+class DropCeil(onnxfit.NodeOptimizer):
+    """Exact on whole numbers. A stock session then merges the two Q/DQ pairs, and loses the coarse rounding."""
+
+    name = "drop-ceil"
+
+    def rules(self):
+        return {"Ceil": lambda node, _: onnxfit.Selection.bypassing(node, node.inputs[0])}
+
+
+def test_a_pass_that_makes_a_stock_session_wrong_is_left_out():
+    text = """g (float[4,64] x) => (float[4,64] y) {
+        q = QuantizeLinear (x, $one, $u)  a = DequantizeLinear (q, $one, $u)  b = Ceil (a)
+        r = QuantizeLinear (b, $fine, $u)  y = DequantizeLinear (r, $fine, $u) }"""
+    registry = onnxfit.Registry()
+    registry.register(DropCeil)
+    result = onnxfit.optimize(parse(text, one=1.0, fine=1 / 32, u=np.uint8(120)), registry=registry, only="drop-ceil")
+    assert [(entry.name, "stock" in entry.reason) for entry in result.report.rolled_back] == [("drop-ceil", True)]
+    assert "Ceil" in ops(result)

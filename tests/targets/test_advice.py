@@ -99,3 +99,11 @@ def test_the_users_node_is_found_behind_many_diamonds():
     past = advice.Past(writers={"v8": advice.SourceNode("mine", "Gelu")})
     finding = advice._in_users_terms(Finding("made", "Sin", "it is refused"), graph[0], past)
     assert (finding.node, finding.op) == ("mine", "Gelu")
+
+
+@pytest.mark.parametrize("op", ["Mul", "Div"])
+def test_a_factor_that_the_device_cannot_hold_is_refused(op):
+    model = parse(f"g (float[2,3] x) => (float[2,3] y) {{ [scale] y = {op} (x, $c) }}", c=1e6)
+    with pytest.raises(onnxfit.UnmetError, match="'scale' would be wrong"):
+        onnxfit.optimize(model, target="qnn", verify=False)
+    assert fit(model, target="webgpu").report.placement.warnings == []

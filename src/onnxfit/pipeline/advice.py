@@ -98,8 +98,18 @@ def warnings(model: ir.Model, target: Target, placed: Placement, past: Past) -> 
     if 0 < target.max_opset < opset:
         reason = f"it has opset {opset}, and {target.name} takes {target.max_opset} at most"
         found.append(Finding("the model", "", reason, "optimize with this target, which lowers the opset"))
+    return found + _overflows(target, placed, past)
+
+
+def infinite_factors(target: Target, placed: Placement, past: Past) -> list[Finding]:
+    """An infinite fill still hides what the finite one hid. An infinite factor gives NaN or 0."""
+    return _overflows(target, placed, past, ("Mul", "Div", "Pow"))
+
+
+def _overflows(target: Target, placed: Placement, past: Past, ops: Collection[str] | None = None) -> list[Finding]:
+    found = []
     on_device = (node for part in placed.partitions for node in part.nodes) if target.runs_in_float16 else ()
-    for node in on_device:
+    for node in (node for node in on_device if ops is None or nodes.op(node) in ops):
         for overflow in half_precision.overflows(node):
             reason = f"{target.name} computes in float16, where its constant {overflow.number:.3g} is infinite"
             finding = Finding(nodes.label(node), node.op_type, reason, half_precision.ClampFills.name)

@@ -44,7 +44,6 @@ class Guard:
             return verdicts.with_gaps(verdicts.unverifiable(reason), state.relation.unchecked)
         if found.status == DIFFERS:
             return self._explained(stage, state, found)
-        state.found.notes += filter(None, [self._stock_session_note(state)])
         return found
 
     def _explained(self, stage: Stage, state: State, found: Verification) -> Verification:
@@ -68,7 +67,12 @@ class Guard:
         state.progress("verifying")
         kinship = Kinship.EXACT if state.relation.tolerance is Closeness.EXACT else Kinship.INEXACT
         with verification.as_saved(state.model) as candidate:
-            return checking.check(self._held[1], candidate, kinship, stage.request.user_tolerance)
+            found = checking.check(self._held[1], candidate, kinship, stage.request.user_tolerance)
+            moved = None if found.status == DIFFERS else self._stock_movement(state, candidate)
+        if moved is not None and moved.is_our_fault and stage.request.target.takes_everything:
+            return Verification(DIFFERS, moved.message)  # for such a target, that session is the device
+        state.found.notes += [] if moved is None else [moved.message]
+        return found
 
     def _run_original(self, stage: Stage, state: State) -> tuple[Subject, Reference]:
         state.progress("running the original")
@@ -81,7 +85,7 @@ class Guard:
         inputs = Inputs(samples, state.found.shapes_to_try)
         return original, self._stack.enter_context(reference(original, front, inputs, relation))
 
-    def _stock_session_note(self, state: State) -> str | None:
+    def _stock_movement(self, state: State, candidate: Subject) -> stock.Movement | None:
         """A stock session fuses QDQ groups into integer kernels, and which it finds depends on the rewrites."""
         assert self._held is not None
         original, held = self._held
@@ -90,5 +94,4 @@ class Guard:
         if not any(map(quantization.is_q, nodes.walk(original.model.graph))):
             return None
         state.progress("comparing stock sessions")
-        with verification.as_saved(state.model) as candidate:
-            return stock.movement(held, original.runnable, candidate.runnable)
+        return stock.movement(held, original.runnable, candidate.runnable)

@@ -97,7 +97,13 @@ def _placement(done: Sequence[Settled]) -> PartitionReport:
     loaded = placement.as_loaded(final.model, {}, target)
     if fatal := advice.fatal_ends(loaded, target):
         raise UnmetError(f"{fatal[0].reason}, so nothing was written; {fatal[0].fix}")
-    found = compiling.checked(loaded, target, *placement.predict(loaded, target, past), final.request.options)
+    placed, predicted = placement.predict(loaded, target, past)
+    if wrong := advice.infinite_factors(target, placed, past):
+        raise UnmetError(
+            f"{wrong[0].op} '{wrong[0].node}' would be wrong, so nothing was written: {wrong[0].reason}. If that is a "
+            f"mask's fill, add --enable {wrong[0].fix}; otherwise cut the node off with --inputs or --outputs"
+        )
+    found = compiling.checked(loaded, target, placed, predicted, final.request.options)
     if found.check is not None and (error := found.check.error or "").startswith(compiling.DOES_NOT_COMPILE):
         raise UnmetError(f"on {target.name}, {error}. Nothing was written; --no-compiler writes it all the same")
     return found

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from onnxfit.report import Verification
 from onnxfit.runtime.base import RunError, Runnable
 from onnxfit.runtime.isolated import IsolatedSession
@@ -12,6 +14,8 @@ from onnxfit.verifier.reference import Reference
 from onnxfit.verifier.verdicts import DIFFERS, UNVERIFIED, VERIFIED
 
 _RUNS = 2
+# Two sessions that are both near the noise floor can fall on either side of it.
+_CLEARLY_WORSE = 3
 
 
 def against_graph(reference: Reference, original: Runnable) -> Verification:
@@ -28,8 +32,15 @@ def against_graph(reference: Reference, original: Runnable) -> Verification:
     return verdicts.verification(VERIFIED, "the outputs agree", len(trials), checks)
 
 
-def movement(reference: Reference, original: Runnable, candidate: Runnable) -> str | None:
-    """A note, if stock sessions of two models differ although their graphs agree."""
+class Movement(NamedTuple):
+    """`is_our_fault` if the original's session agrees with the graph, and the result's is far from it."""
+
+    message: str
+    is_our_fault: bool
+
+
+def movement(reference: Reference, original: Runnable, candidate: Runnable) -> Movement | None:
+    """How stock sessions of two models differ although their graphs agree. None if they do not."""
     trial = reference.trials[0]
     try:
         with IsolatedSession(original, stock=True) as session:
@@ -44,8 +55,8 @@ def movement(reference: Reference, original: Runnable, candidate: Runnable) -> s
     if not (moved := [name for name, gap in gaps.items() if not gap.agrees]):
         return None
     name = max(moved, key=lambda each: gaps[each].error)
-    was = _first_difference(baseline.judge(trial, before))
-    now = _first_difference(baseline.judge(trial, after))
+    old, new = baseline.judge(trial, before), baseline.judge(trial, after)
+    was, now = _first_difference(old), _first_difference(new)
     if was is None and now is None:
         nearer = "Both sessions are within what rounding does to this model."
     elif now is None:
@@ -54,10 +65,11 @@ def movement(reference: Reference, original: Runnable, candidate: Runnable) -> s
         nearer = "The original's session agrees with the graph, and the result's does not."
     else:
         nearer = "Neither session agrees with the graph."
-    return (
-        f"On a stock ONNX Runtime session, output '{name}' moves although the graph's does not: "
-        f"{gaps[name].detail}. {nearer} Check the accuracy on your own data."
+    message = (
+        f"On a stock ONNX Runtime session, output '{name}' moves although the graph's does not: {gaps[name].detail}."
     )
+    is_far = any(new[each].difference.error > _CLEARLY_WORSE * old[each].difference.error for each in moved)
+    return Movement(f"{message} {nearer}", is_our_fault=was is None and now is not None and is_far)
 
 
 def _first_difference(judged: dict[str, Judgement]) -> str | None:

@@ -64,6 +64,8 @@ class Facts:
     sized: set[ir.Value] = field(default_factory=set)
     # Pairs of lengths that are equal in any run of the original.
     demands: set[tuple[Length, Length]] = field(default_factory=set)
+    # The fewest frames that the original takes in a tensor of each length, where that is more than one.
+    needs: set[tuple[Length, int]] = field(default_factory=set)
     _lengths: dict[Dim, Length] = field(default_factory=dict)
     _dims: dict[Length, Dim] = field(default_factory=dict)
 

@@ -15,7 +15,7 @@ from onnxfit.shapes import infer
 from onnxfit.streaming import rules
 from onnxfit.streaming.analysis import Facts, NodePlan, UnalignedError
 from onnxfit.streaming.lengths import Length
-from onnxfit.streaming.signals import CannotStreamError, Read, Repeat, Signal
+from onnxfit.streaming.signals import CannotStreamError, Read, Signal
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,7 @@ class Plan:
     @property
     def shortest(self) -> int:
         """The fewest frames of input for which every tensor has a frame, and every mirror has its image."""
-        needs = {(signal.length, 1) for signal in self.facts.signals.values()}
-        mirrors = (read for read in self.reads if read.border is Repeat.MIRROR)
-        needs |= {(self.facts.signals[read.value].length, max(read.before, read.after) + 1) for read in mirrors}
+        needs = {(signal.length, 1) for signal in self.facts.signals.values()} | self.facts.needs
         return max(_first_with(length, frames) for length, frames in needs)
 
     def lengths_taken(self, least: int) -> Iterator[int]:

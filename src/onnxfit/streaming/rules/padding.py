@@ -53,6 +53,8 @@ def pad(facts: Facts, node: ir.Node) -> NodePlan | None:
         border = 0
     elif border is None or (crops and mode != "constant"):
         raise CannotStreamError(node, f"pads in a way that cannot be streamed (mode '{mode}')")
+    if border is Repeat.MIRROR:
+        facts.needs.add((facts.signals[x].length, max(before.fixed, *after.offsets) + 1))
     read, result = _padded(facts, node, x, before.fixed, after, border)
     pads_others = any(map(any, widths))
 

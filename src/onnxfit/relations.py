@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.errors import ModelError, UnverifiableError
 from onnxfit.rewrite.editor import Editor
-from onnxfit.runtime.base import Feeds, Outputs, Shapes
+from onnxfit.runtime.base import Feeds, Outputs, RunError, Shapes
 
 METADATA_KEY = "onnxfit.relation"
 FORMAT_VERSION = 1
@@ -209,9 +210,11 @@ class _Both(Relation):
     def prepare_original(self, editor: Editor) -> Relation:
         first = self.first.prepare_original(editor)
         then = self.then
-        is_hidden = first.changes_inputs and (then.edits_original or then.draws_for_old)
+        is_hidden = first.changes_inputs and then.edits_original
         if is_hidden or (first.draws_for_old and then.changes_inputs):
             raise UnverifiableError("two changes to the inputs cannot be followed together; verify each by itself")
+        if first.changes_inputs and then.draws_for_old:
+            return _ThroughBoth(first, then)
         return _Both(first, then if first.changes_inputs else then.prepare_original(editor))
 
     def as_on_device(self, new: ir.Model) -> ir.Model:
@@ -249,6 +252,27 @@ class _Both(Relation):
 
     def stored(self) -> list[Relation]:
         return [*self.first.stored(), *self.then.stored()]
+
+
+@dataclass(frozen=True)
+class _ThroughBoth(_Both):
+    """`then` needs inputs for the model between the two. They are made from those of the first model."""
+
+    @property
+    def telling_shapes(self) -> tuple[Shapes, ...]:
+        blanks = ({name: np.zeros(shape) for name, shape in shapes.items()} for shapes in self.then.telling_shapes)
+        return tuple({name: array.shape for name, array in self.first.old_feeds(feeds).items()} for feeds in blanks)
+
+    def expected(self, run_old: Run, feeds: Feeds) -> Outputs:
+        return super().expected(run_old, self._between(feeds))
+
+    def observed(self, run_new: Run, feeds: Feeds, expected: Outputs) -> Outputs:
+        return super().observed(run_new, self._between(feeds), expected)
+
+    def _between(self, feeds: Feeds) -> Feeds:
+        if (converted := self.first.new_feeds(feeds)) is None:
+            raise RunError("an earlier change gave its inputs a form that these cannot be converted to")
+        return converted
 
 
 def record(relations: Iterable[Relation]) -> dict[str, str]:

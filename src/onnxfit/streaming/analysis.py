@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
+from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
 from onnxfit.ops.index_map import AxisMap
 from onnxfit.rewrite.optimizer import Context
@@ -62,6 +63,8 @@ class Facts:
     signals: dict[ir.Value, Signal] = field(default_factory=dict)
     # The tensors that are computed from the length of the whole signal.
     sized: set[ir.Value] = field(default_factory=set)
+    # Those that are computed from a shape, but hold only its fixed lengths.
+    settled: dict[ir.Value, Array] = field(default_factory=dict)
     # Pairs of lengths that are equal in any run of the original.
     demands: set[tuple[Length, Length]] = field(default_factory=set)
     # The fewest frames that the original takes in a tensor of each length, where that is more than one.
@@ -125,6 +128,10 @@ class Facts:
         if read.border != 0:
             return signal.is_finite and not (isinstance(read.border, float) and np.isinf(read.border))
         return signal.is_finite or (read.after > 0 and (read.before > 0 or signal.delay == 0))
+
+
+def dynamic_axes(value: ir.Value) -> list[int]:
+    return [axis for axis, dim in enumerate(values.dims(value) or ()) if not isinstance(dim, int)]
 
 
 def copied(node: ir.Node) -> Write:

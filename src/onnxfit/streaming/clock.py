@@ -94,6 +94,8 @@ class Clock:
 
         Without `ends`, only its start counts.
         """
+        if kind is ir.DataType.BOOL:  # few accelerators slice bools
+            return self._inside(length, frames, units, ends).value
         back = self._reach[length]
         every = self._long_mask(length, units, kind, ends)
         span = Span(back + frames.start, back + frames.stop)
@@ -101,6 +103,9 @@ class Clock:
 
     def _write_long_mask(self, length: Length, units: int, kind: ir.DataType, ends: bool) -> ir.Value:
         """All the masks of one length are parts of this one."""
-        positions = np.arange(-self._reach[length], self.frames(length)).reshape(-1, *[1] * units)
-        inside = self.first(length) < positions + 1
-        return (inside & (self.end(length) > positions) if ends else inside).cast(kind).value
+        return self._inside(length, range(-self._reach[length], self.frames(length)), units, ends).cast(kind).value
+
+    def _inside(self, length: Length, frames: range, units: int, ends: bool) -> Term:
+        positions = np.arange(frames.start, frames.stop).reshape(-1, *[1] * units)
+        has_begun = self.first(length) < positions + 1
+        return has_begun & (self.end(length) > positions) if ends else has_begun

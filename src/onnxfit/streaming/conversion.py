@@ -32,6 +32,7 @@ class Converted:
     """`telling_shapes` are input shapes of the original that take several calls. `assumptions` are not proven."""
 
     protocol: Protocol
+    inputs: dict[str, tuple[int, ...]]
     states: list[ir.Value]
     telling_shapes: list[dict[str, tuple[int, ...]]]
     assumptions: list[str]
@@ -55,16 +56,17 @@ def convert(context: Context, asked: Mapping[str, int], chunk: int | None, notes
     try:
         plan = planning.plan(context, streamed, list(model.graph))
     except CannotStreamError as error:
-        raise UnmetError(f"--stream is not possible: {error}{cuts.advice(context, streamed, error.node)}") from error
+        raise UnmetError(f"--stream is not possible: {error}{cuts.advice(context, streamed, error)}") from error
     if plan.facts.signals.keys().isdisjoint(model.graph.outputs):
         raise UnmetError("--stream is not possible: no output follows the streamed axis")
     chunk = _checked(chunk or plan.period, plan)
-    shapes = [] if is_fixed else _telling_shapes(plan, streamed, chunk)
+    given = nodes.fed_inputs(model.graph)
+    shapes = [] if is_fixed else _telling_shapes(plan, given, chunk)
     described, states = _write(editor, plan, streamed, chunk)
     editor.tag(model, {protocol.METADATA_KEY: described.dumped()})
     editor.finish()
     editor.restart()
-    return Converted(described, states, shapes, assumptions)
+    return Converted(described, {values.name(v): values.known_shape(v) for v in given}, states, shapes, assumptions)
 
 
 def _checked(chunk: int, plan: Plan) -> int:
@@ -82,7 +84,7 @@ def _checked(chunk: int, plan: Plan) -> int:
     return chunk
 
 
-def _telling_shapes(plan: Plan, streamed: Mapping[ir.Value, int], chunk: int) -> list[dict[str, tuple[int, ...]]]:
+def _telling_shapes(plan: Plan, given: list[ir.Value], chunk: int) -> list[dict[str, tuple[int, ...]]]:
     """The shortest signal, one that ends with a chunk, and one that ends inside a chunk."""
     signals = plan.facts.signals
     kept = max((-read.start / signals[read.value].length.rate for read in plan.reads), default=0)
@@ -94,7 +96,7 @@ def _telling_shapes(plan: Plan, streamed: Mapping[ir.Value, int], chunk: int) ->
                 dim if isinstance(dim, int) else int(signals[value].length.at(total))
                 for dim in values.known_dims(value)
             )
-            for value in streamed
+            for value in given
         }
         for total in sorted(totals)
     ]
@@ -103,6 +105,8 @@ def _telling_shapes(plan: Plan, streamed: Mapping[ir.Value, int], chunk: int) ->
 def _write(editor: Editor, plan: Plan, streamed: Mapping[ir.Value, int], chunk: int) -> tuple[Protocol, list[ir.Value]]:
     graph = editor.model.graph
     signals = plan.facts.signals
+    for value, held in plan.facts.settled.items():
+        editor.replace(value, editor.at_end(graph).constant_like(value, held))
     writer = Writer(editor.at_end(graph), signals, plan.reads, chunk)
 
     def port(value: ir.Value) -> Port:

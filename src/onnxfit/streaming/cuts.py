@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
@@ -9,32 +10,30 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, values
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.streaming import planning
+from onnxfit.streaming.analysis import dynamic_axes
 from onnxfit.streaming.signals import CannotStreamError
 
 
-def advice(context: Context, inputs: Mapping[ir.Value, int], obstacle: ir.Node) -> str:
+def advice(context: Context, inputs: Mapping[ir.Value, int], refusal: CannotStreamError) -> str:
     """Sentences to add to the refusal, or nothing."""
     members = list(context.model.graph)
-    waists = list(_waists(members, inputs))
-    reached = members.index(obstacle)
+    waists = [(position, value) for position, value in _waists(members, inputs) if len(dynamic_axes(value)) == 1]
+    reached = members.index(refusal.node)
     said = ""
-    if head := [value for position, value in waists if position < reached and _has_time(value)]:
-        said += f". The part before it streams: add --outputs {head[-1].name}"
+    if head := [value for position, value in waists if position < reached and value in refusal.streamed]:
+        said += f". The part before it streams: add --outputs {shlex.quote(values.name(head[-1]))}"
     for position, value in waists:
-        if position < reached or not _has_time(value) or position == len(members) - 1:
+        if position < reached or position == len(members) - 1:
             continue
-        (axis,) = (axis for axis, dim in enumerate(values.known_dims(value)) if not isinstance(dim, int))
+        (axis,) = dynamic_axes(value)
         try:
             planning.plan(context, {value: axis}, members[position + 1 :])
         except CannotStreamError as error:
             reached = members.index(error.node)
         else:
-            return f"{said}. The part after it streams: use --inputs {value.name} --stream {value.name}={axis}"
+            name = shlex.quote(values.name(value))
+            return f"{said}. The part after it streams: use --inputs {name} --stream {axis}"
     return said
-
-
-def _has_time(value: ir.Value) -> bool:
-    return sum(not isinstance(dim, int) for dim in values.dims(value) or ()) == 1
 
 
 def _waists(members: list[ir.Node], inputs: Mapping[ir.Value, int]) -> Iterator[tuple[int, ir.Value]]:

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Symbol
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.shapes import infer
-from onnxfit.streaming import rules
-from onnxfit.streaming.analysis import Facts, NodePlan, UnalignedError
+from onnxfit.streaming import rounding, rules
+from onnxfit.streaming.analysis import Facts, NodePlan, UnalignedError, dynamic_axes
 from onnxfit.streaming.lengths import Length
 from onnxfit.streaming.signals import CannotStreamError, Read, Signal
 
@@ -64,7 +65,10 @@ def plan(context: Context, inputs: Mapping[ir.Value, int], members: Sequence[ir.
             facts.add(value, Signal(axis, lengths[values.name(value)], origins=frozenset({values.name(value)})))
         try:
             return _planned(facts, members)
-        except UnalignedError as error:
+        except CannotStreamError as error:
+            error.streamed = facts.signals
+            if not isinstance(error, UnalignedError):
+                raise
             known, guessed = sorted(error.signals, key=lambda signal: signal.origins <= unsettled)
             if not guessed.origins or not guessed.origins <= unsettled:
                 raise
@@ -83,6 +87,7 @@ def _planned(facts: Facts, members: Sequence[ir.Node]) -> Plan:
     plans: dict[ir.Node, NodePlan] = {}
     for node in members:
         infer.infer_node(node)
+        rounding.follow(node)
         if nodes.bodies(node):
             raise CannotStreamError(node, "is control flow, which a streamed model cannot have")
         is_measure = nodes.op(node) in ("Shape", "Size") and node.inputs[0] in facts.signals
@@ -90,9 +95,7 @@ def _planned(facts: Facts, members: Sequence[ir.Node]) -> Plan:
             _admit(facts, node, planned)
             plans[node] = planned
         elif is_measure or not facts.sized.isdisjoint(node.inputs):
-            facts.sized.update(node.outputs)
-            if any(value.is_graph_output() for value in node.outputs):
-                raise CannotStreamError(node, "gives an output that depends on the length of the whole signal")
+            _admit_lengths(facts, node)
     # A Pad is not written if its readers go around it.
     needed = set(facts.context.model.graph.outputs)
     for node in reversed(list(plans)):
@@ -103,6 +106,17 @@ def _planned(facts: Facts, members: Sequence[ir.Node]) -> Plan:
     return Plan(facts, plans)
 
 
+def _admit_lengths(facts: Facts, node: ir.Node) -> None:
+    result = node.outputs[0]
+    held = values.contents(result)
+    if held is not None and not any(isinstance(element, Symbol) for element in held.flat):
+        facts.settled[result] = held
+    elif any(value.is_graph_output() for value in node.outputs):
+        raise CannotStreamError(node, "gives an output that depends on the length of the whole signal")
+    else:
+        facts.sized.update(node.outputs)
+
+
 def _admit(facts: Facts, node: ir.Node, planned: NodePlan) -> None:
     for index, value in enumerate(node.inputs):
         if value in facts.sized and index not in planned.restated:
@@ -111,8 +125,6 @@ def _admit(facts: Facts, node: ir.Node, planned: NodePlan) -> None:
     for value, signal in zip(node.outputs, planned.signals):
         if not value.name:
             continue
-        known = values.dims(value) or ()
-        dynamic = [axis for axis, dim in enumerate(known) if not isinstance(dim, int)]
-        if dynamic != [signal.axis] or signal.length.growth < 1 or values.dtype(value) is None:
+        if dynamic_axes(value) != [signal.axis] or signal.length.growth < 1 or values.dtype(value) is None:
             raise CannotStreamError(node, "gives a tensor in which not just one length follows the signal's")
         facts.add(value, replace(signal, is_finite=is_finite))

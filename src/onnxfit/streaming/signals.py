@@ -7,7 +7,7 @@ from `k * n - delay` on. Those before 0 and past its length hold garbage, which 
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -68,6 +68,10 @@ Reads: TypeAlias = Mapping[int, Read]
 
 
 class CannotStreamError(RefusedError):
+    """`streamed` are the tensors that were found to stream before it."""
+
+    streamed: Container[ir.Value] = ()
+
     def __init__(self, node: ir.Node, reason: str) -> None:
         super().__init__(node, reason)
         self.node = node

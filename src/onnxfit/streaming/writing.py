@@ -22,6 +22,7 @@ from onnxfit.streaming.signals import Read, Repeat, Signal
 
 # The types for which every runtime has a Where.
 _SELECTABLE = families.FLOATS | {ir.DataType.INT32, ir.DataType.INT64}
+_CHEAP_AND_KEEP_ZERO = ("Relu", "LeakyRelu", "PRelu", "Elu")
 
 
 class _Buffer(NamedTuple):
@@ -50,6 +51,9 @@ class Writer:
             self._reads[read.value].append(read)
             length = signals[read.value].length
             reach[length] = max(reach[length], -_earliest(read))
+        self._activations = {value: node for value in signals if (node := self._activation_of_kept(value))}
+        for value, node in reversed(self._activations.items()):
+            self._reads[nodes.required(node)] += self._reads[value]
         self.clock = Clock(editor, self.states, chunk, reach)
 
     def shape(self, value: ir.Value) -> list[int]:
@@ -68,9 +72,7 @@ class Writer:
         signal = self._signals[read.value]
         if signal.is_steady and not (read.before or read.after) and read.start == read.stop:
             return self.chunks[read.value]
-        if read.value not in self._buffers:
-            self._buffers[read.value] = self._buffer(read.value, signal)
-        buffer = self._buffers[read.value]
+        buffer = self._buffer(read.value)
         wanted = range(read.start, self.clock.frames(signal.length) + read.stop)
         if isinstance(read.border, Repeat) and (read.before or read.after):
             return self._repeated(buffer, signal, read, wanted)
@@ -82,7 +84,29 @@ class Writer:
             return self.masked(x, signal, wanted, read.border, ends=lacks_after)
         return x
 
-    def _buffer(self, value: ir.Value, signal: Signal) -> _Buffer:
+    def _is_kept(self, value: ir.Value) -> bool:
+        return any(_earliest(read) < -self._signals[value].delay for read in self._reads[value])
+
+    def _activation_of_kept(self, value: ir.Value) -> ir.Node | None:
+        """In `x + conv(relu(x))`, the frames of `x` are kept anyway, so the Relu runs on those and needs no state."""
+        node = value.producer()
+        if node is None or nodes.op(node) not in _CHEAP_AND_KEEP_ZERO or node.inputs[0] not in self._signals:
+            return None
+        x = nodes.required(node)
+        is_plain = self._signals.keys().isdisjoint(node.inputs[1:]) and quantization.dq_of(x) is None
+        return node if is_plain and self._is_kept(value) and self._is_kept(x) else None
+
+    def _buffer(self, value: ir.Value) -> _Buffer:
+        if value not in self._buffers:
+            if (node := self._activations.get(value)) is None:
+                self._buffers[value] = self._new_buffer(value, self._signals[value])
+            else:
+                before = self._buffer(nodes.required(node))
+                (frames,) = self.editor.copy(node, [before.frames, *node.inputs[1:]]).outputs
+                self._buffers[value] = before._replace(frames=frames)
+        return self._buffers[value]
+
+    def _new_buffer(self, value: ir.Value, signal: Signal) -> _Buffer:
         """Zeros are put into the new frames, once for all readers, wherever it is known by then that they belong."""
         x = self.chunks[value]
         count = self.clock.frames(signal.length)

@@ -30,12 +30,14 @@ _GARBAGE = 7
 class Streamed(Relation):
     """The outputs of all calls, joined and without their delay, are those of the old model on the whole signal.
 
-    `protocol` is the text in the metadata. `states` has the type and the shape of each state.
+    `protocol` is the text in the metadata. `inputs` has the shape of each input in one call, and `states` has the type
+    and the shape of each state.
     """
 
     kind = "stream"
 
     protocol: str
+    inputs: Shapes
     states: Mapping[str, tuple[str, tuple[int, ...]]]
     shapes: tuple[Shapes, ...]
     assumptions: tuple[str, ...]
@@ -69,6 +71,10 @@ class Streamed(Relation):
 
     def expected(self, run_old: Run, feeds: Feeds) -> Outputs:
         protocol = Protocol.loaded(self.protocol)
+        for name, shape in self.inputs.items():
+            streamed = [protocol.inputs[name].axis] if name in protocol.inputs else []
+            if np.delete(feeds[name].shape, streamed).tolist() != np.delete(shape, streamed).tolist():
+                raise RunError(f"the streamed model takes no other batch in '{name}'")
         if problem := player.misfit(protocol, {name: feeds[name].shape[p.axis] for name, p in protocol.inputs.items()}):
             raise RunError(problem)
         return run_old(feeds)
@@ -123,7 +129,7 @@ class Stream(Step):
         size.take_figures_before(state)
         states = {values.name(v): (v.dtype.numpy().name, values.known_shape(v)) for v in converted.states if v.dtype}
         assumptions = tuple(f"that {assumption}" for assumption in converted.assumptions)
-        return Streamed(protocol.dumped(), states, tuple(converted.telling_shapes), assumptions)
+        return Streamed(protocol.dumped(), converted.inputs, states, tuple(converted.telling_shapes), assumptions)
 
 
 def _summary(found: Streaming) -> str:

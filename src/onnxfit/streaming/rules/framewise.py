@@ -13,13 +13,14 @@ from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters
 from onnxfit.ops.reach import POINTWISE
 from onnxfit.shapes import axes
-from onnxfit.streaming.analysis import Facts, Inputs, NodePlan, copied
+from onnxfit.streaming.analysis import Facts, Inputs, NodePlan, copied, dynamic_axes
 from onnxfit.streaming.signals import CannotStreamError, Read
 from onnxfit.streaming.writing import Writer
 
 # Garbage in input 1 of these would fail the whole call, as an index out of range does. This number is harmless.
 _HARMLESS = {"Gather": 0, "GatherElements": 0, "GatherND": 0, "Div": 1, "Mod": 1}
 _RESIZE_SIZES = 3
+_STATISTIC = "takes a statistic over all time, which is known only when the signal has ended"
 
 
 def plan(facts: Facts, node: ir.Node) -> NodePlan:
@@ -51,17 +52,20 @@ def plan(facts: Facts, node: ir.Node) -> NodePlan:
 
 
 def _obstacle(facts: Facts, node: ir.Node) -> str:
-    op = nodes.op(node)
     described = axes.described(node)
     if families.is_random(node):
         return "draws random numbers, which would not be those of one run"
     if described is None:
         return "is an op that onnxfit cannot follow the streamed axis through"
-    if len(facts.streamed(node)) > 1 and described.products:
+    if len(facts.streamed(node)) > 1 and (described.products or len(dynamic_axes(node.outputs[0])) > 1):
         return "relates every frame to every other, as full attention does"
-    if op in families.REDUCE | families.ARG_REDUCE | families.GLOBAL_POOL or op.endswith("Normalization"):
-        return "takes a statistic over all time, which is known only when the signal has ended"
-    return "needs all the frames at once"
+    return _STATISTIC if _takes_statistic(node) else "needs all the frames at once"
+
+
+def _takes_statistic(node: ir.Node) -> bool:
+    op = nodes.op(node)
+    is_reduction = op in families.REDUCE | families.ARG_REDUCE | families.GLOBAL_POOL
+    return is_reduction or op.endswith(("Normalization", "Softmax"))
 
 
 def reshape(facts: Facts, node: ir.Node) -> NodePlan:
@@ -70,8 +74,13 @@ def reshape(facts: Facts, node: ir.Node) -> NodePlan:
     signal = facts.signals[x]
     before = values.known_dims(x)
     after = values.dims(node.outputs[0]) or ()
-    dynamic = [axis for axis, dim in enumerate(after) if not isinstance(dim, int)]
+    dynamic = dynamic_axes(node.outputs[0])
+    if after and not dynamic:
+        raise CannotStreamError(node, "has the length of one signal built in; export the model with a dynamic one")
     if len(dynamic) != 1 or symbolic.product(after[: dynamic[0]]) != symbolic.product(before[: signal.axis]):
+        reader = values.sole_reader(node.outputs[0])
+        if reader is not None and nodes.op(reader) == "InstanceNormalization":  # as a GroupNorm is exported
+            raise CannotStreamError(reader, _STATISTIC)
         raise CannotStreamError(node, "mixes the streamed axis with another, so that the frames are not in order")
     (axis,) = dynamic
     old_frame, new_frame = (

@@ -15,7 +15,8 @@ from onnxfit.graph.tensors import Array
 from onnxfit.ops import windows
 from onnxfit.ops.reach import POINTWISE, Direction, Reach
 from onnxfit.ops.windows import Window
-from onnxfit.streaming.analysis import Facts, Inputs, NodePlan, copied
+from onnxfit.rewrite import build
+from onnxfit.streaming.analysis import Facts, Inputs, NodePlan, copied, first
 from onnxfit.streaming.rules.windowing import through_window
 from onnxfit.streaming.signals import CannotStreamError, Read, Signal
 from onnxfit.streaming.writing import Writer
@@ -139,5 +140,15 @@ def short_time_transform(facts: Facts, node: ir.Node) -> NodePlan | None:
         return None
     window = Window(int(size), int(step), 0, 0)
     length = facts.signals[x].length.mapped(lambda n: (n - window.size) // window.stride + 1, window.stride)
+    batch, samples, *parts = values.known_dims(x)
+    bins = window.size // 2 + 1 if nodes.attribute(node, "onesided", 1) else window.size
+    values.record(node.outputs[0], (batch, (samples - window.size) // window.stride + 1, bins, 2))
+    node.outputs[0].type = x.type
     read, result, _ = through_window(facts, x, node.outputs[0], Reach(window), length, 0)
-    return NodePlan([result], {0: read}, copied(node))
+
+    def write(writer: Writer, inputs: Inputs) -> Sequence[ir.Value]:
+        if not parts:  # PyTorch leaves out that axis, which ONNX asks for
+            inputs[0] = build.unsqueeze(writer.editor, first(inputs), [2])
+        return writer.editor.copy(node, inputs).outputs
+
+    return NodePlan([result], {0: read}, write)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.ops import parameters
-from onnxfit.streaming.analysis import Facts, Inputs, NodePlan
+from onnxfit.streaming.analysis import Facts, Inputs, NodePlan, dynamic_axes
 from onnxfit.streaming.signals import CannotStreamError, Signal
 from onnxfit.streaming.writing import Writer
 
@@ -29,7 +29,7 @@ def plan(facts: Facts, node: ir.Node) -> NodePlan | None:
 
 def _steady(facts: Facts, node: ir.Node) -> NodePlan:
     after = values.dims(node.outputs[0]) or ()
-    dynamic = [axis for axis, dim in enumerate(after) if not isinstance(dim, int)]
+    dynamic = dynamic_axes(node.outputs[0])
     fills = node.op_type == "ConstantOfShape"
     given = () if fills else values.static_shape(node.inputs[0])
     if len(dynamic) != 1 or given is None:

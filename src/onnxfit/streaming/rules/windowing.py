@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -48,8 +49,10 @@ def through_window(
     late = max(signal.delay, signal.length.end_delay if after else 0)
     delay = (lag or reach.lag)(late)
     if before and isinstance(border, Repeat) and not reach.upward:
-        repeated = before + 1 if border is Repeat.MIRROR else 1
-        delay = max(delay, -(-(repeated + late) // reach.window.stride) - 1)
+        # The first result has to wait for the call that brings the frames that stand before the signal.
+        repeated = late + (before if border is Repeat.MIRROR else 0)
+        together = math.lcm(signal.length.growth, reach.window.stride)
+        delay = max(delay, repeated // together * together // reach.window.stride)
     frames = reach.rows_read(range(-delay, -delay))
     read = Read(x, frames.start, min(frames.stop, -late), border, before, after)
     return Windowed(read, Signal(signal.axis, length, delay, signal.origins), reach)

@@ -45,7 +45,17 @@ from onnxfit.speed import (
 )
 from onnxfit.targets import attributes, casts, decompositions, half_precision
 from onnxfit.targets.target import Target
-from onnxfit.transformers import decoders, grouping, guards, heads, multi_head, norms, simplification, slow_fusions
+from onnxfit.transformers import (
+    decoders,
+    grouping,
+    guards,
+    heads,
+    multi_head,
+    norms,
+    projections,
+    simplification,
+    slow_fusions,
+)
 
 # Within a stage, optimizers run in this order.
 BUILT_IN: tuple[type[Optimizer], ...] = (
@@ -118,6 +128,7 @@ BUILT_IN: tuple[type[Optimizer], ...] = (
     guards.MoveGuards,
     decoders.ShareMasks,
     decoders.TieEmbeddings,
+    projections.MergeProjections,
     slow_fusions.ResidualSum,
     softmax.SpellSoftmax,
     rows.FoldRows,

@@ -197,3 +197,18 @@ def test_the_last_position_is_right_beside_an_operand_that_may_be_broadcast():
 def test_logits_that_cannot_be_found_are_an_error(outputs, body, message):
     with pytest.raises(onnxfit.UsageError, match=message):
         onnxfit.optimize(parse(f"g(float[2,3,4] x) => ({outputs}) {{ {body} }}"), last_token=True)
+
+
+def projections(second):
+    text = f"""g(float[b,t,8] x) => (float[b,t,8] q, float[b,t,4] y) {{
+        q = MatMul(x, $wq) k = MatMul(x, $wk) n = Neg(x) v = MatMul({second}) y = Mul(k, v) }}"""
+    return fit(text, weights={"wq": (8, 8), "wk": (8, 4), "wv": (8, 4)}, only="merge-projections")
+
+
+@pytest.mark.parametrize(("second", "products"), [("x, $wv", 1), ("n, $wv", 2)])
+def test_layers_that_read_one_tensor_are_merged(second, products):
+    assert ops(projections(second)).count("MatMul") == products
+
+
+def test_merging_stores_no_weight_twice():
+    assert "stored twice" in declined(projections("n, $wk"), "merge-projections")

@@ -5,6 +5,8 @@ MAX_NESTING = 24
 MAX_FOLDED_BYTES = 1 << 30
 MAX_DRAWN_BYTES = 2 << 30
 MAX_PROTOBUF_BYTES = (2 << 30) - 1
+# A model with more is read and written weight by weight, and reaches the runtime as a file.
+MAX_BYTES_IN_MEMORY = 64 << 20
 MAX_SPLIT_PARTS = 1024
 MAX_CHUNK_FRAMES = 1 << 22  # of any tensor, in one call of a streamed model
 MAX_FRAME_SIDE = 16_384

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -14,12 +14,13 @@ from google.protobuf.message import DecodeError
 
 from onnxfit import limits
 from onnxfit.errors import ModelError
-from onnxfit.graph import nodes, normalize, saturation, storage, tensors, unsupported_types
+from onnxfit.graph import nodes, normalize, saturation, spilling, storage, tensors, unsupported_types
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 _LONGEST_DETAIL = 300
+_LONGEST_MAGIC = 64
 
 
 class _Format(NamedTuple):
@@ -50,7 +51,7 @@ def load(source: ModelSource) -> ir.Model:
         proto.CopyFrom(source)
         model = _deserialize(proto, None)
     elif isinstance(source, str | os.PathLike):
-        model = _deserialize(_read(Path(source)), Path(source).absolute())
+        model = _read(Path(source))
     else:
         raise ModelError(f"expected a path, onnx.ModelProto or onnx_ir.Model, not {type(source).__name__}")
     saturation.unwrap(model)
@@ -65,16 +66,27 @@ def data_files(path: Path) -> set[Path]:
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if content.find(b"location") < 0:
             return set()
-    return storage.data_files(_deserialize(_read(path), path.absolute()))
+    return storage.data_files(_read(path))
 
 
-def _read(path: Path) -> onnx.ModelProto:
+def _read(path: Path) -> ir.Model:
+    proto, spilled = _parse(path)
+    model = _deserialize(proto, path.absolute())
+    for name, weight in spilled.items():
+        weight.name = name
+        model.graph.initializers[name].const_value = weight
+    return model
+
+
+def _parse(path: Path) -> tuple[onnx.ModelProto, Mapping[str, spilling.SpilledWeight]]:
     try:
-        if path.stat().st_size > limits.MAX_PROTOBUF_BYTES:
+        if (size := path.stat().st_size) > limits.MAX_PROTOBUF_BYTES:
             raise ModelError(f"{path} is over protobuf's 2 GiB limit; save the weights as external data")
         if path.suffix.lower() in TEXT_SUFFIXES:
-            return _parse_text(path)
-        data = path.read_bytes()
+            return _parse_text(path), {}
+        is_large = size > limits.MAX_BYTES_IN_MEMORY
+        with open(path, "rb") as file:
+            data = file.read(_LONGEST_MAGIC if is_large else -1)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     if not data:
@@ -83,7 +95,12 @@ def _read(path: Path) -> onnx.ModelProto:
         if data.startswith(magic, offset):
             raise ModelError(f"{path} is {description}")
     try:
-        return onnx.load_model_from_string(data)
+        if not is_large:
+            return onnx.load_model_from_string(data), {}
+        with open(path, "rb") as file:
+            return spilling.read(file)
+    except OSError as error:
+        raise ModelError(f"cannot copy {path} to the temporary folder ({error.strerror}); set TMPDIR") from error
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise ModelError(f"{path} nests subgraphs past the limit of {limits.MAX_NESTING}") from error

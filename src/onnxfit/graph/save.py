@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit import files, limits
 from onnxfit.errors import UsageError
-from onnxfit.graph import nodes, saturation, storage, tensors, unsupported_types, values
+from onnxfit.graph import nodes, saturation, spilling, storage, tensors, unsupported_types, values
 from onnxfit.graph.load import TEXT_SUFFIXES
 
 _PAGE = 4096
@@ -67,7 +67,7 @@ def _destination(model: ir.Model, path: Path) -> Path:
     return as_named if real.parent != as_named.parent and needs_data_file(model) else real
 
 
-def write(model: ir.Model, path: Path) -> list[Path]:
+def write(model: ir.Model, path: Path, *, with_data_file: bool = False) -> list[Path]:
     """Writes straight into a folder of our own, and returns the files.
 
     The data file is named after its content. So no name ever stands for other weights than it once did.
@@ -75,7 +75,7 @@ def write(model: ir.Model, path: Path) -> list[Path]:
     model = saturation.wrapped(model)
     written = [path]
     moved: list[tuple[storage.Slot, ir.TensorProtocol]] = []
-    if needs_data_file(model):
+    if with_data_file or needs_data_file(model):
         held = storage.slots(model)
         large = [slot for slot in held if _belongs_in_data_file(slot.tensor)]
         data_file, offsets = _write_data([slot.tensor for slot in large], path)
@@ -83,6 +83,9 @@ def write(model: ir.Model, path: Path) -> list[Path]:
         moved = [(slot, _stored_at(slot.tensor, data_file.name, offset)) for slot, offset in zip(large, offsets)]
         small = (slot for slot in held if not _belongs_in_data_file(slot.tensor) and tensors.is_on_disk(slot.tensor))
         moved += [(slot, tensors.in_memory(slot.tensor)) for slot in small]
+    elif weight_bytes(model) > limits.MAX_BYTES_IN_MEMORY and path.suffix.lower() not in TEXT_SUFFIXES:
+        _write_weight_by_weight(model, path)
+        return written
     with storage.swapped(moved):
         proto = _serialize(model)
     if path.suffix.lower() in TEXT_SUFFIXES:
@@ -90,6 +93,25 @@ def write(model: ir.Model, path: Path) -> list[Path]:
     else:
         path.write_bytes(proto.SerializeToString())
     return written
+
+
+def _write_weight_by_weight(model: ir.Model, path: Path) -> None:
+    own = {values.name(value): tensor for value, tensor in weights(model).items() if value.graph is model.graph}
+    large = {name: t for name, t in own.items() if _belongs_in_data_file(t) and t.nbytes >= spilling.LARGE_BYTES}
+    slots = (storage.slot_of(model.graph.initializers[name]) for name in large)
+    with storage.swapped([(slot, _without_data(slot.tensor)) for slot in slots]):
+        proto = _serialize(model)
+    for stored in (stored for stored in proto.graph.initializer if stored.name in large):
+        stored.ClearField("external_data")
+        stored.ClearField("data_location")
+    spilling.write(proto, large, path)
+
+
+def _without_data(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    described = _stored_at(tensor, "nowhere", 0)
+    described.doc_string = tensor.doc_string
+    described.metadata_props.update(tensor.metadata_props)
+    return described
 
 
 def _belongs_in_data_file(tensor: ir.TensorProtocol) -> bool:

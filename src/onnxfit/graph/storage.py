@@ -26,12 +26,15 @@ def slots(model: ir.Model) -> list[Slot]:
         found += _in_attributes(function.attributes)
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in nodes.graphs(root):
-            for value in graph.initializers.values():
-                if value.const_value is not None:
-                    found.append(Slot(value.const_value, partial(setattr, value, "const_value")))
+            found += (slot_of(value) for value in graph.initializers.values() if value.const_value is not None)
             for node in graph:
                 found += _in_attributes(node.attributes)
     return found
+
+
+def slot_of(initializer: ir.Value) -> Slot:
+    assert initializer.const_value is not None
+    return Slot(initializer.const_value, partial(setattr, initializer, "const_value"))
 
 
 def _in_attributes(attributes: MutableMapping[str, ir.Attr]) -> Iterator[Slot]:

@@ -11,6 +11,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnxfit.graph.spilling import SpilledWeight
+
 Array: TypeAlias = NDArray[Any]
 
 SMALL_BYTES = 1024
@@ -97,6 +99,8 @@ def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """The same data under a name that can change without touching `tensor`."""
     if isinstance(tensor, ir.ExternalTensor):
         return reopened(tensor)
+    if isinstance(tensor, SpilledWeight):
+        return SpilledWeight(tensor.spill, tensor.offset, tensor.dtype, tensor.shape.numpy())
     if isinstance(tensor, SparseWeight):
         return type(tensor)(tensor.proto)
     if tensor.dtype is ir.DataType.STRING:

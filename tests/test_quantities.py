@@ -1,7 +1,8 @@
 import pytest
 
 from onnxfit import UsageError
-from onnxfit.quantities import parse_bytes, parse_numbers, parse_shape
+from onnxfit.options.parsing import open_shapes
+from onnxfit.quantities import parse_bytes, parse_numbers
 
 
 @pytest.mark.parametrize(
@@ -9,7 +10,7 @@ from onnxfit.quantities import parse_bytes, parse_numbers, parse_shape
     ["1,3,224,224", "1x3x224x224", "1X3X224X224", " [1, 3, 224, 224] ", "(1,3,224,224,)", "1 3 224 224"],
 )
 def test_shapes_as_people_type_them(text):
-    assert parse_shape(text) == (1, 3, 224, 224)
+    assert open_shapes(text) == {"": (1, 3, 224, 224)}
 
 
 @pytest.mark.parametrize(
@@ -31,9 +32,8 @@ def test_sizes(text, size):
 @pytest.mark.parametrize(
     ("parse", "text"),
     [
-        (parse_shape, "1,-3"),
-        (parse_shape, "1,,3"),
-        (parse_shape, "N,3"),
+        (open_shapes, "1,-3"),
+        (open_shapes, "1,,3"),
         (parse_bytes, "lots"),
         (parse_bytes, "0"),
         (parse_bytes, "1,5GB"),

@@ -37,14 +37,6 @@ def format_count(count: int) -> str:
     return f"{count / 1000**power:.1f} {' kMGT'[power]}"
 
 
-def parse_shape(text: str) -> tuple[int, ...]:
-    """Takes `1,3,224,224`, `1x3x224x224`, `[1, 3, 224, 224]` and the like."""
-    parts = shape_parts(text)
-    if not parts or not all(part.isdecimal() and len(part) <= MOST_DIGITS for part in parts):
-        raise UsageError(f"'{text}' is not a shape; write whole numbers like 1,3,224,224")
-    return tuple(map(int, parts))
-
-
 def shape_parts(text: str) -> list[str]:
     """Between commas, an x may be part of a name."""
     return _parts(text, "," if re.search(r",.*[a-wyz_]|[a-wyz_].*,", text.lower()) else ",xX*\N{MULTIPLICATION SIGN}")

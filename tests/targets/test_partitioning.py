@@ -90,16 +90,16 @@ def test_dla_folds_wide_constant_dqs_inside_partitions_and_leaves_8_bit_weights(
     assert ops(fit(model, target="tensorrt")).count("DQ") == 4
 
 
-def test_a_scoped_optimizer_updates_its_partition_and_leaves_the_rest():
+def test_a_scoped_optimizer_rewrites_its_partition_and_leaves_the_rest():
     body = "a = DequantizeLinear ($k, $s)  b = DequantizeLinear ($j, $s)  p = Add (x, a)  y = vendor.Warp (p, b)"
     model = onnxfit.load(
         parse(f"g (float[2] x) => (float[2] y) {{ {body} }}", k=np.int32([1, 2]), j=np.int16([3, 4]), s=0.5)
     )
     target, editor = load_target("tensorrt-dla"), Editor(model)
-    (part,) = partitioning.place(model.graph, target).partitions
     scoped = Scoped(onnxfit.Registry().get("ConstantFoldingDQ"), target.optimizers[-1], target)
-    for selection in scoped.select_within(model.graph, context_for(model, target), [part]):
+    for selection in scoped.select(model.graph, context_for(model, target)):
         selection.apply(editor)
         editor.finish()
     assert [node.op_type for node in model.graph] == ["DequantizeLinear", "Add", "Warp"]
+    (part,) = partitioning.place(model.graph, target).partitions
     assert [(value.name, value.const_value.numpy().tolist()) for value in part.constants] == [("a", [0.5, 1.0])]

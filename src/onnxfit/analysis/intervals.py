@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import families
+from onnxfit.ops import families, parameters
 from onnxfit.rewrite import normalizations
 
 # A mask or a projection is this close to its start. The limit keeps a proof from walking the whole model.
@@ -211,11 +211,6 @@ def _counting(node: ir.Node, find: _Find) -> Interval | None:
     return Interval(start.low, ends.high, ends.nan_from)
 
 
-def _fill(node: ir.Node, _: _Find) -> Interval | None:
-    given = nodes.attribute(node, "value")
-    return _spanning([0 if given is None else given.numpy().item()], [])
-
-
 def _wave(node: ir.Node, find: _Find) -> Interval | None:
     angle = find(node.inputs[0])
     return None if angle is None or math.isinf(angle.magnitude) else Interval(-1, 1, angle.nan_from)
@@ -287,7 +282,7 @@ _RULES: dict[str, _Rule] = {
     "And": _binary(min),
     "Cast": _cast,
     "Concat": lambda node, find: _either(node.inputs, find),
-    "ConstantOfShape": _fill,
+    "ConstantOfShape": lambda node, _: _spanning([parameters.fill_element(node).item()], []),
     "Div": _quotient,
     "Equal": _equal,
     "Greater": _comparison(operator.gt),

@@ -14,7 +14,7 @@ from onnxfit.graph.dims import Dim, Dims
 from onnxfit.rewrite import inlining
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
-from onnxfit.shapes import infer
+from onnxfit.shapes import infer, labels
 
 _THEN = "then_branch"
 _ELSE = "else_branch"
@@ -36,7 +36,7 @@ def end_at(editor: Editor, names: Sequence[str]) -> None:
 def start_at(editor: Editor, names: Sequence[str], notes: list[str]) -> None:
     """The named tensors become the first inputs. Other inputs stay if something still reads them."""
     graph = editor.model.graph
-    spelled = _names_of_lengths(graph)
+    spelled = {length: name for value in graph.inputs for length, name in labels.named_lengths(value)}
     named = _named("input", names, editor, nodes.fed_inputs(graph))
     starts = [value if value.is_graph_input() else _fed_instead(editor, value, spelled) for value in named]
     _measure_from(editor, starts)
@@ -121,17 +121,6 @@ def _infer_through_branches(graph: ir.Graph, guess: str) -> bool:
 
 def _fixed_lengths(known: Dims) -> ir.Shape:
     return ir.Shape([dim if isinstance(dim, int) else None for dim in known])
-
-
-def _names_of_lengths(graph: ir.Graph) -> dict[Dim, str]:
-    spelled = {}
-    for value in graph.inputs:
-        if (known := values.dims(value)) is None or value.shape is None:
-            continue
-        for dim, stated in zip(known, value.shape):
-            if isinstance(stated, ir.SymbolicDim) and stated.value:
-                spelled[dim] = stated.value
-    return spelled
 
 
 def _name_of_length(dim: Dim, spelled: dict[Dim, str]) -> str:

@@ -53,8 +53,7 @@ def _moved_fill(node: ir.Node, _: Context) -> Decision:
     kind = values.dtype(node.outputs[0])
     if fill is None or shape is None or kind is None:
         return None
-    given = nodes.attribute(fill, "value")
-    element = np.zeros(1, np.float32) if given is None else given.numpy()
+    element = parameters.fill_element(fill)
     if nodes.op(node) in ("Cast", "ReduceSum"):
         exact = (0, 1) if nodes.op(node) == "Cast" else (0,)
         if element.item() not in exact or kind not in _FILL_TYPES:

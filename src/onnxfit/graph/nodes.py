@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxfit.graph import values
+from onnxfit.graph import search, values
 
 _GRAPH = ir.AttributeType.GRAPH
 _GRAPHS = ir.AttributeType.GRAPHS
@@ -83,14 +83,17 @@ def before_copies(value: ir.Value) -> ir.Value:
 
 def downstream(start: Iterable[ir.Value]) -> Iterator[ir.Value]:
     """These values and all that depend on them, the nearest first."""
-    reached = list(start)
-    seen = set(reached)
-    for value in reached:
-        yield value
-        following = (result for reader in value.consumers() for result in results(reader))
-        fresh = [result for result in dict.fromkeys(following) if result not in seen]
-        seen.update(fresh)
-        reached += fresh
+    return search.reachable(start, lambda value: (x for reader in value.consumers() for x in results(reader)))
+
+
+def upstream(start: Iterable[ir.Value], through: Callable[[ir.Node], bool] = lambda _: True) -> Iterator[ir.Value]:
+    """These values and all that they are computed from, as far back as the nodes pass the test `through`."""
+
+    def operands(value: ir.Value) -> list[ir.Value]:
+        writer = value.producer()
+        return reads(writer) if writer is not None and through(writer) else []
+
+    return search.reachable(start, operands)
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:

@@ -88,16 +88,20 @@ def _check_tree(root: ir.Graph) -> None:
         pending += [(body, depth + 1) for node in graph for body in nodes.bodies(node)]
 
 
+def constant_tensor(attr: ir.Attr) -> ir.TensorProtocol | None:
+    """What a Constant node with this attribute gives. None for a sparse tensor and for plain strings."""
+    if attr.name == "value":
+        return tensors.stand_in(attr.value)
+    kind = _PLAIN_CONSTANTS.get(attr.name)
+    return None if kind is None else tensors.as_tensor(np.array(attr.value, kind))
+
+
 def _lift_constant(node: ir.Node, graph: ir.Graph) -> None:
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise ModelError(f"Constant '{nodes.label(node)}' is malformed: it needs one value and one output")
     (attr,) = node.attributes.values()
     (old,) = node.outputs
-    if attr.name == "value":
-        tensor = tensors.stand_in(attr.value)
-    elif attr.name in _PLAIN_CONSTANTS:
-        tensor = tensors.as_tensor(np.array(attr.value, _PLAIN_CONSTANTS[attr.name]))
-    else:
+    if (tensor := constant_tensor(attr)) is None:
         return
     name = values.name(old)
     if old.is_graph_output():  # an output needs a node that writes it

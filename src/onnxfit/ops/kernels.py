@@ -46,8 +46,7 @@ def kernel(node: ir.Node) -> Kernel | None:
     if op == "Expand":
         return lambda x, _: np.broadcast_to(x, shape)
     if op == "ConstantOfShape":
-        fill = nodes.attribute(node, "value")
-        element = np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())
+        element = parameters.fill_element(node)
         return lambda _: np.broadcast_to(element, shape)
     if op == "Transpose":
         perm = permutations.perm_of(node)

@@ -155,6 +155,12 @@ def pad_fill(node: ir.Node) -> float | None:
     return _number(node, "value", 2, 0.0)
 
 
+def fill_element(constant_of_shape: ir.Node) -> Array:
+    """The one element that it repeats, with no axes."""
+    given = nodes.attribute(constant_of_shape, "value")
+    return np.zeros((), np.float32) if given is None else np.asarray(given.numpy()).reshape(())
+
+
 class ClipBounds(NamedTuple):
     low: float
     high: float

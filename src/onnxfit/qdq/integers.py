@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes
+from onnxfit.graph import nodes, search
 from onnxfit.ops import families
 from onnxfit.qdq import quantization
 
@@ -38,14 +38,13 @@ def moved_by(node: ir.Node) -> list[ir.Value]:
 
 def connected(start: ir.Value) -> Iterator[ir.Value]:
     """The tensors that hold the same integers, rearranged; nearest first."""
-    reached = {start: None}
-    queue = [start]
-    for value in queue:
-        yield value
+
+    def rearrangements(value: ir.Value) -> Iterator[ir.Value]:
         for node in (value.producer(), *value.consumers()):
             if node is not None and why_not_a_move(node) is None and value in (moved := moved_by(node)):
-                queue += [other for other in dict.fromkeys(moved) if other not in reached]
-                reached.update(dict.fromkeys(moved))
+                yield from moved
+
+    return search.reachable([start], rearrangements)
 
 
 def witness(start: ir.Value) -> ir.Node | None:

@@ -41,10 +41,10 @@ class LoopResults(NamedTuple):
     stacked: list[ir.Value]  # the scan outputs
 
 
-def loop(editor: Editor, body: ir.Graph, steps: ir.Value, carried: Sequence[ir.Value], tag: str) -> LoopResults:
-    """For a body from `new_loop_body`. `steps` is an int64 scalar."""
+def loop(editor: Editor, body: ir.Graph, steps: ir.Value, carried: Sequence[ir.Value], tag: str = "") -> LoopResults:
+    """For a body from `new_loop_body`. `steps` is an int64 scalar. Later runs leave a Loop with a `tag` alone."""
     inputs = [steps, editor.constant(True), editor.constant(0, np.float32), *carried]
     node = editor.node("Loop", inputs, {"body": body}, len(body.outputs) - 1)
-    editor.tag(node, {tags.LOOP: tag})
+    editor.tag(node, {tags.LOOP: tag} if tag else {})
     _idle, *results = node.outputs
     return LoopResults(results[: len(carried)], results[len(carried) :])

@@ -22,6 +22,11 @@ def commutes(node: ir.Node) -> bool:
 def attribute_or_default(node: ir.Node, name: str) -> Any:
     if (found := nodes.attribute(node, name)) is not None:
         return found
+    return default_attribute(node, name)
+
+
+def default_attribute(node: ir.Node, name: str) -> Any:
+    """What the op's schema gives a node that leaves the attribute out."""
     schema = normalize.schema(node.op_type, node.version) if node.version else None
     if schema is None or name not in schema.attributes or not schema.attributes[name].default_value.type:
         return None

@@ -106,7 +106,7 @@ def _by_standard(node: ir.Node) -> Sequence[Fact]:
     data = {}
     for value in nodes.present(node):
         name = values.name(value)
-        types[name] = _type_proto(value, symbols)
+        types[name] = type_proto(value, symbols)
         if values.nominal_bytes(value) <= tensors.SMALL_BYTES and (held := values.tensor(value)) is not None:
             data[name] = ir.serde.serialize_tensor(held)
     opsets = [onnx.helper.make_opsetid("", nodes.opset(node))]
@@ -139,9 +139,11 @@ def _container_type(proto: onnx.TypeProto) -> ir.TypeProtocol | None:
     return ir.serde.deserialize_type_proto_for_type(proto) if is_known else None
 
 
-def _type_proto(value: ir.Value, symbols: dict[Symbol, str]) -> onnx.TypeProto:
+def type_proto(value: ir.Value | None, symbols: dict[Symbol, str]) -> onnx.TypeProto:
+    """What is inferred of the value, for onnx's own tools. `symbols` gains a name for each dynamic length."""
+    if value is None or value.type is None:
+        return onnx.TypeProto()
     if (element := values.dtype(value)) is None:
-        assert value.type is not None
         return ir.serde.serialize_type(value.type)
     if (known := values.dims(value)) is None:
         return onnx.helper.make_tensor_type_proto(element.value, None)

@@ -29,12 +29,12 @@ class Labels:
         self._first: dict[str, Dim] = {}
         self._merged: dict[Dim, Dim] = {}
         for value in inputs:
-            for length, name in _named(value):
+            for length, name in named_lengths(value):
                 if (atom := symbolic.atom_of(length)) is not None and atom.axis is not None:
                     self._alike[atom.axis] = self._first.setdefault(name, length)
                     self._probes[atom.axis] = _PROBE * (2 + list(self._first).index(name))
         self._names = {length: name for name, length in self._first.items()}
-        claims = dict.fromkeys(claim for value in inner for claim in _named(value))
+        claims = dict.fromkeys(claim for value in inner for claim in named_lengths(value))
         self._accepted = {claim for claim in claims if self._is_plausible(*claim)}
         for claim in claims:
             if claim in self._accepted:
@@ -43,7 +43,7 @@ class Labels:
     def shape(self, value: ir.Value) -> ir.Shape | None:
         if (known := values.dims(value)) is None:
             return None
-        own = dict(claim for claim in _named(value) if claim in self._accepted)
+        own = dict(claim for claim in named_lengths(value) if claim in self._accepted)
         return ir.Shape([d if isinstance(d, int) else own.get(d, self._names.get(self._canonical(d))) for d in known])
 
     def _canonical(self, length: Dim) -> Dim:
@@ -57,7 +57,7 @@ class Labels:
         return not isinstance(gap, int) or gap == 0
 
 
-def _named(value: ir.Value) -> list[_Claim]:
+def named_lengths(value: ir.Value) -> list[_Claim]:
     """The value's dynamic lengths that the model names."""
     known = values.dims(value)
     if known is None or value.shape is None or len(known) != len(value.shape):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from onnxfit import linear
 from onnxfit.analysis import measures
 from onnxfit.graph import dims as symbolic
-from onnxfit.graph import nodes, tags, values
+from onnxfit.graph import nodes, search, tags, values
 from onnxfit.graph.dims import STAND_IN_LENGTH, Dim
 from onnxfit.linear import LinearLayer
 from onnxfit.ops import families
@@ -86,18 +87,14 @@ def find(graph: ir.Graph, rank: int) -> list[SignalRegion]:
     return [region for region in found if region.convs]
 
 
-def _connected(start: ir.Node, candidates: dict[ir.Node | None, int]) -> set[ir.Node]:
-    found = {start}
-    pending = [start]
-    while pending:
-        node = pending.pop()
-        writers = [value.producer() for value in signals(node)]
-        readers = [reader for reader in node.outputs[0].consumers() if reader in candidates]
-        for other in (*writers, *(reader for reader in readers if node.outputs[0] in signals(reader))):
-            if other and other in candidates and other not in found and tags.part(other) == tags.part(start):
-                found.add(other)
-                pending.append(other)
-    return found
+def _connected(start: ir.Node, candidates: dict[ir.Node | None, int]) -> Iterator[ir.Node]:
+    def neighbours(node: ir.Node) -> list[ir.Node]:
+        result = node.outputs[0]
+        writers = [writer for value in signals(node) if (writer := value.producer()) and writer in candidates]
+        readers = [reader for reader in result.consumers() if reader in candidates and result in signals(reader)]
+        return [other for other in (*writers, *readers) if tags.part(other) == tags.part(start)]
+
+    return search.reachable([start], neighbours)
 
 
 def _last_length(value: ir.Value) -> Dim | None:

@@ -14,7 +14,7 @@ from onnxfit.analysis.times import SLOW_KERNELS
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.linear import LinearLayer
-from onnxfit.ops import parameters, since, windows
+from onnxfit.ops import parameters, windows
 from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
@@ -80,8 +80,7 @@ def _by_matrices(node: ir.Node, context: Context) -> Decision:
     if not residency.is_image(x) or nodes.attribute(node, "mode") != "linear":
         return None
     scales = parameters.resize_scales(node)
-    default = "half_pixel" if nodes.opset(node) >= since.RESIZE_MODES else "asymmetric"
-    coordinates = nodes.attribute(node, "coordinate_transformation_mode", default)
+    coordinates = parameters.resize_mode(node).coordinates
     if scales is None or scales[:2] != [1, 1] or min(scales) < 1 or coordinates not in _COORDINATES:
         return None
     if residency.whole_factors(node) is not None or nodes.attribute(node, "antialias"):

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, search, values
 from onnxfit.graph.tensors import Array
-from onnxfit.ops import families
+from onnxfit.ops import families, parameters
 
 _PASSES_ON = families.MOVING | {"Add", "Cast", "Concat", "Max", "Min", "Mul", "Neg", "Pad", "Sub", "Trilu", "Where"}
 # These give the same for any number that is far below the others.
@@ -20,8 +20,7 @@ _TAKES = _HIDES | families.COMPARISON | {"Shape"}
 def held(value: ir.Value) -> Array | None:
     """The elements of a constant, or the one element of a ConstantOfShape."""
     fill = nodes.source(value, "ConstantOfShape")
-    given = None if fill is None else nodes.attribute(fill, "value")
-    return values.array(value) if given is None else np.asarray(given.numpy())
+    return values.array(value) if fill is None else parameters.fill_element(fill)
 
 
 def filled(graph: ir.Graph, above: float) -> set[ir.Value]:
@@ -94,11 +93,9 @@ def _origins(value: ir.Value) -> list[ir.Value]:
 
 def onward(start: Iterable[ir.Value]) -> set[ir.Value]:
     """These parts of a mask, and the tensors that they go into."""
-    pending = list(start)
-    found = set(pending)
-    while pending:
-        for reader in pending.pop().consumers():
-            fresh = set(reader.outputs) - found if nodes.op(reader) in _PASSES_ON else set()
-            found |= fresh
-            pending += [value for value in fresh if values.dtype(value) in families.FLOATS]
-    return found
+
+    def results(value: ir.Value) -> list[ir.Value]:
+        readers = value.consumers() if values.dtype(value) in families.FLOATS else ()
+        return [result for reader in readers if nodes.op(reader) in _PASSES_ON for result in reader.outputs]
+
+    return set(search.reachable(start, results))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,9 +17,9 @@ from onnxfit.targets.conditions import DYNAMIC_SHAPE, Objection
 from onnxfit.targets.target import Target
 
 
-@dataclass
+@dataclass(frozen=True)
 class Part:
-    """Units that run together on one device. `nodes` and `constants` follow later edits."""
+    """Units that run together on one device, with their nodes and the constants that those read."""
 
     device: str
     units: list[Unit]
@@ -27,14 +27,10 @@ class Part:
     constants: dict[ir.Value, None]
 
     @staticmethod
-    def of(device: str, units: Iterable[Unit]) -> Part:
-        part = Part(device, list(units), {}, {})
-        part.update(node for unit in part.units for node in unit.nodes)
-        return part
-
-    def update(self, added: Iterable[ir.Node] = ()) -> None:
-        self.nodes = {node: None for node in (*self.nodes, *added) if node.graph is not None}
-        self.constants = {v: None for node in self.nodes for v in nodes.reads(node) if values.is_constant(v)}
+    def of(device: str, units: Sequence[Unit]) -> Part:
+        members = {node: None for unit in units for node in unit.nodes}
+        constants = {value: None for node in members for value in nodes.reads(node) if values.is_constant(value)}
+        return Part(device, list(units), members, constants)
 
     def inputs(self) -> list[ir.Value]:
         """In order of first use, without the constants."""

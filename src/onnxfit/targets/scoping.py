@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import onnx_ir as ir
 
 from onnxfit.graph import nodes
-from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Exactness, Optimizer, Selection, Stage
 from onnxfit.targets import partitioning
-from onnxfit.targets.partitioning import Part
 from onnxfit.targets.target import PassRequest, Target
 
 
 @dataclass(frozen=True)
 class Scoped(Optimizer):
-    """The inner optimizer's selection, intersected with the target's filter and with each partition."""
+    """The inner optimizer's selection, intersected with the target's filter and with the nodes on the device."""
 
     inner: Optimizer
     request: PassRequest
@@ -42,36 +39,21 @@ class Scoped(Optimizer):
         return in_scope and self.inner.repairs(node, context)
 
     def select(self, graph: ir.Graph, context: Context) -> Iterator[Selection | Declined]:
-        partitions = partitioning.place(graph, self.target).partitions if self.request.partitions_only else None
-        return self.select_within(graph, context, partitions)
-
-    def select_within(
-        self, graph: ir.Graph, context: Context, partitions: list[Part] | None
-    ) -> Iterator[Selection | Declined]:
-        """None is the whole graph. Once the selections are applied, the partitions are up to date."""
-        parts = [] if partitions is None else partitions
-        home = {node: part for part in parts for node in part.nodes}
+        request = self.request
+        partitions = partitioning.place(graph, self.target).partitions if request.partitions_only else []
+        on_device = {node for part in partitions for node in part.nodes}
         for decision in self.inner.select(graph, context):
             if isinstance(decision, Declined):
-                if self.request.filter.passes(decision.node):
+                if request.filter.passes(decision.node):
                     yield decision
-            elif not decision.nodes or not self.request.filter.passes(decision.nodes[0]):
+            elif not decision.nodes or not request.filter.passes(decision.nodes[0]):
                 continue
-            elif partitions is None:
+            elif not request.partitions_only or _is_on_device(decision.nodes[0], on_device):
                 yield decision
-            elif (part := _partition_of(decision.nodes[0], home)) is not None:
-                yield Selection(decision.nodes, partial(_apply, decision, part))
-        for part in parts:
-            part.update()
 
 
-def _partition_of(node: ir.Node, home: dict[ir.Node, Part]) -> Part | None:
+def _is_on_device(node: ir.Node, on_device: set[ir.Node]) -> bool:
     """A refused node on constants belongs with its readers, since the rewrite is what lets it join them."""
-    if node in home or not all(value.is_initializer() for value in nodes.present(node)):
-        return home.get(node)
-    return next((home[reader] for value in node.outputs for reader in value.consumers() if reader in home), None)
-
-
-def _apply(selection: Selection, part: Part, editor: Editor) -> None:
-    selection.apply(editor)
-    part.nodes.update(dict.fromkeys(editor.added))
+    if node in on_device or not all(value.is_initializer() for value in nodes.present(node)):
+        return node in on_device
+    return any(reader in on_device for value in node.outputs for reader in value.consumers())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, values
+from onnxfit.graph import nodes, search, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
 from onnxfit.verifier import traits
@@ -109,19 +109,8 @@ def overridden(default: Array, rng: np.random.Generator) -> Array:
 
 def steering(graph: ir.Graph) -> set[ir.Value]:
     """The values whose elements reach an operand that says how large a result is."""
-    found: set[ir.Value] = set()
-    pending = [
-        value
-        for node in nodes.walk(graph)
-        for value in node.inputs[_SIZE_OPERANDS.get(nodes.op(node), slice(0))]
-        if value is not None
-    ]
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            if (writer := value.producer()) is not None and nodes.op(writer) not in traits.READS_ONLY_SHAPE:
-                pending += nodes.reads(writer)
-    return found
+    sizes = (x for node in nodes.walk(graph) for x in node.inputs[_SIZE_OPERANDS.get(nodes.op(node), slice(0))])
+    return set(nodes.upstream(filter(None, sizes), lambda node: nodes.op(node) not in traits.READS_ONLY_SHAPE))
 
 
 def _flag(style: Style) -> bool:
@@ -161,14 +150,11 @@ def _integers(role: Role, shape: tuple[int, ...], style: Style) -> Array:
 
 def _uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     """Also those behind ops that only move the elements."""
-    reached = [value]
-    seen = {value}
-    for current in reached:
-        for use in current.uses():
-            yield use
-            if nodes.op(use.node) in _PASSES_ON and use.idx == 0 and use.node.outputs[0] not in seen:
-                seen.add(use.node.outputs[0])
-                reached.append(use.node.outputs[0])
+
+    def moved(x: ir.Value) -> list[ir.Value]:
+        return [reader.outputs[0] for reader, index in x.uses() if nodes.op(reader) in _PASSES_ON and index == 0]
+
+    return (use for x in search.reachable([value], moved) for use in x.uses())
 
 
 def _table_rows(value: ir.Value) -> int | None:

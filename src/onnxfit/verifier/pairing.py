@@ -43,13 +43,7 @@ class Pairing:
 
     def rewritten_before(self, ends: Iterable[ir.Value]) -> list[str]:
         """The pieces that these values of the candidate depend on, and that are not written alike in both models."""
-        reached: set[ir.Value] = set()
-        pending = list(ends)
-        while pending:
-            if (value := pending.pop()) not in reached:
-                reached.add(value)
-                if (writer := value.producer()) is not None:
-                    pending += nodes.reads(writer)
+        reached = set(nodes.upstream(ends))
         return [
             name
             for name, value in (self._new | self._outputs).items()

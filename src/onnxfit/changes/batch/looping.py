@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
-from onnxfit.ops import since
+from onnxfit.rewrite import bodies
 from onnxfit.rewrite.editor import Editor
 
 
@@ -22,26 +22,21 @@ def for_each(
 
     In place of a key of `rows` they read the step's row of its value.
     """
-    # An old Loop has to carry something, so it hands its count on.
-    carried = [trips] if editor.opset < since.LOOP_WITHOUT_STATE else []
     with editor.keeping_cursor():
-        body = editor.new_graph("each_sample")
-        step = editor.add_input(body, "sample", ir.TensorType(ir.DataType.INT64), ())
-        condition = editor.add_input(body, "goes_on", ir.TensorType(ir.DataType.BOOL), ())
-        states = [editor.add_input(body, "unused", ir.TensorType(ir.DataType.INT64), ()) for _ in carried]
-        taken = {whole: editor.op("Gather", stacked, step, axis=0) for whole, stacked in rows.items()}
+        body = bodies.new_loop_body(editor, "each_sample")
+        taken = {whole: editor.op("Gather", stacked, body.inputs[0], axis=0) for whole, stacked in rows.items()}
+        first_member = len(body)
         for member in members:
             editor.move(member)
-        for reader in list(nodes.walk(body))[len(taken) :]:
+        for reader in list(nodes.walk(body))[first_member:]:
             for index, value in enumerate(reader.inputs):
                 if value in taken:
                     editor.set_input(reader, index, taken[value])
-        for value in (condition, *states, *results):
+        for value in results:
             copy = editor.op("Identity", taken.get(value, value))
             editor.declare(copy, value.type, None)
             editor.add_output(body, copy)
-    loop = editor.node("Loop", [trips, editor.constant(True), *carried], {"body": body}, len(carried) + len(results))
-    scans = loop.outputs[len(carried) :]
+    scans = bodies.loop(editor, body, trips, []).stacked
     for stacked, value in zip(scans, results):
         if (known := values.dims(value)) is not None and (count := values.contents(trips)) is not None:
             values.record(stacked, (count.item(), *known))

@@ -11,9 +11,10 @@ import onnx_ir as ir
 from onnxfit.changes import schemas
 from onnxfit.changes.opsets.expansions import indexing, sampling
 from onnxfit.changes.refusals import RefusedError
-from onnxfit.graph import nodes, normalize, values
+from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters, since
+from onnxfit.rewrite import patterns
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.terms import Term
 
@@ -73,11 +74,9 @@ def respell(editor: Editor, node: ir.Node) -> None:
             _to_attribute(editor, node, moved)
     if version < since.NEGATIVE_AXES:
         _count_from_front(editor, node)
-    present = normalize.schema(node.op_type, nodes.opset(node))
-    older = schemas.schema_at(node, version)
-    if present is not None and older is not None:
+    if (older := schemas.schema_at(node, version)) is not None:
         gone = [name for name in node.attributes if name not in older.attributes]
-        idle = [name for name in gone if nodes.attribute(node, name) == schemas.default(present, name)]
+        idle = [name for name in gone if nodes.attribute(node, name) == patterns.default_attribute(node, name)]
         editor.set_attributes(node, **dict.fromkeys(idle))
     editor.restate(node)
 

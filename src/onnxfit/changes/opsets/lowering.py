@@ -13,10 +13,12 @@ from onnxfit.changes.opsets import splicing
 from onnxfit.changes.opsets.expansions import arithmetic, indexing, reshaping, sampling
 from onnxfit.changes.opsets.expansions.features import Writer
 from onnxfit.graph import nodes, normalize, values
+from onnxfit.graph.dims import Symbol
 from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import ANY_OP, Context, Decision, NodeOptimizer, Rule, Selection
 from onnxfit.rewrite.terms import Term
+from onnxfit.shapes import fallback
 from onnxfit.targets import decompositions
 
 _FEATURES = (*arithmetic.FEATURES, *indexing.FEATURES, *reshaping.FEATURES, *sampling.FEATURES)
@@ -48,10 +50,10 @@ class SpellOut(NodeOptimizer):
             is_lost = node.op_type in feature.ops and schemas.crosses(node, self.version, feature.first_opset)
             if is_lost and (write := feature.expansion(node)) is not None:
                 return write
-        if (older := schemas.schema_at(node, self.version)) is None:
+        if schemas.schema_at(node, self.version) is None:
             has_expansion = any(node.op_type in feature.ops for feature in _FEATURES)
             return None if has_expansion else _recipe(node) or _function_body(node)
-        if schemas.refused_type(node, older) is not None and node.op_type in arithmetic.FOR_TYPES:
+        if schemas.refused_type(node, self.version) is not None and node.op_type in arithmetic.FOR_TYPES:
             return arithmetic.FOR_TYPES[node.op_type](node)
         return None
 
@@ -73,7 +75,8 @@ def _function_body(node: ir.Node) -> Writer | None:
     plain = [n for n in schema.function_opset_versions if n <= nodes.opset(node)]  # type: ignore[attr-defined]
     by_types = [n for n in schema.context_dependent_function_opset_versions if n <= nodes.opset(node)]  # type: ignore[attr-defined]
     if by_types:
-        types = [splicing.type_proto(value).SerializeToString() for value in node.inputs]
+        symbols: dict[Symbol, str] = {}
+        types = [fallback.type_proto(value, symbols).SerializeToString() for value in node.inputs]
         proto = ir.serde.serialize_node(node).SerializeToString()
         data = schema.get_context_dependent_function_with_opset_version(max(by_types), proto, types)  # type: ignore[attr-defined]
     elif plain:

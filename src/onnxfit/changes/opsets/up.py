@@ -13,9 +13,11 @@ from onnxfit.changes import schemas
 from onnxfit.changes.opsets import splicing
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.graph import nodes, values
+from onnxfit.graph.dims import Symbol
 from onnxfit.ops import families, parameters, since
 from onnxfit.rewrite import build, patterns
 from onnxfit.rewrite.editor import Editor
+from onnxfit.shapes import fallback
 
 # The opsets at which an op's meaning changes although its old spelling stays valid.
 _SILENT_STEPS = {
@@ -42,12 +44,12 @@ def respell(editor: Editor, node: ir.Node) -> None:
 def _by_onnx(editor: Editor, node: ir.Node) -> None:
     """One node at a time, so that weights stay on disk, and names and metadata stay."""
     scope = {values.name(value): value for value in nodes.present(node)}
-    graph = onnx.helper.make_graph(
-        [ir.serde.serialize_node(node)],
-        "one",
-        [onnx.helper.make_value_info(name, splicing.type_proto(value)) for name, value in scope.items()],
-        [onnx.helper.make_value_info(values.name(value), splicing.type_proto(value)) for value in nodes.results(node)],
+    symbols: dict[Symbol, str] = {}
+    inputs, outputs = (
+        [onnx.helper.make_value_info(values.name(value), fallback.type_proto(value, symbols)) for value in ends]
+        for ends in (scope.values(), nodes.results(node))
     )
+    graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], "one", inputs, outputs)
     alone = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", nodes.opset(node))])
     try:
         converted = onnx.version_converter.convert_version(alone, editor.opset).graph

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxfit.graph import nodes, tensors, values
 from onnxfit.graph.tensors import Array
 from onnxfit.mincut import SINK, SOURCE, Network
+from onnxfit.ops import signatures
 from onnxfit.rewrite.editor import Editor
 
 _WIDE = SOURCE
@@ -36,6 +37,12 @@ class Retyping:
     inputs: Collection[int]
     outputs: Collection[int]
     gain: int | None
+
+
+def narrowable_ports(node: ir.Node, types: Types) -> list[signatures.TypedPort]:
+    """The inputs and outputs of a standard op that have the wide type, and may have the narrow one."""
+    ports = signatures.ports(node, nodes.opset(node))
+    return [port for port in ports if values.dtype(port.value) is types.wide and port.takes(types.narrow)]
 
 
 def choose(graph: ir.Graph, types: Types, retypings: Mapping[ir.Node, Retyping]) -> dict[ir.Node, Retyping]:

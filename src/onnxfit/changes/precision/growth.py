@@ -163,8 +163,5 @@ def _accumulators(node: ir.Node, body: ir.Graph) -> list[ir.Value]:
 
 def _summands(total: ir.Value) -> list[ir.Value]:
     """What goes into a sum, through any number of additions."""
-    found = [total]
-    for value in found:
-        if (node := nodes.source(value, "Add", "Identity", "Sub", "Sum")) is not None:
-            found += [x for x in nodes.present(node) if x not in found]
+    found = list(nodes.upstream([total], lambda node: nodes.op(node) in ("Add", "Identity", "Sub", "Sum")))
     return found if any(nodes.source(value, "Add", "Sub", "Sum") for value in found) else []

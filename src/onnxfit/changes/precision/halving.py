@@ -13,14 +13,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import observing
-from onnxfit.changes import schemas
 from onnxfit.changes.precision import casts, hazards, probing, running
 from onnxfit.changes.precision.casts import Retyping, Types
 from onnxfit.changes.precision.hazards import Hazard, Magnitudes
 from onnxfit.changes.precision.running import Loss
 from onnxfit.changes.refusals import RefusedError
 from onnxfit.errors import UnmetError
-from onnxfit.graph import nodes, normalize, tensors, values
+from onnxfit.graph import nodes, tensors, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
 from onnxfit.quantities import some
@@ -198,10 +197,8 @@ def _retyping(node: ir.Node) -> Retyping | None:
     is_typed = all(values.dtype(value) is not None for value in (*nodes.present(node), *nodes.results(node)))
     if op in _NEVER or nodes.bodies(node) or not is_typed:
         return None
-    if node.version and (schema := normalize.schema(node.op_type, node.version)) is not None:
-        ports = [
-            p for p in schemas.ports(node, schema) if p.takes(_TYPES.narrow) and values.dtype(p.value) is _TYPES.wide
-        ]
+    if node.version:
+        ports = casts.narrowable_ports(node, _TYPES)
         inputs = [port.position for port in ports if not port.is_output]
         outputs = [port.position for port in ports if port.is_output]
     elif node.op_type in _EXTENSIONS and node.domain in ("", "com.microsoft"):

@@ -8,10 +8,9 @@ import onnx_ir as ir
 
 from onnxfit.analysis import intervals
 from onnxfit.analysis.intervals import Intervals
-from onnxfit.changes import schemas
 from onnxfit.changes.precision import casts
 from onnxfit.changes.precision.casts import Retyping, Types
-from onnxfit.graph import nodes, normalize, values
+from onnxfit.graph import nodes, values
 from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Declined, Optimizer, Selection, Stage
@@ -56,9 +55,9 @@ def _is_on_data(node: ir.Node) -> bool:
 
 def _retyping(node: ir.Node, known: Intervals) -> Retyping | None:
     op = nodes.op(node)
-    if op not in _OPS or (schema := normalize.schema(op, nodes.opset(node))) is None:
+    if op not in _OPS:
         return None
-    ports = [p for p in schemas.ports(node, schema) if values.dtype(p.value) is _TYPES.wide and p.takes(_TYPES.narrow)]
+    ports = casts.narrowable_ports(node, _TYPES)
     if op == "Cast":
         ports = [port for port in ports if port.is_output]
     # The original fails on an index that is out of range, so any that it takes fits.

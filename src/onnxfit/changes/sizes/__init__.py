@@ -33,12 +33,8 @@ _SHAPE_BYTES = 512
 
 @dataclass
 class Resized:
-    """`updated` counts the nodes whose constants changed. `assumptions` name a node each.
+    """`updated` counts the nodes whose constants changed. `assumptions` name a node each."""
 
-    `takes_old_size` is whether the changed axes are all dynamic now, so that the original can vouch for one size.
-    """
-
-    takes_old_size: bool = False
     updated: int = 0
     assumptions: list[str] = field(default_factory=list)
 
@@ -54,7 +50,7 @@ def change(context: Context, lengths: Mapping[Axis, int | str]) -> Resized:
     walk = _Walk(context, driver.editor)
     walk.run(lengths)
     driver.editor.restart()
-    return replace(walk.resized, takes_old_size=all(isinstance(length, str) for length in lengths.values()))
+    return walk.resized
 
 
 def _fold_if_small(context: Context, editor: Editor, node: ir.Node) -> bool:

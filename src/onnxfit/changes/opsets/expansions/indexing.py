@@ -12,7 +12,7 @@ from onnxfit.changes.opsets.expansions.features import Feature, Writer
 from onnxfit.graph import nodes, tensors, values
 from onnxfit.ops import families, parameters, since
 from onnxfit.ops.parameters import Span
-from onnxfit.rewrite import formulas
+from onnxfit.rewrite import bodies, formulas
 from onnxfit.rewrite.terms import Term
 
 _INT64 = ir.DataType.INT64
@@ -158,13 +158,10 @@ def _repeated(start: Term, count: Term, step: Callable[[Term, Term], Term]) -> T
     """A Loop that gives `step` its last result and the number of the round."""
     editor = start.editor
     with editor.keeping_cursor():
-        body = editor.new_graph("each_update")
-        number = editor.add_input(body, "update", ir.TensorType(_INT64), ())
-        goes_on = editor.add_input(body, "goes_on", ir.TensorType(ir.DataType.BOOL), ())
+        body = bodies.new_loop_body(editor, "each_update")
         state = editor.add_input(body, "scattered", start.value.type, values.dims(start.value))
-        for result in (goes_on, step(start.like(state), start.like(number)).value):
-            editor.add_output(body, result)
-    return count.op("Loop", editor.constant(True), start, body=body)
+        editor.add_output(body, step(start.like(state), start.like(body.inputs[0])).value)
+    return start.like(bodies.loop(editor, body, count.value, [start.value]).carried[0])
 
 
 def _smallest(node: ir.Node) -> Writer | None:

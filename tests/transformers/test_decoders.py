@@ -212,3 +212,20 @@ def test_layers_that_read_one_tensor_are_merged(second, products):
 
 def test_merging_stores_no_weight_twice():
     assert "stored twice" in declined(projections("n, $wk"), "merge-projections")
+
+
+def test_a_merged_decoder_is_cut_and_tied_in_each_branch():
+    text = """g(int64[b,t] ids, bool cached) => (float[b,t,4000] logits) { logits = If(cached) <
+        then_branch = a() => (float[b,t,4000] y) { x = Gather($table, ids) y = MatMul(x, $head) },
+        else_branch = b() => (float[b,t,4000] z) { u = Gather($table, ids) v = Neg(u) z = MatMul(v, $head) }> }"""
+    table = np.tile(TABLE, (100, 1))
+    model = parse(text, table=table, head=table.T.copy())
+    result = onnxfit.optimize(model, target="cpu", last_token=True, verify=False)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert sum(4000 in weight.dims for weight in result.model.graph.initializer) == 1
+    for branch in (attribute.g for attribute in result.model.graph.node[-1].attribute):
+        names = [node.op_type for node in branch.node]
+        assert names.index("Slice") < names.index("Gemm")
+    for cached in (True, False):
+        feeds = {"ids": np.arange(6).reshape(2, 3), "cached": np.array(cached)}
+        np.testing.assert_allclose(run(result.model, feeds)[0], run(model, feeds)[0][:, -1:], atol=1e-4, strict=True)

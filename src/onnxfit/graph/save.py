@@ -67,18 +67,20 @@ def _destination(model: ir.Model, path: Path) -> Path:
     return as_named if real.parent != as_named.parent and needs_data_file(model) else real
 
 
-def write(model: ir.Model, path: Path, *, with_data_file: bool = False) -> list[Path]:
+def write(model: ir.Model, path: Path, *, is_temporary: bool = False) -> list[Path]:
     """Writes straight into a folder of our own, and returns the files.
 
     The data file is named after its content. So no name ever stands for other weights than it once did.
+    A temporary model always gets a data file, which a runtime can map, and is spared the time that such a name takes.
     """
     model = saturation.wrapped(model)
     written = [path]
     moved: list[tuple[storage.Slot, ir.TensorProtocol]] = []
-    if with_data_file or needs_data_file(model):
+    if is_temporary or needs_data_file(model):
         held = storage.slots(model)
         large = [slot for slot in held if _belongs_in_data_file(slot.tensor)]
         data_file, offsets = _write_data([slot.tensor for slot in large], path)
+        data_file = data_file if is_temporary else _named_after_content(data_file)
         written.append(data_file)
         moved = [(slot, _stored_at(slot.tensor, data_file.name, offset)) for slot, offset in zip(large, offsets)]
         small = (slot for slot in held if not _belongs_in_data_file(slot.tensor) and tensors.is_on_disk(slot.tensor))
@@ -124,9 +126,13 @@ def _write_data(stored: list[ir.TensorProtocol], model_path: Path) -> tuple[Path
     unnamed = model_path.with_name(model_path.name + files.DATA_SUFFIX)
     with open(unnamed, "wb") as file:
         offsets = [_append(file, tensor) for tensor in stored]
+    return unnamed, offsets
+
+
+def _named_after_content(unnamed: Path) -> Path:
     with open(unnamed, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_DIGITS]
-    return unnamed.rename(model_path.with_name(f"{model_path.name}.{digest}{files.DATA_SUFFIX}")), offsets
+    return unnamed.rename(unnamed.with_suffix(f".{digest}{files.DATA_SUFFIX}"))
 
 
 def _append(file: BinaryIO, tensor: ir.TensorProtocol) -> int:

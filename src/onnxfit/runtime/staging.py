@@ -21,5 +21,5 @@ def runnable(model: ir.Model) -> Iterator[Runnable]:
         yield save.to_proto(model).SerializeToString()
         return
     with tempfile.TemporaryDirectory(prefix="onnxfit-") as folder:
-        save.write(model, Path(folder, "model.onnx"), with_data_file=True)
+        save.write(model, Path(folder, "model.onnx"), is_temporary=True)
         yield Path(folder, "model.onnx")

@@ -83,7 +83,7 @@ def _head(node: ir.Node, context: Context) -> Decision:
     if (table := next((table for table in _tables(node) if _is_transposed(table, weight)), None)) is None:
         return None
     rows = values.known_shape(table)[0]
-    if values.use_count(weight) > 1:
+    if weight.is_graph_output() or any(nodes.op(reader) != "MatMul" or not index for reader, index in weight.uses()):
         return Declined(node, "its weights have other readers")
     if not (known := values.dims(x)) or context.opset < since.GEMM_WITHOUT_BIAS:
         return Declined(node, "Gemm needs a known rank, and before opset 11 a bias")

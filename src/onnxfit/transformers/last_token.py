@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfit.errors import UsageError
-from onnxfit.graph import values
+from onnxfit.graph import nodes, values
 from onnxfit.ops import families, parameters
 from onnxfit.ops.parameters import Span
 from onnxfit.quantities import some
@@ -23,12 +23,26 @@ def keep_last(editor: Editor) -> str | None:
     name, declared = values.name(logits), logits.shape
     if (values.dims(logits) or declared or ())[_TOKENS] == 1:
         return None
-    last = build.slice_(editor.at_end(graph), logits, {_TOKENS: Span(-1, parameters.TO_THE_END)})
-    editor.succeed(logits, last)
+    if (last := _cut(editor, graph, logits)) is not logits:
+        editor.succeed(logits, last)
     editor.declare(last, last.type, declared and ir.Shape([declared[0], 1, declared[2]]))
     editor.finish()
     editor.restart()
     return name
+
+
+def _cut(editor: Editor, graph: ir.Graph, logits: ir.Value) -> ir.Value:
+    """A merged decoder is an If with a branch for the prompt and one for a cache. Then each branch is cut."""
+    choice = nodes.source(logits, "If")
+    if choice is None or logits.uses() or list(graph.outputs).count(logits) > 1:
+        return build.slice_(editor.at_end(graph), logits, {_TOKENS: Span(-1, parameters.TO_THE_END)})
+    index = choice.outputs.index(logits)
+    for branch in nodes.bodies(choice):
+        last = _cut(editor, branch, branch.outputs[index])
+        editor.declare(last, logits.type, None)
+        if last is not branch.outputs[index]:
+            editor.set_output(branch, index, last)
+    return logits
 
 
 def _logits(graph: ir.Graph) -> ir.Value:

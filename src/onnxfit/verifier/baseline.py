@@ -12,7 +12,8 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnxfit.graph import values
+from onnxfit import limits
+from onnxfit.graph import save, values
 from onnxfit.quantities import some
 from onnxfit.relations import SAME, Relation, Run
 from onnxfit.runtime.base import Allowance, Feeds, Outputs, RunError
@@ -102,6 +103,11 @@ class Baseline:
     def session(self) -> IsolatedSession:
         return self._given_session or session_for(self.model, self._stack)
 
+    def make_room(self) -> None:
+        """Unloads a large model, so that another can take its place. It is loaded again if it has to run."""
+        if save.weight_bytes(self.model) > limits.MAX_BYTES_IN_MEMORY:
+            self.session.close()
+
     @cached_property
     def _twin(self) -> IsolatedSession:
         return session_for(noise_model.with_noise(self.model, self.traits), self._stack)
@@ -157,6 +163,7 @@ class Baseline:
         return outputs.silence(seen, self._precision(name).step)
 
     def _sample(self, trial: Trial) -> None:
+        self.make_room()
         try:
             results = trial.question(lambda feeds: self._twin.run(feeds, trial.allowance))
         except RunError:

@@ -37,10 +37,16 @@ class Footprint:
 
 class Estimator:
     def __init__(self, model: ir.Model) -> None:
-        self._nodes = list(nodes.walk(model.graph))
+        members = list(nodes.walk(model.graph))
+        self._operands = [{*nodes.present(node), *nodes.results(node)} for node in members]
         self._weights = save.weight_bytes(model)
-        self._written = [value for node in self._nodes for value in nodes.results(node)]
+        self._written = [value for node in members for value in nodes.results(node)]
         self._nominal_bytes = sum(map(values.nominal_bytes, self._written))
+        self._element_bytes = {
+            value: values.nominal_bytes(value) / max(1, math.prod(values.nominal_shape(value)))
+            for value in set().union(*self._operands)
+            if values.dims(value) is not None
+        }
         self._nominal_work = sum(map(cost.multiply_adds, model.graph))
 
     def footprint(self, shapes: Shapes) -> Footprint:
@@ -54,10 +60,9 @@ class Estimator:
         def size_of(value: ir.Value) -> int:
             if (known := values.dims(value)) is None:
                 return 0
-            elements = max(1, math.prod(values.nominal_shape(value)))
-            return values.nominal_bytes(value) * math.prod(map(length_of, known)) // elements
+            return int(self._element_bytes[value] * math.prod(map(length_of, known)))
 
-        operands = (sum(map(size_of, {*nodes.present(node), *nodes.results(node)})) for node in self._nodes)
+        operands = (sum(map(size_of, read)) for read in self._operands)
         written = sum(map(size_of, self._written))
         return Footprint(
             bytes=_HELD_PER_OPERAND_BYTE * max(operands, default=0) + self._weights,

@@ -73,6 +73,7 @@ class Reference:
         vary = self.samples is None or not relation.is_one_to_one
         if vary or inputs.shapes:
             self._run_drawn(front, [*inputs.shapes, *relation.telling_shapes], vary=vary)
+        self.baseline.make_room()
 
     @property
     def has_stand_ins(self) -> bool:

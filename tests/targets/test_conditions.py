@@ -18,6 +18,7 @@ WEIGHTS = {
 DILATED = "dilations = [2,1]"
 FLOOR = 'nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"'
 POOL = "AveragePool <kernel_shape = [2,2]"
+DILATED_POOL = f"MaxPool <kernel_shape = [2,2], {DILATED}>"
 FLAT = "r = Reshape (x, $flat)"
 SWAP = "t = Transpose <perm = [0,1,3,2]> (x)"
 PROBABILITIES = quantized.between("p = Softmax (a)", out="$prob, $u0")
@@ -42,6 +43,8 @@ CASES = [
     ("qnn", f'{SWAP}  y = Einsum <equation = "abij,abjk->abik"> (x, t)', f"y = {BY_TABLE} (x, $k)", "equation"),
     ("tensorrt", "y, i = TopK (x, $first)", "r = Tile (x, $long)  y, i = TopK (r, $most)", "3839 at most"),
     ("tensorrt", "y = Slice (x, $first, $most, $first)", f"{AN_AXIS}  y = Slice (x, $first, $most, j)", "constant"),
+    ("coreml", f"y = {POOL}, strides = [4,4], ceil_mode = 1> (x)", f"y = {DILATED_POOL} (x)", "dilations"),
+    ("coreml", "j = ArgMax (x)  y = Tile (j, $long)", "j = Cast <to = 11> (x)  y = Tile (j, $long)", "float64"),
     ("coreml", "y = GatherND (x, $first)", "j = ArgMax (x)  y = GatherND (x, j)", "constant"),
     ("nnapi", quantized.between(f"p = {POOL}> (a)"), quantized.between(f"p = {POOL}> (a)", out="$s2, $u"), "same"),
     ("coreml", "y = PRelu (x, $slopes)", "y = PRelu (x, $row)", "[C, 1, 1]"),

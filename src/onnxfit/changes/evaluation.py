@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import onnx_ir as ir
 
+from onnxfit.cleanup import evaluation
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
@@ -29,7 +28,7 @@ def computed(context: Context, wanted: ir.Value) -> Array | None:
             return None
         elif missing := [operand for operand in nodes.present(node) if operand not in known]:
             pending += missing
-        elif (results := context.evaluate(_on_constants(node, known))) is not None:
+        elif (results := context.evaluate(evaluation.on_constants(node, known))) is not None:
             known.update(zip(nodes.results(node), results, strict=True))
         else:
             return None
@@ -38,14 +37,3 @@ def computed(context: Context, wanted: ir.Value) -> Array | None:
 
 def _is_too_large(value: ir.Value) -> bool:
     return values.nominal_bytes(value) > _MOST_BYTES
-
-
-def _on_constants(node: ir.Node, known: Mapping[ir.Value, Array]) -> ir.Node:
-    """A copy that belongs to no graph."""
-    stand_ins = {
-        operand: ir.Value(name=operand.name, const_value=ir.tensor(known[operand]), type=operand.type)
-        for operand in nodes.present(node)
-    }
-    inputs = [None if operand is None else stand_ins[operand] for operand in node.inputs]
-    outputs = [ir.Value(name=output.name, type=output.type) for output in node.outputs]
-    return ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, version=node.version)

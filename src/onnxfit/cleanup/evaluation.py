@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -87,19 +88,24 @@ def results(node: ir.Node, context: Context) -> list[ir.TensorProtocol] | None:
     ]
 
 
+def on_constants(node: ir.Node, operands: Mapping[ir.Value, Array]) -> ir.Node:
+    """A copy that is in no graph, and reads constants with these contents."""
+    held = {value: tensors.as_tensor(operands[value]) for value in nodes.present(node)}
+    constants = {v: ir.Value(name=v.name, const_value=t, type=ir.TensorType(t.dtype)) for v, t in held.items()}
+    inputs = [None if value is None else constants[value] for value in node.inputs]
+    outputs = [ir.Value(name=value.name, type=value.type) for value in node.outputs]
+    return ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, version=node.version)
+
+
 def _in_float32(node: ir.Node) -> ir.Node:
-    """A copy that is in no graph."""
-    operands = {value: _widened_constant(value) for value in nodes.present(node)}
-    inputs = [None if value is None else operands[value] for value in node.inputs]
-    outputs = [
-        ir.Value(name=value.name, type=ir.TensorType(ir.DataType.FLOAT) if values.dtype(value) is _HALF else value.type)
-        for value in node.outputs
-    ]
-    return ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs, version=node.version)
+    copy = on_constants(node, {value: _widened(value) for value in nodes.present(node)})
+    for value in copy.outputs:
+        if values.dtype(value) is _HALF:
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+    return copy
 
 
-def _widened_constant(value: ir.Value) -> ir.Value:
-    held = values.tensor(value)
-    array = held.precise if isinstance(held, RoundedResult) else np.asarray(values.array(value))
-    tensor = tensors.as_tensor(array.astype(np.float32) if array.dtype == np.float16 else array)
-    return ir.Value(name=value.name, const_value=tensor, type=ir.TensorType(tensor.dtype))
+def _widened(constant: ir.Value) -> Array:
+    held = values.tensor(constant)
+    array = held.precise if isinstance(held, RoundedResult) else values.known_array(constant)
+    return array.astype(np.float32) if array.dtype == np.float16 else array

@@ -3,6 +3,8 @@
 The names below are the public API. They load on first use, so that `onnxfit --help` starts at once.
 """
 
+# ruff: noqa: F405
+
 from __future__ import annotations
 
 import importlib
@@ -12,66 +14,7 @@ from onnxfit.errors import ModelError, OnnxfitError, UnmetError, UsageError
 from onnxfit.version import VERSION
 
 if TYPE_CHECKING:
-    from onnxfit.api import (
-        BuildReport,
-        BuiltModel,
-        Change,
-        CompilerCheck,
-        Context,
-        Declined,
-        Editor,
-        Exactness,
-        Finding,
-        InspectReport,
-        Latency,
-        LayerTime,
-        LiveTensor,
-        Memory,
-        NodeOptimizer,
-        OpTime,
-        Optimizer,
-        OptimizeReport,
-        Outcome,
-        OutputCheck,
-        Partition,
-        PartitionReport,
-        PassEntry,
-        PassList,
-        PassRecord,
-        PlacedUnit,
-        Profile,
-        Quantization,
-        Registry,
-        RemainingTranspose,
-        Report,
-        Result,
-        RolledBack,
-        Runner,
-        RunReport,
-        Selection,
-        SplitRegion,
-        Stage,
-        StepTime,
-        Stream,
-        Streaming,
-        Summary,
-        TargetEntry,
-        TargetList,
-        Tensor,
-        Timing,
-        TimingSetting,
-        Trial,
-        Tunable,
-        Verification,
-        build,
-        inspect,
-        load,
-        optimize,
-        partition,
-        run,
-        split,
-        verify,
-    )
+    from onnxfit.api import *  # noqa: F403
 
 __version__ = VERSION
 __all__ = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import limits
-from onnxfit.graph import load, nodes, values
+from onnxfit.graph import load, nodes, save, values
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Allowance, Feeds, Outputs
 from onnxfit.runtime.isolated import IsolatedSession
@@ -26,9 +27,15 @@ def copy_of(model: ir.Model) -> Editor:
     return Editor(copy)
 
 
-def outputs(model: ir.Model, samples: Iterable[Feeds], *, stock: bool = False) -> Iterator[Outputs]:
-    """One result for each sample, of the graph as written or of a `stock` session. Raises RunError."""
-    with runnable(model) as staged, IsolatedSession(staged, stock=stock) as session:
+def outputs(
+    model: ir.Model, samples: Iterable[Feeds], *, stock: bool = False, variants: save.Variants | None = None
+) -> Iterator[Outputs]:
+    """One result for each sample, of the graph as written or of a `stock` session. Raises RunError.
+
+    `variants` spares a caller that runs many edits of one model the copying of its weights.
+    """
+    staging = runnable(model) if variants is None else nullcontext(variants.write(model))
+    with staging as staged, IsolatedSession(staged, stock=stock) as session:
         for feeds in samples:
             yield session.run(feeds, Allowance(limits.GIVEN_DATA_SECONDS))
 
@@ -38,10 +45,12 @@ def tensors(
     names: Sequence[str],
     samples: Iterable[Feeds],
     summary: Callable[[Editor, ir.Value], ir.Value] = lambda editor, value: editor.op("Identity", value),
+    **running: Any,
 ) -> Iterator[Outputs]:
     """These tensors of the main graph, for each sample. Only the nodes that lead to them run.
 
     `summary` writes the nodes that reduce a tensor to what is wanted of it, such as its shape or its largest element.
+    `running` are the keywords of `outputs`.
     """
     editor = copy_of(model)
     graph = editor.model.graph
@@ -49,7 +58,7 @@ def tensors(
     probes = {name: summary(editor.after(named[name], graph), named[name]) for name in names}
     editor.set_outputs(graph, list(probes.values()))
     editor.finish()
-    for result in outputs(editor.model, samples):
+    for result in outputs(editor.model, samples, **running):
         yield {name: result[values.name(probe)] for name, probe in probes.items()}
 
 
@@ -86,6 +95,8 @@ def deviation(want: Any, got: Any) -> Deviation:
         return Deviation(math.inf)
     if want.dtype.kind != "f" and want.dtype != np.uint8:
         return Deviation(float(np.sum(want != got)), want.size, counts_labels=True)
-    finite = np.isfinite(want)
-    wanted = want[finite].astype(np.float64)
-    return Deviation(float(np.square(got[finite] - wanted).sum()), float(np.square(wanted).sum()))
+    if not (finite := np.isfinite(want)).all():
+        want, got = want[finite], got[finite]
+    wanted = want.astype(np.float64).ravel()
+    gap = got.ravel() - wanted
+    return Deviation(float(np.einsum("i,i", gap, gap)), float(np.einsum("i,i", wanted, wanted)))

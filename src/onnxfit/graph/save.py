@@ -83,8 +83,7 @@ def write(model: ir.Model, path: Path, *, is_temporary: bool = False) -> list[Pa
         data_file = data_file if is_temporary else _named_after_content(data_file)
         written.append(data_file)
         moved = [(slot, _stored_at(slot.tensor, data_file.name, offset)) for slot, offset in zip(large, offsets)]
-        small = (slot for slot in held if not _belongs_in_data_file(slot.tensor) and tensors.is_on_disk(slot.tensor))
-        moved += [(slot, tensors.in_memory(slot.tensor)) for slot in small]
+        moved += _small_ones_loaded(held)
     elif weight_bytes(model) > limits.MAX_BYTES_IN_MEMORY and path.suffix.lower() not in TEXT_SUFFIXES:
         _write_weight_by_weight(model, path)
         return written
@@ -114,6 +113,36 @@ def _without_data(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     described.doc_string = tensor.doc_string
     described.metadata_props.update(tensor.metadata_props)
     return described
+
+
+class Variants:
+    """Writes variants of one model into a folder of our own. The weights that they keep are written only once."""
+
+    def __init__(self, model: ir.Model, folder: Path) -> None:
+        self._folder = folder
+        self._kept = [slot.tensor for slot in storage.slots(model)]  # so that their ids stay theirs
+        self._shared = self._stored(self._kept, "shared" + files.DATA_SUFFIX)
+
+    def write(self, variant: ir.Model) -> Path:
+        """In the place of the one before, which nothing may still have open."""
+        variant = saturation.wrapped(variant)
+        held = storage.slots(variant)
+        own = [slot.tensor for slot in held if id(slot.tensor) not in self._shared]
+        stored = self._shared | self._stored(own, "variant" + files.DATA_SUFFIX)
+        moved = [(slot, stored[id(slot.tensor)]) for slot in held if id(slot.tensor) in stored]
+        path = self._folder / "variant.onnx"
+        with storage.swapped(moved + _small_ones_loaded(held)):
+            path.write_bytes(_serialize(variant).SerializeToString())
+        return path
+
+    def _stored(self, held: list[ir.TensorProtocol], name: str) -> dict[int, ir.TensorProtocol]:
+        with open(self._folder / name, "wb") as file:
+            return {id(t): _stored_at(t, name, _append(file, t)) for t in held if _belongs_in_data_file(t)}
+
+
+def _small_ones_loaded(held: list[storage.Slot]) -> list[tuple[storage.Slot, ir.TensorProtocol]]:
+    small = (slot for slot in held if not _belongs_in_data_file(slot.tensor) and tensors.is_on_disk(slot.tensor))
+    return [(slot, tensors.in_memory(slot.tensor)) for slot in small]
 
 
 def _belongs_in_data_file(tensor: ir.TensorProtocol) -> bool:

@@ -10,11 +10,11 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit import observing
 from onnxfit.graph import values
 from onnxfit.graph.tensors import Array
 from onnxfit.linear import LinearLayer
 from onnxfit.ops import windows
+from onnxfit.quantization.running import Running
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Feeds
@@ -44,17 +44,17 @@ class Range:
         return Range(self.low / scales, self.high / scales)
 
 
-def shapes(model: ir.Model, tensors: Iterable[ir.Value], feeds: Feeds) -> Shapes:
+def shapes(running: Running, tensors: Iterable[ir.Value], feeds: Feeds) -> Shapes:
     """Dynamic ones are those of one run."""
     known = {value: values.static_shape(value) for value in tensors}
     dynamic = {values.name(value): value for value, shape in known.items() if shape is None}
     if dynamic:
-        (found,) = observing.tensors(model, list(dynamic), [feeds], lambda editor, x: editor.op("Shape", x))
+        (found,) = running.tensors(list(dynamic), [feeds], lambda editor, x: editor.op("Shape", x))
         known.update({value: tuple(found[name].tolist()) for name, value in dynamic.items()})
     return {value: shape or () for value, shape in known.items()}
 
 
-def ranges(model: ir.Model, axes: Mapping[ir.Value, int | None], samples: Iterable[Feeds]) -> dict[ir.Value, Range]:
+def ranges(running: Running, axes: Mapping[ir.Value, int | None], samples: Iterable[Feeds]) -> dict[ir.Value, Range]:
     """`axes` says where each tensor has its channels. Every range includes 0."""
     by_name = {values.name(value): value for value in axes}
 
@@ -66,7 +66,7 @@ def ranges(model: ir.Model, axes: Mapping[ir.Value, int | None], samples: Iterab
         return build.concat(editor, [build.reduce(editor, op, x, others, 0) for op in ("ReduceMin", "ReduceMax")], 0)
 
     found: dict[ir.Value, Range] = {}
-    for seen in observing.tensors(model, list(by_name), samples, extremes) if axes else ():
+    for seen in running.tensors(list(by_name), samples, extremes) if axes else ():
         for name, value in by_name.items():
             low, high = seen[name].reshape(2, -1)
             so_far = found.get(value, Range(np.zeros(1, np.float32), np.zeros(1, np.float32)))
@@ -75,7 +75,7 @@ def ranges(model: ir.Model, axes: Mapping[ir.Value, int | None], samples: Iterab
 
 
 def moments(
-    model: ir.Model, layers: Sequence[LinearLayer], samples: Iterable[Feeds]
+    running: Running, layers: Sequence[LinearLayer], samples: Iterable[Feeds]
 ) -> Iterator[tuple[LinearLayer, Array]]:
     """For each layer, the mean of x xT over its inputs, as [groups, depth, depth]. The depth is tap by tap.
 
@@ -86,7 +86,7 @@ def moments(
         sums = {key: np.zeros(_moment_shape(layer), np.float32) for key, layer in readers.items()}
         counts = dict.fromkeys(readers, 0)
         rng = np.random.default_rng(0)
-        for seen in observing.tensors(model, list(dict.fromkeys(values.name(layer.x) for layer in batch)), samples):
+        for seen in running.tensors(list(dict.fromkeys(values.name(layer.x) for layer in batch)), samples):
             for key, layer in readers.items():
                 rows = _rows(layer, seen[values.name(layer.x)], rng)
                 sums[key] += rows.swapaxes(1, 2) @ rows

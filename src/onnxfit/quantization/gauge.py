@@ -5,16 +5,15 @@ from __future__ import annotations
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxfit import observing
 from onnxfit.errors import UsageError
 from onnxfit.graph.tensors import Array
 from onnxfit.observing import Deviation
+from onnxfit.quantization.running import Running
 from onnxfit.runtime.base import Outputs
 from onnxfit.samples import Samples
 
@@ -51,19 +50,20 @@ class Part:
 
 
 class Gauge:
-    """Keeps the float model's outputs in `folder`. With `stock`, models run on a session's integer kernels.
+    """Keeps the float model's outputs on disk. With `fused`, models run on a session's integer kernels.
 
     `seen` and `held_back` are the indices of those samples.
     """
 
-    def __init__(self, model: ir.Model, seen: Samples, held_back: Samples, folder: Path, *, stock: bool) -> None:
+    def __init__(self, running: Running, seen: Samples, held_back: Samples, *, fused: bool) -> None:
         self.seen = range(len(seen))
         self.held_back = range(len(seen), len(seen) + len(held_back))
         samples = Samples(self.held_back.stop, lambda i: seen[i] if i < len(seen) else held_back[i - len(seen)])
         self._samples = samples
-        self._folder = folder
-        self._stock = stock
-        self.parts = _parts(self._kept(observing.outputs(model, samples, stock=stock)))
+        self._running = running
+        self._folder = running.folder
+        self._fused = fused
+        self.parts = _parts(self._kept(running.outputs(samples, fused=True)))
 
     def _kept(self, results: Iterable[Outputs]) -> Iterator[Outputs]:
         for index, outputs in enumerate(results):
@@ -74,11 +74,11 @@ class Gauge:
             (self._folder / str(index)).write_bytes(pickle.dumps(outputs))
             yield outputs
 
-    def errors(self, model: ir.Model, indices: Sequence[int]) -> Array:
-        """The relative error of each part, over these samples together."""
+    def errors(self, indices: Sequence[int]) -> Array:
+        """The relative error of each part of the model as it now is, over these samples together."""
         totals = [Deviation()] * len(self.parts)
         feeds = (self._samples[index] for index in indices)
-        for got, index in zip(observing.outputs(model, feeds, stock=self._stock), indices):
+        for got, index in zip(self._running.outputs(feeds, fused=self._fused), indices):
             want = pickle.loads((self._folder / str(index)).read_bytes())
             totals = [total + part.deviation(want, got) for total, part in zip(totals, self.parts)]
         return np.array([total.error for total in totals])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -71,6 +72,21 @@ class Grids:
             return -math.inf, math.inf
         found = self._ranges[value].over(self.channel_scales.get(value, np.ones(1)))
         return max(float(found.low.min()), _floor(value)), float(found.high.max())
+
+
+def before_relu(members: Sequence[Unit], ranges: Mapping[ir.Value, Range]) -> dict[ir.Value, Range]:
+    """Narrower ranges for the operands of Relu(a + b). Below minus the other's largest, any value gives 0."""
+    narrowed = {}
+    for unit in members:
+        operands = list(unit.inputs.values())
+        if unit.op != "Add" or unit.activation is None or not all(value in ranges for value in operands):
+            continue
+        for value, other in itertools.permutations(operands, 2):
+            own, beside = ranges[value], ranges[other]
+            is_alike = own.low.shape == beside.low.shape and values.rank(value) == values.rank(other)
+            if is_alike and value is not other and values.sole_reader(value) is unit.node:
+                narrowed[value] = Range(np.maximum(own.low, -beside.high), own.high)
+    return narrowed
 
 
 def _may_be_masked(value: ir.Value) -> bool:

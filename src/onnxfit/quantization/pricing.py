@@ -41,15 +41,18 @@ _INTEGER_OPS = {"Mul": 24, "Sigmoid": 27, "LeakyRelu": 27, "Concat": 25, "Resize
 _OTHER_OPS = 12
 # For each output of an integer layer: scaling and rounding it.
 _REQUANTIZING = 9
-# The integer kernel writes this many channels at once. It reads a window in place if the channels are multiples of
-# these. Otherwise it first copies the windows, for these times at each position and for each row of the kernel.
-_CHANNELS_AT_ONCE = 16
+# The integer kernel writes this many channels at once, and takes no less time to finish fewer than these.
+_CHANNELS_AT_ONCE, _FEWEST_CHANNELS = 16, 64
+# For each tap at each position, to find its input.
+_FINDING = 70
+# It reads a window in place if the channels are multiples of these. Otherwise it first copies the windows, for these
+# times at each position and for each row of the kernel.
 _DIRECT_INPUTS, _DIRECT_OUTPUTS = 4, 8
-_COPYING, _COPYING_ROW = 250, 400
+_COPYING, _COPYING_ROW = 1500, 400
 # For each element that a float convolution reads or writes: it takes four times the room in the caches.
 _FLOAT_TRAFFIC = 3
-_FLOAT_DEPTHWISE_TAP = 2.7
-_INTEGER_DEPTHWISE_TAP = 3.3
+_FLOAT_DEPTHWISE_TAP = 4
+_INTEGER_DEPTHWISE_TAP = 4.5
 # For each input of a matrix product, to scale and quantize it.
 _PREPARING = {Form.DYNAMIC: 45, Form.DYNAMIC_ROWS: 90}
 # For each byte of a weight, which a product of few rows waits for.
@@ -78,22 +81,26 @@ class Cpu:
     def layer(self, layer: LinearLayer, form: Form | None, rows: int) -> float:
         if not layer.kernel:
             return self._product(layer, form, rows)
-        if layer.is_depthwise:
-            return rows * layer.outputs * layer.taps * self.slowness * self._depthwise_tap(layer, form)
-        if form is None:
-            kernel = Kernel.of(layer)
-            traffic = _FLOAT_TRAFFIC * self.slowness * (layer.inputs + layer.outputs)
-            return rows * (traffic + (self.machine.time(kernel) if len(layer.kernel) == 2 else kernel.plain_time()))
-        inputs, outputs = layer.inputs // layer.group, layer.outputs // layer.group
-        each = inputs * layer.taps * self.integer + _REQUANTIZING * self.slowness
-        is_direct = layer.group == 1 and inputs % _DIRECT_INPUTS == 0 and outputs % _DIRECT_OUTPUTS == 0
-        copying = 0 if is_direct else _COPYING + _COPYING_ROW * layer.kernel[0] * (layer.taps > 1)
-        return rows * layer.group * (each * (outputs + -outputs % _CHANNELS_AT_ONCE) + copying * self.slowness)
+        return rows * (self._float_position(layer) if form is None else self._integer_position(layer))
 
-    def _depthwise_tap(self, layer: LinearLayer, form: Form | None) -> float:
-        if form is None:
-            return _FLOAT_DEPTHWISE_TAP
-        return _INTEGER_DEPTHWISE_TAP * (2 if layer.outputs % _CHANNELS_AT_ONCE else 1)
+    def _float_position(self, layer: LinearLayer) -> float:
+        traffic = _FLOAT_TRAFFIC * self.slowness * (layer.inputs + layer.outputs)
+        if layer.is_depthwise:
+            return traffic + _FLOAT_DEPTHWISE_TAP * self.slowness * layer.outputs * layer.taps
+        kernel = Kernel.of(layer)
+        return traffic + (self.machine.time(kernel) if len(layer.kernel) == 2 else kernel.plain_time())
+
+    def _integer_position(self, layer: LinearLayer) -> float:
+        groups = 1 if layer.is_depthwise else layer.group
+        inputs, outputs = layer.inputs // groups, layer.outputs // groups
+        around = _FINDING * layer.taps + _REQUANTIZING * max(outputs, _FEWEST_CHANNELS)
+        if layer.is_depthwise:
+            tap = _INTEGER_DEPTHWISE_TAP * (2 if outputs % _CHANNELS_AT_ONCE else 1)
+            return self.slowness * (around + tap * outputs * layer.taps)
+        if layer.taps > 1 and (groups > 1 or inputs % _DIRECT_INPUTS or outputs % _DIRECT_OUTPUTS):
+            around += _COPYING + _COPYING_ROW * layer.kernel[0]
+        products = inputs * layer.taps * (outputs + -outputs % _CHANNELS_AT_ONCE)
+        return groups * (self.slowness * around + self.integer * products)
 
     def _product(self, layer: LinearLayer, form: Form | None, rows: int) -> float:
         weights = layer.inputs * layer.outputs
@@ -106,9 +113,10 @@ class Cpu:
         return weights * max(rows * each, bits / 8 * _READING * self.slowness) + around + extra_nodes * times.NODE
 
 
-# A file may run on either, so a plan has to pay on both.
+# A file may run on any of these, so a plan must lose on none.
 X86 = {
     "x86 with AVX2": Cpu(blocked.AVX2, 0.5, {4: 1.0, 8: 1.45}, 1.0),
+    "x86 with AVX-512 and no VNNI": Cpu(blocked.AVX512, 0.68, {4: 0.8, 8: 0.9}, 1.4),
     "x86 with VNNI": Cpu(blocked.AVX512, 0.27, {4: 0.8, 8: 0.9}, 1.4),
 }
 

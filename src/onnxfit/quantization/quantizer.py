@@ -13,11 +13,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.errors import UnmetError
-from onnxfit.graph import nodes, save
+from onnxfit.graph import nodes
 from onnxfit.graph.tensors import Array
 from onnxfit.quantization import forms, sensitivity, splits
 from onnxfit.quantization.forms import Form, Plan
 from onnxfit.quantization.gauge import Gauge
+from onnxfit.quantization.running import Running
 from onnxfit.quantization.search import Knapsack, Rungs
 from onnxfit.quantization.sensitivity import Group
 from onnxfit.quantization.study import Study
@@ -73,11 +74,12 @@ def quantize(
     with tempfile.TemporaryDirectory(prefix="onnxfit-") as folder:
         progress("running the float model")
         checked = seen.subset(range(min(len(seen), _CHECKED_SAMPLES)))
-        gauge = Gauge(editor.model, checked, held_back, Path(folder), stock=target.takes_everything)
+        running = Running(editor.model, Path(folder))
+        gauge = Gauge(running, checked, held_back, fused=target.takes_everything)
         progress("calibrating")
-        study = Study(editor, target, goal.forms, goal.kept, seen)
+        study = Study(editor, running, target, goal.forms, goal.kept, seen)
         _check_has_layers(study)
-        search = _Search(study, gauge, progress)
+        search = _Search(study, gauge, _SPARING if running.weight_bytes > _LARGE_MODEL_BYTES else _THOROUGH, progress)
         plan, errors = search.within(goal.max_error)
     shares = study.times(plan)
     groups = _described(study, search.squares, plan)
@@ -99,7 +101,7 @@ def _check_has_layers(study: Study) -> None:
 
 
 class _Search:
-    def __init__(self, study: Study, gauge: Gauge, progress: Callable[[str], None]) -> None:
+    def __init__(self, study: Study, gauge: Gauge, effort: _Effort, progress: Callable[[str], None]) -> None:
         self._study = study
         self._gauge = gauge
         self._progress = progress
@@ -109,7 +111,6 @@ class _Search:
         if not self._pays({unit.node: ladder[0] for unit, ladder in self._ladders.items()}):
             self._ladders = {}
         study.round_weights(self._ladders, progress)
-        effort = _SPARING if save.weight_bytes(study.editor.model) > _LARGE_MODEL_BYTES else _THOROUGH
         errors = functools.partial(self._errors, indices=gauge.seen[: effort.samples])
         self.squares = sensitivity.measured(self._ladders, study.work, errors, effort.trials)
         self._knapsack = Knapsack(list(self.squares.values()), functools.cache(lambda r: study.cost(self._plan(r))))
@@ -161,8 +162,8 @@ class _Search:
     def _errors(self, plan: Plan, indices: range) -> Array:
         self._trials += 1
         self._progress(f"measuring errors (trial {self._trials})")
-        with self._study.tried(plan) as model:
-            return self._gauge.errors(model, indices)
+        with self._study.tried(plan):
+            return self._gauge.errors(indices)
 
 
 def _described(study: Study, squares: Mapping[Group, Array], plan: Plan) -> list[LayerGroup]:

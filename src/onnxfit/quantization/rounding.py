@@ -5,6 +5,7 @@ Weights are [groups, outputs, depth]. `moments` are [groups, depth, depth]: the 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ _LARGEST = 127
 _TINY = 1e-20
 # A block's range is narrowed to each of these shares, and the one with the least error is kept.
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85)
+# With at most this many weights for each output, its scale is widened by each of these, and the best one is kept.
+_SHALLOW = 160
+_WIDENINGS = np.linspace(1, 1.1, 16, dtype=np.float32)
 # This share of the mean power is added to each input's, since one that was silent may not stay so.
 _DAMPING = 0.001
 # A large weight is rounded in slices of outputs, with this many elements each.
@@ -47,16 +51,26 @@ def per_channel(weight: Array, moments: Array | None, *, in_pairs: bool, least_s
         sums = np.abs(weight[..., 0:depth:2] + weight[..., 1:depth:2])
         scales = np.maximum(scales, sums.max(-1, keepdims=True) / _LARGEST)  # rounding both adds one at most
     scales = np.maximum(np.maximum(scales, least_scales), _TINY).astype(np.float32)
-    zeros = np.zeros(scales.shape, np.int8)
     compensation = _compensation(moments)
-    limits = (-_LARGEST, _LARGEST)
-    parts = [
-        _integers(weight[:, s], compensation, scales[:, s], zeros[:, s], limits, weight.shape[-1], in_pairs).astype(
-            np.int8
-        )
-        for s in _slices(weight)
-    ]
-    return Rounded(np.concatenate(parts, 1), scales, zeros)
+
+    def integers(rows: Array, steps: Array) -> Array:
+        limits = (-_LARGEST, _LARGEST)
+        return _integers(rows, compensation, steps, np.zeros_like(steps), limits, rows.shape[-1], in_pairs)
+
+    if moments is not None and compensation is not None and weight.shape[-1] <= _SHALLOW:
+        scales = np.concatenate([_luckiest(weight[:, s], scales[:, s], moments, integers) for s in _slices(weight)], 1)
+    parts = [integers(weight[:, s], scales[:, s]).astype(np.int8) for s in _slices(weight)]
+    return Rounded(np.concatenate(parts, 1), scales, np.zeros(scales.shape, np.int8))
+
+
+def _luckiest(weight: Array, scales: Array, moments: Array, integers: Callable[[Array, Array], Array]) -> Array:
+    """Few weights leave little room to compensate, but on one of several scales their errors happen to cancel."""
+    groups, outputs, _ = weight.shape
+    rows = weight.repeat(len(_WIDENINGS), 1)
+    tried = (scales * _WIDENINGS).reshape(groups, -1, 1)
+    gaps = rows - integers(rows, tried) * tried
+    errors = (gaps @ moments * gaps).sum(-1).reshape(groups, outputs, -1)
+    return np.asarray(scales * _WIDENINGS[errors.argmin(-1, keepdims=True)])
 
 
 def per_block(weight: Array, moments: Array | None, bits: int, block: int) -> Rounded:

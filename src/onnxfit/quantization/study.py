@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from onnxfit.graph import values
 from onnxfit.qdq import selectors
-from onnxfit.quantization import calibration, candidates, equalization, forms, pricing, products, static, units
+from onnxfit.quantization import calibration, candidates, equalization, forms, grids, pricing, products, static, units
 from onnxfit.quantization.forms import Form, Plan
 from onnxfit.quantization.grids import Grids
 from onnxfit.quantization.regions import Regions
+from onnxfit.quantization.running import Running
 from onnxfit.quantization.units import Unit
 from onnxfit.quantization.weights import Weights
 from onnxfit.rewrite.editor import Editor
@@ -22,16 +23,24 @@ from onnxfit.targets.target import Target
 
 # A plan may be this much slower for each whole of the weights that it saves.
 _WORTH_OF_SIZE = 0.02
+_WEIGHT_OF_A_LOSS = 5
 
 
 class Study:
     """`ladders` has the forms of each layer that can be quantized, and `reasons` says why the others cannot."""
 
     def __init__(
-        self, editor: Editor, target: Target, offered: Sequence[Form], kept: Collection[ir.Node], samples: Samples
+        self,
+        editor: Editor,
+        running: Running,
+        target: Target,
+        offered: Sequence[Form],
+        kept: Collection[ir.Node],
+        samples: Samples,
     ) -> None:
         self.editor = editor
         self.on_cpu = target.takes_everything
+        self._running = running
         self._target = target
         self._samples = samples
         self._units = units.of(editor.model.graph)
@@ -51,14 +60,14 @@ class Study:
         followers = [u for u in self._units if has_static and u.node not in kept and candidates.can_follow(u, ops)]
 
         tensors = dict.fromkeys(value for unit in self._units for value in (*unit.inputs.values(), *unit.outputs))
-        self._shapes = calibration.shapes(editor.model, tensors, samples[0])
-        grids = self._calibrated(followers)
+        self._shapes = calibration.shapes(running, tensors, samples[0])
+        calibrated = self._calibrated(followers)
         for unit, ladder in list(self.ladders.items()):
-            if ladder[0] in forms.STATIC and not grids.has_grids(unit):
+            if ladder[0] in forms.STATIC and not calibrated.has_grids(unit):
                 self._offer(unit, "its input or output holds infinities or the fill of a mask")
-        self._followers = {unit.node for unit in followers if grids.has_grids(unit)}
+        self._followers = {unit.node for unit in followers if calibrated.has_grids(unit)}
         self._regions = Regions(self._units, self._followers, self._shapes)
-        self._weights = Weights(grids)
+        self._weights = Weights(calibrated)
         devices: Mapping[str, pricing.Device] = pricing.X86 if self.on_cpu else {target.name: pricing.Accelerator()}
         one_row = any(forms.weight_bits(form) == 4 for form in offered)
         self._pricings = {
@@ -95,7 +104,8 @@ class Study:
         dynamic = {
             u.inputs[0]: u.layer.axis for u, ladder in self.ladders.items() if u.layer and ladder[0] in forms.DYNAMIC
         }
-        ranges = calibration.ranges(self.editor.model, axes | dynamic, self._samples)
+        ranges = calibration.ranges(self._running, axes | dynamic, self._samples)
+        ranges |= grids.before_relu(self._units, ranges)
         along_channels = {value: found for value, found in ranges.items() if value not in dynamic}
         return Grids(self._units, ranges, equalization.scales(self._units, along_channels, self._shapes))
 
@@ -143,7 +153,7 @@ class Study:
         return layers
 
     def round_weights(self, ladders: Mapping[Unit, Sequence[Form]], progress: Callable[[str], None]) -> None:
-        self._weights.prepare(self.editor.model, ladders, self._samples, progress)
+        self._weights.prepare(self._running, ladders, self._samples, progress)
 
     def extended(self, layers: Plan) -> Plan:
         """With the ops between the layers."""
@@ -159,9 +169,13 @@ class Study:
         return statistics.fmean(each.share_of(unit.node, None) for each in self._pricings.values())
 
     def cost(self, layers: Plan) -> float:
-        """What the search makes least: the time, and a little of the size, which is all that a table gains."""
+        """What the search makes least: the time on the machine that gains most, while no other machine loses.
+
+        A little of the size counts too, which is all that a table gains.
+        """
         saved = sum(self._weight_shares[node] * (1 - forms.weight_bits(form) / 32) for node, form in layers.items())
-        return statistics.fmean(self.times(layers).values()) - _WORTH_OF_SIZE * saved
+        shares = self.times(layers).values()
+        return min(shares) + _WEIGHT_OF_A_LOSS * max(max(shares) - 1, 0) - _WORTH_OF_SIZE * saved
 
     def write(self, layers: Plan) -> None:
         plan = self.extended(layers)
@@ -169,12 +183,12 @@ class Study:
         products.write(self.editor, self._units, plan, self._weights)
 
     @contextmanager
-    def tried(self, layers: Plan) -> Iterator[ir.Model]:
-        """The model with the plan written into it, until the block ends."""
+    def tried(self, layers: Plan) -> Iterator[None]:
+        """Writes the plan into the model, until the block ends."""
         try:
             self.write(layers)
             self.editor.remove_unread()
-            yield self.editor.model
+            yield
         finally:
             self.editor.undo()
 

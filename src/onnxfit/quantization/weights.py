@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
@@ -15,6 +15,7 @@ from onnxfit.quantization import calibration, forms, rounding, units
 from onnxfit.quantization.forms import Form
 from onnxfit.quantization.grids import Grids
 from onnxfit.quantization.rounding import Rounded
+from onnxfit.quantization.running import Running
 from onnxfit.quantization.units import Unit
 from onnxfit.runtime.base import Feeds
 
@@ -22,6 +23,7 @@ from onnxfit.runtime.base import Feeds
 _LARGEST_BIAS = 2**30
 # Past this depth the moments would take too much memory and time, so weights are rounded to the nearest.
 _DEEPEST_COMPENSATED = 16384
+_SPILLED_BYTES = 4 << 20
 _BLOCKS = {4: 32, 8: 64}
 
 
@@ -38,7 +40,7 @@ class Weights:
 
     def prepare(
         self,
-        model: ir.Model,
+        running: Running,
         ladders: Mapping[Unit, Sequence[Form]],
         samples: Iterable[Feeds],
         progress: Callable[[str], None],
@@ -50,17 +52,17 @@ class Weights:
             if (compensated := [form for form in ladder if _is_compensated(unit, form)])
         }
         layers = [unit.layer for unit, _ in wanted.values() if unit.layer is not None]
-        for done, (layer, moments) in enumerate(calibration.moments(model, layers, samples)):
+        for done, (layer, moments) in enumerate(calibration.moments(running, layers, samples)):
             progress(f"rounding weights ({done + 1} of {len(layers)})")
             unit, compensated = wanted[layer.node]
             for form in compensated:
                 if (key := (unit, _rounded_as(form))) not in self._rounded:
-                    self._rounded[key] = self._round(unit, form, moments)
+                    self._rounded[key] = _spilled(self._round(unit, form, moments))
 
     def rounded(self, unit: Unit, form: Form) -> Rounded:
         """The depth goes tap by tap, as the integer kernels read it."""
         if (key := (unit, _rounded_as(form))) not in self._rounded:
-            self._rounded[key] = self._round(unit, form, None)
+            self._rounded[key] = _spilled(self._round(unit, form, None))
         return self._rounded[key]
 
     def forget(self) -> None:
@@ -100,6 +102,16 @@ class Weights:
         in_pairs = form is not Form.UINT16 and not layer.is_depthwise
         weight = grouped.swapaxes(2, 3).reshape(*grouped.shape[:2], -1)
         return rounding.per_channel(weight, moments, in_pairs=in_pairs, least_scales=least)
+
+
+def _spilled(rounded: Rounded) -> Rounded:
+    """Large integers wait in a mapped file, so that memory does not grow with the number of layers."""
+    if rounded.integers.nbytes < _SPILLED_BYTES:
+        return rounded
+    with tempfile.TemporaryFile() as file:
+        mapped = np.memmap(file, rounded.integers.dtype, "w+", shape=rounded.integers.shape)
+    mapped[:] = rounded.integers
+    return replace(rounded, integers=np.asarray(mapped))
 
 
 def _rounded_as(form: Form) -> Form:

@@ -48,11 +48,11 @@ _FINDING = 70
 # It reads a window in place if the channels are multiples of these. Otherwise it first copies the windows, for these
 # times at each position and for each row of the kernel.
 _DIRECT_INPUTS, _DIRECT_OUTPUTS = 4, 8
-_COPYING, _COPYING_ROW = 1500, 400
+_COPYING, _COPYING_ROW = 700, 400
 # For each element that a float convolution reads or writes: it takes four times the room in the caches.
 _FLOAT_TRAFFIC = 3
-_FLOAT_DEPTHWISE_TAP = 4
-_INTEGER_DEPTHWISE_TAP = 4.5
+_FLOAT_DEPTHWISE_TAP = 2.7
+_INTEGER_DEPTHWISE_TAP = 3.5
 # For each input of a matrix product, to scale and quantize it.
 _PREPARING = {Form.DYNAMIC: 45, Form.DYNAMIC_ROWS: 90}
 # For each byte of a weight, which a product of few rows waits for.
@@ -66,8 +66,9 @@ class Cpu:
     machine: blocked.Machine
     integer: float
     blocks: dict[int, float]
-    # How much longer than on AVX2 the work on elements takes, beside this machine's faster multiply-adds.
+    # How much longer than on AVX2 the work on floats and on integers takes, beside this machine's multiply-adds.
     slowness: float
+    integer_slowness: float
 
     @property
     def crossing(self) -> float:
@@ -76,7 +77,9 @@ class Cpu:
     def element(self, unit: Unit, form: Form | None) -> float:
         if unit.op in families.RESHAPING:
             return 0
-        return self.slowness * (_FLOAT_OPS if form is None else _INTEGER_OPS).get(unit.op, _OTHER_OPS)
+        if form is None:
+            return self.slowness * _FLOAT_OPS.get(unit.op, _OTHER_OPS)
+        return self.integer_slowness * _INTEGER_OPS.get(unit.op, _OTHER_OPS)
 
     def layer(self, layer: LinearLayer, form: Form | None, rows: int) -> float:
         if not layer.kernel:
@@ -84,7 +87,7 @@ class Cpu:
         return rows * (self._float_position(layer) if form is None else self._integer_position(layer))
 
     def _float_position(self, layer: LinearLayer) -> float:
-        traffic = _FLOAT_TRAFFIC * self.slowness * (layer.inputs + layer.outputs)
+        traffic = _FLOAT_TRAFFIC * self.slowness * (layer.inputs * math.prod(layer.strides) + layer.outputs)
         if layer.is_depthwise:
             return traffic + _FLOAT_DEPTHWISE_TAP * self.slowness * layer.outputs * layer.taps
         kernel = Kernel.of(layer)
@@ -96,11 +99,11 @@ class Cpu:
         around = _FINDING * layer.taps + _REQUANTIZING * max(outputs, _FEWEST_CHANNELS)
         if layer.is_depthwise:
             tap = _INTEGER_DEPTHWISE_TAP * (2 if outputs % _CHANNELS_AT_ONCE else 1)
-            return self.slowness * (around + tap * outputs * layer.taps)
+            return self.integer_slowness * (around + tap * outputs * layer.taps)
         if layer.taps > 1 and (groups > 1 or inputs % _DIRECT_INPUTS or outputs % _DIRECT_OUTPUTS):
             around += _COPYING + _COPYING_ROW * layer.kernel[0]
         products = inputs * layer.taps * (outputs + -outputs % _CHANNELS_AT_ONCE)
-        return groups * (self.slowness * around + self.integer * products)
+        return groups * (self.integer_slowness * around + self.integer * products)
 
     def _product(self, layer: LinearLayer, form: Form | None, rows: int) -> float:
         weights = layer.inputs * layer.outputs
@@ -115,9 +118,9 @@ class Cpu:
 
 # A file may run on any of these, so a plan must lose on none.
 X86 = {
-    "x86 with AVX2": Cpu(blocked.AVX2, 0.5, {4: 1.0, 8: 1.45}, 1.0),
-    "x86 with AVX-512 and no VNNI": Cpu(blocked.AVX512, 0.68, {4: 0.8, 8: 0.9}, 1.4),
-    "x86 with VNNI": Cpu(blocked.AVX512, 0.27, {4: 0.8, 8: 0.9}, 1.4),
+    "x86 with AVX2": Cpu(blocked.AVX2, 0.5, {4: 1.0, 8: 1.45}, 1.0, 1.0),
+    "x86 with AVX-512 and no VNNI": Cpu(blocked.AVX512, 0.68, {4: 0.8, 8: 0.9}, 1.4, 1.4),
+    "x86 with VNNI": Cpu(blocked.AVX512, 0.27, {4: 0.8, 8: 0.9}, 1.4, 0.8),
 }
 
 

@@ -24,6 +24,7 @@ from onnxfit.targets.target import Target
 # A plan may be this much slower for each whole of the weights that it saves.
 _WORTH_OF_SIZE = 0.02
 _WEIGHT_OF_A_LOSS = 5
+_MOST_DROPPED = 32
 
 
 class Study:
@@ -144,8 +145,11 @@ class Study:
 
     def pruned(self, layers: Plan) -> Plan:
         """Without the static layers that a CPU runs faster in float, given their neighbours."""
-        now = self.cost(layers)
         static_layers = [node for node, form in layers.items() if form in forms.STATIC and self.on_cpu]
+        # The first layers are narrow, and their tensors are large. No single one of them is worth a crossing to drop.
+        beginnings = (set(static_layers[:count]) for count in range(min(len(static_layers), _MOST_DROPPED) + 1))
+        layers = min(({n: f for n, f in layers.items() if n not in first} for first in beginnings), key=self.cost)
+        now = self.cost(layers)
         for node in (*static_layers, *reversed(static_layers)):
             without = {other: form for other, form in layers.items() if other is not node}
             if node in layers and (cost := self.cost(without)) <= now:

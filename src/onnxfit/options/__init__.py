@@ -49,7 +49,7 @@ class Options:
     data: object = option(
         parsing.as_given,
         "FILE.npz|FOLDER",
-        "real inputs: samples stacked in one file, or a file for each",
+        "real inputs: samples stacked in one file, or a file or photo for each",
         commands=("optimize", "split", "inspect", "verify", "run"),
     )
     verify: bool = switch("do not run the result against the original", default=True, commands=("optimize", "split"))

@@ -29,7 +29,8 @@ class Request:
         registry = options.registry or Registry()
         profile_files: list[Path] = []
         target = registry.extend(load_target(options.target, profile_files))
-        return Request(options, registry, target, profile_files, None if options.data is None else Data(options.data))
+        data = None if options.data is None else Data(options.data, bgr=options.bgr)
+        return Request(options, registry, target, profile_files, data)
 
     @cached_property
     def optimizers(self) -> tuple[Optimizer, ...]:

@@ -12,6 +12,7 @@ from onnxfit.errors import UsageError
 from onnxfit.relations import Relation
 from onnxfit.runtime.base import Feeds
 from onnxfit.samples import fitting
+from onnxfit.samples.photos import Frames
 from onnxfit.samples.reading import Data
 
 
@@ -65,10 +66,13 @@ def for_model(data: Data, model: ir.Model) -> Samples:
 
 
 def for_inputs(data: Data, inputs: Mapping[str, fitting.Input]) -> Samples:
-    first, *others = data.entries
-    if others:
+    if not data.entries:
+        frames = Frames.of(inputs, bgr=data.bgr)
+        samples = Samples(len(data.files), lambda index: frames.read(data.files[index]))
+    elif len(data.entries) > 1:
         samples = Samples(len(data.entries), lambda index: fitting.fitted(data.entries[index], inputs))
     else:
+        (first,) = data.entries
         stack = fitting.stack_of(first, inputs)
         samples = Samples(stack.count, lambda index: fitting.fitted(first, inputs, stack.rows(index)), stack.batched)
     samples.read(0)

@@ -21,6 +21,7 @@ from onnxfit.errors import UsageError
 from onnxfit.runtime.base import Feeds
 
 _HOW_TO_WRITE = "write it with numpy.savez(path, name=array)"
+_PHOTOS = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 # What NumPy and zipfile raise for a damaged file.
 _DAMAGE = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
@@ -33,12 +34,19 @@ class Entry(NamedTuple):
 
 
 class Data:
-    """A folder of .npz files or a list of dicts, with a sample in each, or one file or dict that may hold several."""
+    """A folder of .npz files or a list of dicts, with a sample in each, or one file or dict that may hold several.
 
-    def __init__(self, given: object) -> None:
+    A folder of photos has no `entries`, since the model decides how they are read. `bgr` is their order of channels.
+    """
+
+    def __init__(self, given: object, *, bgr: bool = False) -> None:
         self.files: list[Path] = []
+        self.entries: list[Entry] = []
+        self.bgr = bgr
         if isinstance(given, str | os.PathLike) and Path(given).is_dir():
             self.files = _files_in(Path(given))
+            if self.files[0].suffix.lower() in _PHOTOS:
+                return
             self.entries = [Entry(str(path), partial(_loaded, path)) for path in self.files]
         elif isinstance(given, str | os.PathLike):
             self.files = [Path(given)]
@@ -65,10 +73,11 @@ class Data:
 
 def _files_in(folder: Path) -> list[Path]:
     """Hidden files are left out, since macOS puts one beside each file on a foreign disk."""
-    found = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".npz" and path.name[0] != ".")
-    if not found:
-        raise UsageError(f"{folder} holds no .npz file; for each sample, {_HOW_TO_WRITE}")
-    return found
+    shown = sorted(path for path in folder.iterdir() if path.name[0] != ".")
+    for suffixes in ((".npz",), _PHOTOS):
+        if found := [path for path in shown if path.suffix.lower() in suffixes]:
+            return found
+    raise UsageError(f"{folder} holds no .npz file and no photo; for each sample, {_HOW_TO_WRITE}")
 
 
 @contextmanager

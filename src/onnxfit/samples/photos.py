@@ -1,0 +1,73 @@
+"""Turns photos into the frames that a model with a uint8 image input takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnxfit.errors import UsageError
+from onnxfit.runtime.base import Feeds
+from onnxfit.samples.fitting import Input
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_OTHERWISE = "or prepare the samples yourself, and save each as an .npz file"
+
+
+@dataclass(frozen=True)
+class Frames:
+    """How the model takes a photo. `size` is a width and a height, or None where any will do."""
+
+    name: str
+    batch: int
+    channels: int
+    channel_axis: int
+    size: tuple[int, int] | None
+    bgr: bool
+
+    @staticmethod
+    def of(inputs: Mapping[str, Input], *, bgr: bool) -> Frames:
+        """Only bytes are known to be pixels. A float input may want them on any scale."""
+        needed = {name: wanted for name, wanted in inputs.items() if wanted.is_needed}
+        if len(needed) != 1:
+            raise UsageError(f"a photo feeds one input, and the model has {len(needed)}; save samples as .npz files")
+        ((name, wanted),) = needed.items()
+        if wanted.kind is None or wanted.kind.name != "UINT8":
+            raise UsageError(
+                f"photos do not say how input '{name}' is scaled; add --input-type uint8 with the --mean and --std "
+                f"that the model was trained with, {_OTHERWISE}"
+            )
+        dims = list(wanted.dims or ())
+        axes = [axis for axis in (1, 3) if len(dims) == 4 and dims[axis] in _MODES]
+        if len(axes) != 1:
+            raise UsageError(
+                f"input '{name}' is {wanted.declared}, which is no batch of grey, RGB or RGBA images; "
+                f"give its lengths with --input-shape, {_OTHERWISE}"
+            )
+        channels = dims.pop(axes[0])
+        batch, height, width = dims
+        assert isinstance(channels, int)
+        if isinstance(height, int) != isinstance(width, int):
+            raise UsageError(f"input '{name}' has one open side; give both with --input-shape, {_OTHERWISE}")
+        size = (width, height) if isinstance(width, int) and isinstance(height, int) else None
+        return Frames(name, batch if isinstance(batch, int) else 1, channels, axes[0], size, bgr)
+
+    def read(self, path: Path) -> Feeds:
+        """Upright, scaled to cover the frame, and cropped around the centre."""
+        try:
+            from PIL import Image, ImageOps
+        except ImportError as error:
+            raise UsageError(f"reading photos needs Pillow; run 'pip install pillow', {_OTHERWISE}") from error
+        try:
+            with Image.open(path) as stored:
+                if stored.mode.startswith(("I", "F")):  # Pillow would clip these to white
+                    raise UsageError(f"{path} has more than 8 bits for a pixel; convert it, {_OTHERWISE}")
+                photo = ImageOps.exif_transpose(stored).convert(_MODES[self.channels])
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            raise UsageError(f"cannot read {path}: {error}; repair or remove it") from error
+        pixels = np.atleast_3d(np.asarray(photo if self.size is None else ImageOps.fit(photo, self.size)))
+        if self.bgr and self.channels > 1:
+            pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
+        return {self.name: np.ascontiguousarray(np.moveaxis(np.stack([pixels] * self.batch), 3, self.channel_axis))}

@@ -112,10 +112,15 @@ def test_a_head_that_differs_in_one_weight_is_kept():
     assert tables(onnxfit.optimize(parse(TIED, table=TABLE, head=head), target="cpu", verify=False)) == 2
 
 
-def test_an_old_opset_keeps_both_tables_and_says_why():
-    result = onnxfit.optimize(parse(TIED, 13, **WEIGHTS), target="cpu", verify=False)
+def test_a_small_table_beside_large_weights_stays_twice_and_says_why():
+    text = TIED.replace("y = MatMul(x,", "w = MatMul(x, $up) r = Relu(w) n = MatMul(r, $down) y = MatMul(n,")
+    result = onnxfit.optimize(parse(text, up=(16, 2000), down=(2000, 16), **WEIGHTS), target="cpu", verify=False)
     assert tables(result) == 2
-    assert "before opset 14" in declined(result, "tie-embeddings")
+    assert "too small a share" in declined(result, "tie-embeddings")
+
+
+def test_nothing_copies_the_logits_of_a_tied_head(fitted):
+    assert [node.op_type for node in fitted.model.graph.node if "logits" in node.output] == ["MatMul"]
 
 
 SHAPES = {"axis": [2], "times": [1, 1, 3, 1, 1], "flat": [1, 6, 5, 4], "each": [0, 0, 0, 1, 1, 1], "turns": [0, 1] * 3}
@@ -225,7 +230,14 @@ def test_a_merged_decoder_is_cut_and_tied_in_each_branch():
     assert sum(4000 in weight.dims for weight in result.model.graph.initializer) == 1
     for branch in (attribute.g for attribute in result.model.graph.node[-1].attribute):
         names = [node.op_type for node in branch.node]
-        assert names.index("Slice") < names.index("Gemm")
+        assert names.index("Slice") < names.index("MatMul")
     for cached in (True, False):
         feeds = {"ids": np.arange(6).reshape(2, 3), "cached": np.array(cached)}
         np.testing.assert_allclose(run(result.model, feeds)[0], run(model, feeds)[0][:, -1:], atol=1e-4, strict=True)
+
+
+def test_a_tied_head_is_counted_as_a_weight():
+    table = np.tile(TABLE, (100, 1))
+    report = onnxfit.optimize(parse(TIED, table=table, head=table.T.copy()), target="cpu", verify=False).report
+    assert report.after.weight_bytes == report.before.weight_bytes // 2
+    assert (report.after.transposed_bytes, report.memory_after.live_peak) == (0, report.memory_before.live_peak)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from onnxfit.analysis import measures
 from onnxfit.graph import nodes, save, values
 from onnxfit.graph.dims import STAND_IN_LENGTH, nominal
 from onnxfit.ops import maps, permutations
@@ -38,6 +39,7 @@ def _with_runs(graph: ir.Graph, runs: int = 1) -> Iterator[tuple[ir.Node, int]]:
 def summarize(model: ir.Model) -> Summary:
     members = [(node, runs) for node, runs in _with_runs(model.graph) if nodes.op(node) != "Constant"]
     transposes = [(node, runs) for node, runs in members if nodes.op(node) == "Transpose"]
+    transposes = [(node, runs) for node, runs in transposes if not measures.is_tied_weight(node.outputs[0])]
     moving = [
         runs * values.nominal_bytes(node.outputs[0])
         for node, runs in transposes

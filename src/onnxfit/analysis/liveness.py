@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxfit.analysis import measures
 from onnxfit.graph import nodes, values
 from onnxfit.qdq import SelectorManager, quantization
 from onnxfit.qdq.units import Unit, UnitGraph
@@ -81,7 +82,7 @@ def liveness(graph: ir.Graph, buffers: Buffers, units: Sequence[Unit] | None = N
         for value in units[step].writes if step < len(units) else ():
             if (owner := buffers.owner(value)) is not value:
                 home[value] = home.get(owner)
-            elif not quantization.is_weight(value):
+            elif not quantization.is_weight(value) and not measures.is_tied_weight(value):
                 home[value] = value
                 spans[value] = Lifetime(step, step)
     sizes = {value: buffers.size(value) for value in spans}

@@ -6,7 +6,7 @@ import math
 
 import onnx_ir as ir
 
-from onnxfit.graph import values
+from onnxfit.graph import nodes, values
 
 CHANNEL_AXIS = 1
 HEIGHT_AXIS = 2
@@ -15,6 +15,12 @@ WIDTH_AXIS = 3
 
 def is_float(value: ir.Value) -> bool:
     return values.dtype(value) is ir.DataType.FLOAT
+
+
+def is_tied_weight(value: ir.Value) -> bool:
+    """Whether it is the Transpose of a weight that has other readers. A session computes that once, while loading."""
+    flip = nodes.source(value, "Transpose")
+    return flip is not None and values.is_constant(flip.inputs[0]) and values.use_count(nodes.required(flip)) > 1
 
 
 def length(value: ir.Value | None, axis: int = CHANNEL_AXIS) -> int | None:

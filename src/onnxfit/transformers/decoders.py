@@ -8,14 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, tensors, values
-from onnxfit.ops import families, since
+from onnxfit.ops import families
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.lengths import Lengths, Sources
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 from onnxfit.rewrite.tunable import Tunable
 
 _COMPARED_ROWS = 1024
+# Well above the growth that `fold-constants` allows itself, or that pass would store the table twice again.
+_SMALLEST_SHARE = 0.02
 
 
 class ShareMasks(Tunable, NodeOptimizer):
@@ -77,29 +78,22 @@ class TieEmbeddings(NodeOptimizer):
 
 
 def _head(node: ir.Node, context: Context) -> Decision:
-    x, weight = nodes.present(node)
+    weight = nodes.required(node, 1)
     if not values.is_constant(weight) or values.rank(weight) != 2 or values.dtype(weight) not in families.FLOATS:
         return None
     if (table := next((table for table in _tables(node) if _is_transposed(table, weight)), None)) is None:
         return None
-    rows = values.known_shape(table)[0]
-    if weight.is_graph_output() or any(nodes.op(reader) != "MatMul" or not index for reader, index in weight.uses()):
-        return Declined(node, "its weights have other readers")
-    if not (known := values.dims(x)) or context.opset < since.GEMM_WITHOUT_BIAS:
-        return Declined(node, "Gemm needs a known rank, and before opset 11 a bias")
-    wanted = (*known[:-1], rows)
-    is_fixed = build.can_reshape(None, wanted)
-    if not is_fixed and context.opset < since.ALLOW_ZERO:
-        return Declined(node, "before opset 14 no Reshape gives its dynamic lengths, if any of them may be 0")
+    if values.nominal_bytes(table) < _SMALLEST_SHARE * context.weight_bytes:
+        return Declined(node, "the table is too small a share of the weights")
+    if weight.is_graph_output():
+        return None
 
-    def write(editor: Editor) -> ir.Value:
-        """A Gemm reads the table as it is, where a Transpose of it would be folded by the next tool."""
-        flat = editor.op("Gemm", editor.op("Flatten", x, axis=len(known) - 1), table, transB=1)
-        if is_fixed:
-            return build.reshape(editor, flat, wanted)
-        return editor.op("Reshape", flat, Lengths(editor, Sources([x], editor.opset)).vector(wanted), allowzero=1)
+    def apply(editor: Editor) -> None:
+        """A session transposes it once, while loading. A Gemm would need a Reshape, which copies the logits."""
+        assert table.graph is not None
+        editor.replace(weight, build.transpose(editor.after(table, table.graph), table, (1, 0)))
 
-    return Selection.replacing(node, write)
+    return Selection((node,), apply)
 
 
 def _tables(layer: ir.Node) -> Iterator[ir.Value]:

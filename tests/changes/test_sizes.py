@@ -210,7 +210,7 @@ def test_an_input_shape_can_leave_an_axis_dynamic(shape):
         ({"resize_input": "1,7"}, "say which input"),
         ({"batch": 0}, "is not a batch"),
         ({"opset": 8}, "from 9 to"),
-        ({"precision": "int8"}, "float16 or float32"),
+        ({"precision": "int3"}, "float16, float32, int8 or int4"),
         ({"max_error": "5%"}, "is the bound for a lossy --precision"),
     ],
 )

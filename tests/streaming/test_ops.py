@@ -47,6 +47,15 @@ STREAMS = {
     "causal pads": ("y = Conv<pads = [4, 0], dilations = [2]>(x, $w)", 0),
     "causal Pad": ("p = Pad(x, $i0_0_2_0_0_0) y = Conv(p, $w)", 0),
     "causal Concat": ("p = Concat<axis = 2>($silence, x) y = Conv(p, $w)", 0),
+    "causal Pad in another layout": (
+        "t = Transpose<perm = [0, 2, 1]>(x) p = Pad(t, $i0_2_0_0_0_0) r = Transpose<perm = [0, 2, 1]>(p) y = Conv(r, $w)",
+        0,
+    ),
+    "one Pad for all layers": (
+        "p = Pad(x, $i0_0_12_0_0_0) a = Conv(p, $w, $b) r = Sigmoid(a) c = Conv<dilations = [5]>(r, $w, $b)"
+        f" {LENGTH} m = Neg(n1) k = Slice(a, m, $end, $i2) y = Add(c, k)",
+        0,
+    ),
     "causal by a crop": ("c = Conv<pads = [2, 2]>(x, $w) r = Relu(c) y = Slice(r, $i0, $im2, $i2)", 0),
     "crop to a length": (f"{LENGTH} c = Conv<pads = [2, 2]>(x, $w) y = Slice(c, $i0, n1, $i2)", 0),
     "mirror": ('p = Pad<mode = "reflect">(x, $i0_0_1_0_0_1) y = Conv(p, $w)', 1),

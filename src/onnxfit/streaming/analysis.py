@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -56,11 +57,17 @@ class UnalignedError(CannotStreamError):
 
 @dataclass
 class Facts:
-    """What the nodes so far have shown. `unsettled` are the streamed inputs whose length is still a guess."""
+    """What the nodes so far have shown. `unsettled` are the streamed inputs whose length is still a guess.
+
+    With `may_lead`, a tensor may get a negative delay.
+    """
 
     context: Context
     unsettled: frozenset[str] = frozenset()
-    signals: dict[ir.Value, Signal] = field(default_factory=dict)
+    may_lead: bool = False
+    signals: MutableMapping[ir.Value, Signal] = field(default_factory=dict)
+    # The inputs that are not streamed, and what is computed from them.
+    given: set[ir.Value] = field(default_factory=set)
     # The tensors that are computed from the length of the whole signal.
     sized: set[ir.Value] = field(default_factory=set)
     # Those that are computed from a shape, but hold only its fixed lengths.
@@ -79,6 +86,12 @@ class Facts:
         known[signal.axis] = self._dims.setdefault(signal.length, known[signal.axis])
         values.record(value, tuple(known))
         self.signals[value] = signal
+
+    def without_lead(self, node: ir.Node) -> Facts:
+        """For a node that has to be given every frame of its inputs, and to give every frame of its results."""
+        held = {value: self.signals[value] for value in nodes.present(node) if value in self.signals}
+        waiting = {value: replace(signal, delay=max(signal.delay, 0)) for value, signal in held.items()}
+        return replace(self, may_lead=False, signals=ChainMap(waiting, self.signals))
 
     def streamed(self, node: ir.Node) -> dict[int, Signal]:
         return {index: self.signals[value] for index, value in enumerate(node.inputs) if value in self.signals}
@@ -127,7 +140,7 @@ class Facts:
         signal = self.signals[read.value]
         if read.border != 0:
             return signal.is_finite and not (isinstance(read.border, float) and np.isinf(read.border))
-        return signal.is_finite or (read.after > 0 and (read.before > 0 or signal.delay == 0))
+        return signal.is_finite or (read.after > 0 and (read.before > 0 or signal.delay <= 0))
 
 
 def dynamic_axes(value: ir.Value) -> list[int]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -38,17 +39,24 @@ class States:
         return before, after
 
 
+class Extent(NamedTuple):
+    """How many frames before a call's own, and after them, the tensors of one length are read."""
+
+    back: int
+    ahead: int
+
+
 class Clock:
     """Positions are counted from the call's first frame, at a delay of 0, so none grows with the signal's length.
 
-    `reach` says how many frames back a tensor of each length is read. Each node is written when it is first needed.
+    Each node is written when it is first needed.
     """
 
-    def __init__(self, editor: Editor, states: States, chunk: int, reach: dict[Length, int]) -> None:
+    def __init__(self, editor: Editor, states: States, chunk: int, extents: Mapping[Length, Extent]) -> None:
         self._editor = editor
         self._states = states
         self._chunk = chunk
-        self._reach = reach
+        self._extents = extents
         kind = ir.TensorType(_COUNTER)
         self.real_frames = editor.add_input(editor.model.graph, protocol.CHUNK_FRAMES, kind, (1,))
         self.first = functools.cache(self._first)
@@ -63,8 +71,13 @@ class Clock:
     @functools.cached_property
     def calls(self) -> Term:
         """How many came before this one. The count stops once the start of the signal is out of reach."""
-        enough = self._editor.integers([max((far // self.frames(n) for n, far in self._reach.items()), default=0) + 1])
+        enough = self._editor.integers([max(far.back // self.frames(n) for n, far in self._extents.items()) + 1])
         return self._states.advanced(lambda n: n.like(lengths.minimum(self._editor, (n + 1).value, enough)))[0]
+
+    @functools.cached_property
+    def has_begun(self) -> Term:
+        """Whether this is a later call than the first."""
+        return self.calls > [0]
 
     def positions(self, length: Length) -> Term:
         """Of the call's frames, counted from the start of the signal."""
@@ -96,14 +109,15 @@ class Clock:
         """
         if kind is ir.DataType.BOOL:  # few accelerators slice bools
             return self._inside(length, frames, units, ends).value
-        back = self._reach[length]
+        back = self._extents[length].back
         every = self._long_mask(length, units, kind, ends)
         span = Span(back + frames.start, back + frames.stop)
         return every if len(frames) == values.known_shape(every)[0] else build.slice_(self._editor, every, {0: span})
 
     def _write_long_mask(self, length: Length, units: int, kind: ir.DataType, ends: bool) -> ir.Value:
         """All the masks of one length are parts of this one."""
-        return self._inside(length, range(-self._reach[length], self.frames(length)), units, ends).cast(kind).value
+        back, ahead = self._extents[length]
+        return self._inside(length, range(-back, self.frames(length) + ahead), units, ends).cast(kind).value
 
     def _inside(self, length: Length, frames: range, units: int, ends: bool) -> Term:
         positions = np.arange(frames.start, frames.stop).reshape(-1, *[1] * units)

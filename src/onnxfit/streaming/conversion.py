@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,12 +13,14 @@ from onnxfit.changes import folding
 from onnxfit.cleanup.duplicates import MergeDuplicates
 from onnxfit.errors import UnmetError, UsageError
 from onnxfit.graph import nodes, values
+from onnxfit.graph.tensors import Array
 from onnxfit.ops import since
 from onnxfit.quantities import some
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context
-from onnxfit.streaming import cuts, inputs, planning, protocol
+from onnxfit.runtime.base import RunError
+from onnxfit.streaming import cuts, inputs, planning, preludes, protocol
 from onnxfit.streaming.planning import Plan
 from onnxfit.streaming.protocol import Port, Protocol
 from onnxfit.streaming.signals import CannotStreamError
@@ -53,20 +56,30 @@ def convert(context: Context, asked: Mapping[str, int], chunk: int | None, notes
     editor.restart()
     driver.run([*folding.CONSTANTS, MergeDuplicates()])
     editor.restart()
-    try:
-        plan = planning.plan(context, streamed, list(model.graph))
-    except CannotStreamError as error:
-        raise UnmetError(f"--stream is not possible: {error}{cuts.advice(context, streamed, error)}") from error
-    if plan.facts.signals.keys().isdisjoint(model.graph.outputs):
-        raise UnmetError("--stream is not possible: no output follows the streamed axis")
+    plan, known = _planned(context, streamed)
     chunk = _checked(chunk or plan.period, plan)
     given = nodes.fed_inputs(model.graph)
-    shapes = [] if is_fixed else _telling_shapes(plan, given, chunk)
-    described, states = _write(editor, plan, streamed, chunk)
+    shapes = [] if is_fixed else _telling_shapes(plan, chunk)
+    described, states = _write(editor, plan, known, streamed, chunk)
     editor.tag(model, {protocol.METADATA_KEY: described.dumped()})
     editor.finish()
     editor.restart()
     return Converted(described, {values.name(v): values.known_shape(v) for v in given}, states, shapes, assumptions)
+
+
+def _planned(context: Context, streamed: Mapping[ir.Value, int]) -> tuple[Plan, dict[ir.Value, Array]]:
+    """With its preludes. They cost a node for each state, so they are used only where they shorten the delay."""
+    graph = context.model.graph
+    try:
+        plan = planning.plan(context, streamed, list(graph))
+    except CannotStreamError as error:
+        raise UnmetError(f"--stream is not possible: {error}{cuts.advice(context, streamed, error)}") from error
+    if plan.facts.signals.keys().isdisjoint(graph.outputs):
+        raise UnmetError("--stream is not possible: no output follows the streamed axis")
+    if plan.delay and (leading := planning.plan(context, streamed, list(graph), may_lead=True)).delay < plan.delay:
+        with suppress(RunError):  # the other plan is exact too
+            return leading, preludes.computed(context.model, leading)
+    return plan, {}
 
 
 def _checked(chunk: int, plan: Plan) -> int:
@@ -84,30 +97,23 @@ def _checked(chunk: int, plan: Plan) -> int:
     return chunk
 
 
-def _telling_shapes(plan: Plan, given: list[ir.Value], chunk: int) -> list[dict[str, tuple[int, ...]]]:
+def _telling_shapes(plan: Plan, chunk: int) -> list[dict[str, tuple[int, ...]]]:
     """The shortest signal, one that ends with a chunk, and one that ends inside a chunk."""
     signals = plan.facts.signals
     kept = max((-read.start / signals[read.value].length.rate for read in plan.reads), default=0)
     long = (int(kept) // chunk + _FURTHER_CALLS) * chunk
     totals = {total for least in (1, long, long + chunk // 2 + 1) if (total := next(plan.lengths_taken(least), 0))}
-    return [
-        {
-            values.name(value): tuple(
-                dim if isinstance(dim, int) else int(signals[value].length.at(total))
-                for dim in values.known_dims(value)
-            )
-            for value in given
-        }
-        for total in sorted(totals)
-    ]
+    return [plan.input_shapes(total) for total in sorted(totals)]
 
 
-def _write(editor: Editor, plan: Plan, streamed: Mapping[ir.Value, int], chunk: int) -> tuple[Protocol, list[ir.Value]]:
+def _write(
+    editor: Editor, plan: Plan, known: Mapping[ir.Value, Array], streamed: Mapping[ir.Value, int], chunk: int
+) -> tuple[Protocol, list[ir.Value]]:
     graph = editor.model.graph
     signals = plan.facts.signals
     for value, held in plan.facts.settled.items():
         editor.replace(value, editor.at_end(graph).constant_like(value, held))
-    writer = Writer(editor.at_end(graph), signals, plan.reads, chunk)
+    writer = Writer(editor.at_end(graph), signals, plan.reads, known, chunk)
 
     def port(value: ir.Value) -> Port:
         signal = signals[value]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -60,7 +61,12 @@ class Length:
     @property
     def end_delay(self) -> int:
         """How long it takes to know that a frame exists. After `x[:-2]`, two more frames have to arrive."""
-        return max(0, -self.offsets[0])
+        return -self.offsets[0]
+
+    def first_with(self, frames: int) -> int:
+        """The shortest input for which it is at least this."""
+        periods = max(0, (frames - max(self.offsets)) // self.growth)
+        return next(n for n in itertools.count(max(1, periods * self.period)) if self.at(n) >= frames)
 
     def at(self, frames: Any) -> Any:
         """For a number, or an array of them."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Symbol
+from onnxfit.ops import families
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.shapes import infer
 from onnxfit.streaming import rounding, rules
@@ -39,7 +39,7 @@ class Plan:
     def shortest(self) -> int:
         """The fewest frames of input for which every tensor has a frame, and every mirror has its image."""
         needs = {(signal.length, 1) for signal in self.facts.signals.values()} | self.facts.needs
-        return max(_first_with(length, frames) for length, frames in needs)
+        return max(length.first_with(frames) for length, frames in needs)
 
     def lengths_taken(self, least: int) -> Iterator[int]:
         """Those lengths of input that the original takes, within one period from `least` on."""
@@ -47,19 +47,31 @@ class Plan:
         tried = range(first, first + self.period)
         return (n for n in tried if all(a.at(n) == b.at(n) for a, b in self.facts.demands))
 
+    @property
+    def delay(self) -> int:
+        """Of all outputs together."""
+        signals = self.facts.signals
+        return sum(signals[value].delay for value in self.facts.context.model.graph.outputs if value in signals)
 
-def _first_with(length: Length, frames: int) -> int:
-    periods = max(0, (frames - max(length.offsets)) // length.growth)
-    return next(n for n in itertools.count(max(1, periods * length.period)) if length.at(n) >= frames)
+    def input_shapes(self, frames: int) -> dict[str, tuple[int, ...]]:
+        """For a signal of this length."""
+
+        def shape(value: ir.Value) -> tuple[int, ...]:
+            known = values.known_dims(value)
+            return tuple(n if isinstance(n, int) else int(self.facts.signals[value].length.at(frames)) for n in known)
+
+        return {values.name(value): shape(value) for value in nodes.fed_inputs(self.facts.context.model.graph)}
 
 
-def plan(context: Context, inputs: Mapping[ir.Value, int], members: Sequence[ir.Node]) -> Plan:
+def plan(
+    context: Context, inputs: Mapping[ir.Value, int], members: Sequence[ir.Node], *, may_lead: bool = False
+) -> Plan:
     """`inputs` have their streamed axes. The lengths of all but the first are found from the nodes that join them."""
     lengths = {values.name(value): Length(1) for value in inputs}
     unsettled = frozenset(list(lengths)[1:])
     declared = {value: values.dims(value) for value in inputs}
     while True:
-        facts = Facts(context, unsettled)
+        facts = Facts(context, unsettled, may_lead, given={*context.model.graph.inputs} - inputs.keys())
         for value, axis in inputs.items():
             values.record(value, declared[value])
             facts.add(value, Signal(axis, lengths[values.name(value)], origins=frozenset({values.name(value)})))
@@ -96,6 +108,8 @@ def _planned(facts: Facts, members: Sequence[ir.Node]) -> Plan:
             plans[node] = planned
         elif is_measure or not facts.sized.isdisjoint(node.inputs):
             _admit_lengths(facts, node)
+        elif not facts.given.isdisjoint(node.inputs) or families.is_random(node):
+            facts.given.update(node.outputs)
     # A Pad is not written if its readers go around it.
     needed = set(facts.context.model.graph.outputs)
     for node in reversed(list(plans)):

@@ -2,6 +2,7 @@
 
 A frame is one position on the streamed axis. If a tensor has `n` frames in each call, then call `k` has its frames
 from `k * n - delay` on. Those before 0 and past its length hold garbage, which no frame of a result may depend on.
+A negative delay leaves out some frames, which `preludes` computes.
 """
 
 from __future__ import annotations

@@ -10,13 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
+from onnxfit.graph.tensors import Array
 from onnxfit.ops import families
 from onnxfit.ops.parameters import Span
 from onnxfit.qdq import quantization
 from onnxfit.rewrite import build, lengths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.terms import Term
-from onnxfit.streaming.clock import Clock, States
+from onnxfit.streaming.clock import Clock, Extent, States
 from onnxfit.streaming.lengths import Length
 from onnxfit.streaming.signals import Read, Repeat, Signal
 
@@ -37,24 +38,33 @@ class _Buffer(NamedTuple):
 class Writer:
     """`chunks` has this call's frames of each streamed tensor. All the readers of a tensor share a buffer."""
 
-    def __init__(self, editor: Editor, signals: Mapping[ir.Value, Signal], reads: Iterable[Read], chunk: int) -> None:
+    def __init__(
+        self,
+        editor: Editor,
+        signals: Mapping[ir.Value, Signal],
+        reads: Iterable[Read],
+        preludes: Mapping[ir.Value, Array],
+        chunk: int,
+    ) -> None:
         self.editor = editor
         self.states = States(editor)
         self.chunks: dict[ir.Value, ir.Value] = {}
         self._signals = signals
         self._reads: defaultdict[ir.Value, list[Read]] = defaultdict(list)
         self._buffers: dict[ir.Value, _Buffer] = {}
-        reach: dict[Length, int] = {}
+        self._preludes = preludes
+        delays: defaultdict[Length, list[int]] = defaultdict(lambda: [0])
         for signal in signals.values():
-            reach[signal.length] = max(reach.get(signal.length, 0), signal.delay)
+            delays[signal.length].append(signal.delay)
         for read in reads:
             self._reads[read.value].append(read)
-            length = signals[read.value].length
-            reach[length] = max(reach[length], -_earliest(read))
+            delays[signals[read.value].length].append(-_earliest(read))
         self._activations = {value: node for value in signals if (node := self._activation_of_kept(value))}
         for value, node in reversed(self._activations.items()):
             self._reads[nodes.required(node)] += self._reads[value]
-        self.clock = Clock(editor, self.states, chunk, reach)
+        self.clock = Clock(
+            editor, self.states, chunk, {length: Extent(max(d), -min(d)) for length, d in delays.items()}
+        )
 
     def shape(self, value: ir.Value) -> list[int]:
         """Of a streamed tensor in one call."""
@@ -93,7 +103,7 @@ class Writer:
         if node is None or nodes.op(node) not in _CHEAP_AND_KEEP_ZERO or node.inputs[0] not in self._signals:
             return None
         x = nodes.required(node)
-        is_plain = self._signals.keys().isdisjoint(node.inputs[1:]) and quantization.dq_of(x) is None
+        is_plain = all(map(values.is_constant, node.inputs[1:])) and quantization.dq_of(x) is None
         return node if is_plain and self._is_kept(value) and self._is_kept(x) else None
 
     def _buffer(self, value: ir.Value) -> _Buffer:
@@ -120,11 +130,21 @@ class Writer:
             shape = self.shape(value)
             shape[signal.axis] = kept
             state = self.states.new(values.dtype(x), shape)
-            joined = self._on_grid(x, build.concat(self.editor, [self._on_grid(x, state), x], signal.axis))
+            earlier = self._on_grid(x, self._with_prelude(state, value, range(start, -signal.delay)))
+            joined = self._on_grid(x, build.concat(self.editor, [earlier, x], signal.axis))
             tail = (x, range(count - kept, count)) if kept <= count else (joined, range(count, count + kept))
             self.states.carried[state] = self.part(tail[0], signal.axis, tail[1])
             x = joined
-        return _Buffer(x, start, starts or ends or signal.delay == 0, ends)
+        return _Buffer(x, start, starts or ends or signal.delay <= 0, ends)
+
+    def _with_prelude(self, state: ir.Value, value: ir.Value, frames: range) -> ir.Value:
+        """`frames` are the positions that the state holds in the first call."""
+        if frames.stop <= 0:
+            return state
+        axis = self._signals[value].axis
+        known = self._preludes[value].take(range(max(frames.start, 0), frames.stop), axis)
+        initial = np.pad(known, [(max(-frames.start, 0) * (other == axis), 0) for other in range(known.ndim)])
+        return _selected(Term(self.editor, state), self.clock.has_begun, initial) if initial.any() else state
 
     def masked(self, x: ir.Value, signal: Signal, frames: range, fill: float, *, ends: bool) -> ir.Value:
         """With `fill` before the signal, and with `ends` also behind it. `frames` are the positions that `x` holds."""
@@ -135,8 +155,7 @@ class Writer:
         if fill == 0 and signal.is_finite and kind in families.FLOATS:  # a Mul takes a third of a Where's time
             return self._on_grid(x, (term * self.clock.mask(signal.length, frames, units, kind, ends)).value)
         inside = term.like(self.clock.mask(signal.length, frames, units, ir.DataType.BOOL, ends))
-        selectable = term if kind in _SELECTABLE else term.cast(ir.DataType.FLOAT)
-        chosen = selectable.where(inside, fill).cast(kind).value
+        chosen = _selected(term, inside, fill)
         return self._on_grid(x, chosen) if fill == 0 else chosen
 
     def _repeated(self, buffer: _Buffer, signal: Signal, read: Read, wanted: range) -> ir.Value:
@@ -163,6 +182,11 @@ class Writer:
         if not quantization.is_per_tensor(dq) or values.dtype(dq.inputs[0]) is ir.DataType.INT32:
             return x
         return self.editor.op("DequantizeLinear", self.editor.op("QuantizeLinear", x, *dq.inputs[1:]), *dq.inputs[1:])
+
+
+def _selected(term: Term, condition: Term, otherwise: float | Array) -> ir.Value:
+    selectable = term if term.dtype in _SELECTABLE else term.cast(ir.DataType.FLOAT)
+    return selectable.where(condition, otherwise).cast(term.dtype).value
 
 
 def _earliest(read: Read) -> int:

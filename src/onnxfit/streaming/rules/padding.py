@@ -100,7 +100,7 @@ def slice_(facts: Facts, node: ir.Node) -> NodePlan | None:
         for axis, (a, b, by) in bounds.items()
         if a.fixed is not None and b.fixed is not None
     }
-    skipped = start.fixed
+    skipped = (start.combined(signal.length, np.add) if start.growth < 0 else start).fixed
     if step < 0:
         raise CannotStreamError(node, "reverses time")
     if end.fixed is not None and (end.fixed < 0 or end.fixed >= parameters.NO_END):

@@ -76,7 +76,7 @@ def _rows_of_table(facts: Facts, node: ir.Node) -> NodePlan:
     if parameters.listed(node, "steps", 4) not in ([], [1]):
         raise CannotStreamError(node, _NOT_SIMPLE)
     (length,) = facts.listed(node, 2)
-    signal = Signal(listed[0], length, length.end_delay)
+    signal = Signal(listed[0], length, max(length.end_delay, 0))
 
     def write(writer: Writer, inputs: Inputs) -> Sequence[ir.Value]:
         rows = writer.clock.positions(length) - [signal.delay]

@@ -46,8 +46,9 @@ def through_window(
         x, border, signal = padding.source, padding.border, facts.signals[padding.source]
         reach = replace(reach, window=replace(reach.window, pad_before=reach.window.pad_before + padding.before))
         before, after = _outside(reach, signal.length, length, unread)
-    late = max(signal.delay, signal.length.end_delay if after else 0)
-    delay = (lag or reach.lag)(late)
+    late = max(signal.delay, signal.length.end_delay) if after else signal.delay
+    delay = lag(late) if lag else _lag(reach, late)
+    delay = delay if facts.may_lead else max(delay, 0)
     if before and isinstance(border, Repeat) and not reach.upward:
         # The first result has to wait for the call that brings the frames that stand before the signal.
         repeated = late + (before if border is Repeat.MIRROR else 0)
@@ -56,6 +57,14 @@ def through_window(
     frames = reach.rows_read(range(-delay, -delay))
     read = Read(x, frames.start, min(frames.stop, -late), border, before, after)
     return Windowed(read, Signal(signal.axis, length, delay, signal.origins), reach)
+
+
+def _lag(reach: Reach, late: int) -> int:
+    """It is negative where the first frames of the result need no input."""
+    window = reach.window
+    if reach.upward:
+        return late * window.stride + window.pad_before
+    return (late + window.size - 1 - window.pad_before) // window.stride
 
 
 def _outside(reach: Reach, given: Length, length: Length, unread: int) -> tuple[int, int]:

@@ -62,6 +62,10 @@ STREAMS = {
     "causal mirror": ('r = Resize(x, , $f1_1_4) p = Pad<mode = "reflect">(r, $i0_0_2_0_0_0) y = Conv(p, $w)', 0),
     "branches": ("a = Conv<pads = [3, 3], dilations = [3]>(x, $w) c = Conv<pads = [1, 1]>(x, $w) y = Sum(a, c, x)", 3),
     "transposed": ("y = ConvTranspose<strides = [2], pads = [1, 1]>(x, $w4)", 1),
+    "filtered upsampling": (
+        'p = Pad<mode = "edge">(x, $i0_0_2_0_0_2) u = ConvTranspose<strides = [2]>(p, $w4) y = Slice(u, $i5, $im5, $i2)',
+        1,
+    ),
     "nearest": ("y = Resize(x, , $f1_1_3)", 0),
     "to a size": (f"{LENGTH} m = Mul(n1, $i2) z = Concat<axis = 0>($i1_2, m) y = Resize(x, , , z)", 0),
     "channel norm": (f"{STEPS} l = LayerNormalization(p, $b) y = Transpose<perm = [1, 2, 0]>(l)", 0),

@@ -85,12 +85,13 @@ class Stack:
         before, after = (int(n) for n in self.rng.integers(-(mode == "constant"), 4, 2))
         pads = self.weight([0, 0, before, *[0] * self.wide, 0, 0, after, *[0] * self.wide])
         padded = self.op("Pad", x, pads, self.weight(self.pick(0.0, 0.5)), mode=mode)
-        return self.pick(self.conv, self.pool, self.pad, self.activation, self.crop)(padded)
+        readers = (self.conv, self.pool, self.pad, self.activation, self.crop, lambda v: self.crop(self.transposed(v)))
+        return self.pick(*readers)(padded)
 
     def crop(self, x):
         step = self.pick(1, 1, 2)
         self.period *= step
-        bounds = ([self.pick(0, 0, 1, 3)], [self.pick(END, -1, -2)], [2], [step])
+        bounds = ([self.pick(0, 0, 1, 3, 7)], [self.pick(END, -1, -2, -6)], [2], [step])
         return self.op("Slice", x, *map(self.weight, bounds))
 
     def resize(self, x):

@@ -26,6 +26,13 @@ class Windowed(NamedTuple):
     reach: Reach
 
 
+class _Unread(NamedTuple):
+    """How many of a tensor's first and last frames are sliced away."""
+
+    first: int = 0
+    last: int = 0
+
+
 def through_window(
     facts: Facts,
     x: ir.Value,
@@ -39,13 +46,16 @@ def through_window(
     signal = facts.signals[x]
     unread = _unread_frames(result, signal.axis)
     before, after = _outside(reach, signal.length, length, unread)
-    padding = signal.padding
-    has_same_border = padding is not None and border == padding.border and not isinstance(border, Repeat)
-    if padding is not None and not reach.upward and (has_same_border or not (before or after)):
+    if (padding := signal.padding) is not None:
         # Padding in front is there before any input, so reading around it takes no delay.
-        x, border, signal = padding.source, padding.border, facts.signals[padding.source]
-        reach = replace(reach, window=replace(reach.window, pad_before=reach.window.pad_before + padding.before))
-        before, after = _outside(reach, signal.length, length, unread)
+        shift = -padding.before * reach.window.stride if reach.upward else padding.before
+        around = replace(reach, window=replace(reach.window, pad_before=reach.window.pad_before + shift))
+        has_one_border = not (before or after) or (border == padding.border and not isinstance(border, Repeat))
+        # An upsampling would have to give its first frames before any input, unless they are sliced away.
+        is_in_time = facts.may_lead and padding.border is Repeat.EDGE and around.window.pad_before + unread.first >= 0
+        if has_one_border and (is_in_time or not reach.upward):
+            x, border, signal, reach = padding.source, padding.border, facts.signals[padding.source], around
+            before, after = _outside(reach, signal.length, length, unread)
     late = max(signal.delay, signal.length.end_delay) if after else signal.delay
     delay = lag(late) if lag else _lag(reach, late)
     delay = delay if facts.may_lead else max(delay, 0)
@@ -67,25 +77,25 @@ def _lag(reach: Reach, late: int) -> int:
     return (late + window.size - 1 - window.pad_before) // window.stride
 
 
-def _outside(reach: Reach, given: Length, length: Length, unread: int) -> tuple[int, int]:
+def _outside(reach: Reach, given: Length, length: Length, unread: _Unread) -> tuple[int, int]:
     """How many frames before the input, and behind it, the result depends on."""
     window = reach.window
     if reach.upward:
-        end = length.mapped(lambda n: (n - unread - 1 + window.pad_before) // window.stride + 1, window.stride)
+        end = length.mapped(lambda n: (n - unread.last - 1 + window.pad_before) // window.stride + 1, window.stride)
     else:
-        end = length.mapped(lambda n: (n - unread - 1) * window.stride - window.pad_before + window.size)
+        end = length.mapped(lambda n: (n - unread.last - 1) * window.stride - window.pad_before + window.size)
     behind = end.combined(given, lambda read, held: read - held)
-    return max(0, -reach.rows_read(range(1)).start), max(0, *behind.offsets)
+    return max(0, -reach.rows_read(range(unread.first, unread.first + 1)).start), max(0, *behind.offsets)
 
 
-def _unread_frames(value: ir.Value, axis: int) -> int:
-    """How many of its last frames are sliced away, as after a convolution that is made causal that way."""
+def _unread_frames(value: ir.Value, axis: int) -> _Unread:
+    """As after a convolution that is made causal by a Slice."""
     while (reader := values.sole_reader(value)) is not None and len(nodes.results(reader)) == 1:
         if nodes.op(reader) == "Slice" and (span := (parameters.slice_spans(reader) or {}).get(axis)) is not None:
-            return max(0, -span.end) if span.step > 0 else 0
+            return _Unread(max(0, span.start), max(0, -span.end)) if span.step > 0 else _Unread()
         held = (reader.inputs.index(value), axis)
         along = next((along for along in axes.axis_maps(reader).values() if held in along.cut.items()), None)
         if along is None or along.reach != POINTWISE:
             break
         value, axis = reader.outputs[0], along.outputs[0]
-    return 0
+    return _Unread()

@@ -36,6 +36,7 @@ bench: .venv/.run
 	$(BIN)/python benchmarks/compare.py $(MODELS)
 	$(BIN)/python benchmarks/speed.py $(MODELS)
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/streaming.py
 
 portable: .venv/.run build/runtimes/.ready
 	$(BIN)/python benchmarks/portable.py build/runtimes/bin/python $(MODELS)

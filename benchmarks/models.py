@@ -55,7 +55,7 @@ def _contents(spec: dict[str, Any], rng: np.random.Generator) -> Any:
 
 def public() -> list[Model]:
     """Those that anyone can have: the downloaded ones and the generated ones."""
-    downloaded = [Model(_fetched(entry), entry["inputs"]) for entry in json.loads(PUBLIC.read_text())]
+    downloaded = [Model(fetched(entry), entry["inputs"]) for entry in json.loads(PUBLIC.read_text())]
     return downloaded + [generated(name, recipe.usual) for name, recipe in RECIPES.items()]
 
 
@@ -72,12 +72,12 @@ def in_folder(folder: Path) -> list[Model]:
     entries = {entry["name"]: entry for entry in json.loads(manifest.read_text())} if manifest.exists() else {}
     stored = {path.stem: path for path in folder.glob("*.onnx")}
     return [
-        Model(stored.get(name) or _fetched(entries[name]), entries.get(name, {}).get("inputs", {}))
+        Model(stored.get(name) or fetched(entries[name]), entries.get(name, {}).get("inputs", {}))
         for name in sorted(stored.keys() | entries.keys())
     ]
 
 
-def _fetched(entry: dict[str, Any]) -> Path:
+def fetched(entry: dict[str, Any]) -> Path:
     path, source = CACHE / f"{Path(entry['name']).name}.onnx", entry["source"]
     if path.exists():
         return path

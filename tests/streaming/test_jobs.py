@@ -79,6 +79,20 @@ def test_it_goes_with_other_changes(options):
     assert onnxfit.verify(vocoder(), result.model)
 
 
+@pytest.mark.parametrize("target", ["cpu", "qnn"])
+def test_a_model_is_quantized_on_whole_signals_and_then_streamed(target):
+    body = "a = Conv<pads = [1, 1]>(x, $w) r = Relu(a) y = Conv<pads = [2, 0]>(r, $v)"
+    original = parse(f"g(float[1,64,t] x) => (float[1,64,u] y) {{ {body} }}", w=(64, 64, 3), v=(64, 64, 3))
+    data = {"x": signal(8, 64, 40)}
+    options = {"precision": "int8", "data": data, "target": target, "compiler": False, "latency": False}
+    result = streamed(original, 16, **options, verify=True, only=None)
+    assert result.report.verification.status == "verified"
+    assert result.report.quantized.quantized_layers == 2
+    assert result.report.malformed == []
+    assert result.report.placement is None or result.report.placement.multiply_add_share == 1
+    assert onnxfit.verify(original, result.model, data=data)
+
+
 def test_a_model_of_one_fixed_length_streams_at_any():
     result = streamed(vocoder("float[1,4,20] x", "float[1,1,40] y"), 4)
     assert_streams(vocoder("float[1,4,t] x"), result, [3, 33])

@@ -17,6 +17,7 @@ from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.stages import Stage
 from onnxfit.pipeline.steps.base import Findings, Step
 from onnxfit.pipeline.steps.rewrite import Rewrite
+from onnxfit.pipeline.steps.stream import Stream, before_streaming
 from onnxfit.report import OptimizeReport, RolledBack, Trial
 from onnxfit.rewrite.driver import PassError
 from onnxfit.rewrite.editor import Editor
@@ -33,7 +34,8 @@ def run(source: ModelSource, request: Request, steps: Sequence[Step]) -> tuple[i
     for index, group in enumerate(groups):
         later = tuple(step for rest in groups[index + 1 :] for step in rest)
         left_out = [entry.name for settled in done for entry in settled.rolled_back]
-        settled = _settle(Stage(source, request, found, group, later).without_passes(left_out))
+        asked = before_streaming(request) if any(isinstance(step, Stream) for step in later) else request
+        settled = _settle(Stage(source, asked, found, group, later).without_passes(left_out))
         done.append(settled)
         found = settled.state.found
         if settled.state.relations:  # until then, the user's own file is what the next stage is held to

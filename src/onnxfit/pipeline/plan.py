@@ -18,7 +18,7 @@ from onnxfit.pipeline.steps.resize import Resize
 from onnxfit.pipeline.steps.rewrite import Rewrite
 from onnxfit.pipeline.steps.size import SettleSize
 from onnxfit.pipeline.steps.split import SplitByRatio, SplitToBudget
-from onnxfit.pipeline.steps.stream import Stream
+from onnxfit.pipeline.steps.stream import Stream, before_streaming
 
 
 def steps(request: Request) -> list[Step]:
@@ -51,7 +51,7 @@ def steps(request: Request) -> list[Step]:
         # A split is planned and measured on the tensors that will really be there.
         *([quantize, before_split] if quantize and before_split else []),
         *splits,
-        Rewrite(request.optimizers),
+        Rewrite((before_streaming(request) if late_stream else request).optimizers),
         # Last, so that all the rest is verified at full precision.
         Halve.of(request),
         None if before_split else quantize,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Feeds, Outputs, RunError, Shapes
 from onnxfit.streaming import player
 from onnxfit.streaming.protocol import Protocol
+from onnxfit.targets.conditions import Conditions
 from onnxfit.verifier.verdicts import counted
 
 # Stands in the frames past the signal's end, so that one that reaches a result is seen.
@@ -130,6 +131,21 @@ class Stream(Step):
         states = {values.name(v): (v.dtype.numpy().name, values.known_shape(v)) for v in converted.states if v.dtype}
         assumptions = tuple(f"that {assumption}" for assumption in converted.assumptions)
         return Streamed(protocol.dumped(), converted.inputs, states, tuple(converted.telling_shapes), assumptions)
+
+
+def before_streaming(request: Request) -> Request:
+    """The request as it holds for the model of whole signals, which a lossy precision is chosen on.
+
+    The target's own passes wait, since they may mix time with other axes. Its need for fixed shapes is met later.
+    """
+
+    def at_any_shape(conditions: Conditions) -> Conditions:
+        either = tuple(map(at_any_shape, conditions.any_of))
+        return replace(conditions, static_shapes=False, static_after_batch=False, any_of=either)
+
+    target = request.target
+    ops = {op: at_any_shape(conditions) for op, conditions in target.ops.items()}
+    return replace(request, target=replace(target, optimizers=(), every_op=at_any_shape(target.every_op), ops=ops))
 
 
 def _summary(found: Streaming) -> str:

@@ -198,3 +198,10 @@ def test_a_conv_that_only_enters_blocks_can_be_forbidden():
         for enters in (True, False)
     )
     assert (ops(allowed).count("Conv"), ops(forbidden).count("Conv")) == (3, 2)
+
+
+def test_a_mean_over_a_large_image_is_pooled_by_rows_first():
+    text = """g (float[1,16,300,400] x) => (float[1,16,1,1] y) {
+        a = Conv(x, $w, $offset)  m = ReduceMean(a, $plane)  y = Conv(m, $w) }"""
+    weights = {"w": (16, 16, 1, 1), "offset": np.full(16, 100, np.float32), "plane": np.array([2, 3])}
+    assert ops(fit(text, weights=weights, target="cpu")) == ["Conv", "AveragePool", "GlobalAveragePool", "Conv"]

@@ -25,6 +25,7 @@ from onnxfit.speed.pricing import Time
 _FLATTEST_SLOPE = 1e-3
 _STEEPEST_SLOPE = 16
 _LARGEST_FACTOR = 1e15
+_LONGEST_SUM = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -241,9 +242,22 @@ def _reduction(node: ir.Node) -> Spelling | None:
     if axes == [CHANNEL_AXIS]:
         weight = np.full((1, _channels(x), 1, 1), 1 / _channels(x) if is_mean else 1)
         return Spelling(_pointwise(x, 1), lambda editor, operands: linear.write_conv(editor, operands[0], weight))
-    if axes == [HEIGHT_AXIS, WIDTH_AXIS] and is_mean:
-        return Spelling(_passes(x, 1), lambda editor, operands: editor.op("GlobalAveragePool", operands[0]), [x])
-    return None
+    return _spatial_mean(x) if axes == [HEIGHT_AXIS, WIDTH_AXIS] and is_mean else None
+
+
+def _spatial_mean(x: ir.Value) -> Spelling | None:
+    """A pool adds its elements one after the other, which loses digits. So a large image is pooled by rows first."""
+    height = measures.length(x, HEIGHT_AXIS)
+    width = measures.length(x, WIDTH_AXIS)
+    if height is None or width is None:
+        return None
+
+    def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
+        is_large = height * width > _LONGEST_SUM
+        rows = editor.op("AveragePool", operands[0], kernel_shape=[1, width]) if is_large else operands[0]
+        return editor.op("GlobalAveragePool", rows)
+
+    return Spelling(_passes(x, 1), write, [x])
 
 
 def _resize(node: ir.Node) -> Spelling | None:

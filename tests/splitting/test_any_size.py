@@ -208,7 +208,9 @@ def decoder(depth, masking="seen = LessOrEqual (r, rows)  mask = Where (seen, $o
         n = Shape <start = 2, end = 3> (h0)  count = Squeeze (n)  r = Range ($zero, count, $one)
         rows = Unsqueeze (r, $last)
         {" ".join(layers)} }}"""
-    weights = dict.fromkeys(["wq", "wk", "wv", "wo"], (8, 8)) | {"by_distance": (5, 2), "far": np.int64(4)}
+    # Scaled as a trained layer is. Scores in the hundreds would magnify the rounding of a product.
+    matrices = np.random.default_rng(0).standard_normal((4, 8, 8), np.float32) / 3
+    weights = dict(zip(["wq", "wk", "wv", "wo"], matrices)) | {"by_distance": (5, 2), "far": np.int64(4)}
     return parse(text, zero=np.int64(0), one=np.int64(1), last=[1], open=0.0, shut=-1e9, **weights)
 
 

@@ -126,6 +126,20 @@ def fused_gates(graph: ir.Graph) -> set[ir.Node]:
     return found
 
 
+def earlier_in_gelu(node: ir.Node) -> ir.Value | None:
+    """For the Erf of a spelled-out Gelu and the nodes after it: the operand that comes from the node before."""
+    if nodes.op(node) == "Erf":
+        return node.inputs[0] if nodes.private_source(node.inputs[0], "Mul", "Div") else None
+    return next((x for x in nodes.present(node) if nodes.op(node) in _SCALAR_ARITHMETIC and _comes_from_erf(x)), None)
+
+
+def _comes_from_erf(value: ir.Value | None, steps: int = _NODES_FROM_ERF - 1) -> bool:
+    source = nodes.private_source(value, "Erf", *_SCALAR_ARITHMETIC) if steps else None
+    return source is not None and (
+        nodes.op(source) == "Erf" or any(_comes_from_erf(x, steps - 1) for x in source.inputs)
+    )
+
+
 def _around_erf(erf: ir.Node) -> list[ir.Node]:
     """For `0.5 * x * (1 + Erf(x / sqrt(2)))`, with the factors in any order."""
     members = [erf]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ from onnxfit.splitting.sliding import Sliding
 DEFAULT_EXTRA_WORK = 0.25
 # `min` takes a cheaper plan that comes this close to the least memory, the outputs left aside.
 _CLOSE_ENOUGH = 1.05
-# It then spends up to this much more work on lower bands.
+# It then spends up to this much more work on smaller buffers.
 _LOWERING_WORK = 0.03
 
 
@@ -165,11 +165,9 @@ def _cause(lowest: Candidate, every: list[Candidate], setting: Setting) -> str:
 
 
 def write(editor: Editor, budget: Budget, candidate: Candidate) -> Written:
-    plan = _planned_again(editor, budget.setting(editor.model), candidate)
+    planner, plan = _planned_again(editor, budget.setting(editor.model), candidate)
     if budget.limit is None and plan.choices and budget.costs.gains_from_enclosure:
-        # Bands that stay well under the peak leave fewer gaps in an arena.
-        spare = min(_LOWERING_WORK, max(budget.cap - candidate.extra_work, 0)) / len(plan.choices)
-        plan = replace(plan, choices=tuple(choice.planner.lowered(choice, spare) for choice in plan.choices))
+        plan = planner.with_smaller_buffers(plan, min(_LOWERING_WORK, max(budget.cap - candidate.extra_work, 0)))
     planners = dict.fromkeys(choice.planner for choice in plan.choices)
     marks = {planner: cost.milestones(unit.node for unit in planner.order) for planner in planners}
     for planner in planners:
@@ -180,15 +178,17 @@ def write(editor: Editor, budget: Budget, candidate: Candidate) -> Written:
     return Written(regions[::-1], cut)
 
 
-def _planned_again(editor: Editor, setting: Setting, candidate: Candidate) -> Plan:
+def _planned_again(editor: Editor, setting: Setting, candidate: Candidate) -> tuple[Planner, Plan]:
     """An op stays whole if no region holds a part of it, unless that makes the plan worse."""
     variant = candidate.variant
     assert variant is not None
     for only in (candidate.taken_apart, None):
         applied = variants.apply(editor, setting, variant, only)
-        plan = Planner(editor.model.graph, setting, variant.strategy, applied.repeats).within(candidate.peak)
-        if plan is not None and (only is None or plan.extra.multiply_adds <= candidate.extra_multiply_adds):
-            return plan
+        planner = Planner(editor.model.graph, setting, variant.strategy, applied.repeats)
+        plan = planner.within(candidate.peak)
+        allowed = math.inf if only is None else candidate.extra_multiply_adds - applied.extra.multiply_adds
+        if plan is not None and plan.extra.multiply_adds <= allowed + 1:  # 1 for the rounding of the difference
+            return planner, plan
         variants.undo(editor)
     raise AssertionError("a plan that was found once was not found again")
 

@@ -23,9 +23,8 @@ from onnxfit.splitting.pricing import Effort, Extra, Prices, Work
 from onnxfit.splitting.regions import Region
 from onnxfit.splitting.sliding import Sliding
 
-# A carried tensor is read and written by a Concat, and by a change of layout on either side. That is six passes,
-# which take as long as four over a whole image, since a band is still in the cache.
-_PASSES_PER_CARRY = 4
+# A carried tensor is read and written by a Concat, and by a change of layout on either side.
+_PASSES_PER_CARRY = 6
 # Its last rows are also sliced off, and handed to the next step.
 _PASSES_PER_STATE = 4
 # Those nodes, and the ones that ask whether it has rows outside the image.

@@ -31,6 +31,7 @@ _NEGLIGIBLE_SHARE = 1 / 256
 # How many units before and after the large tensors a region may reach, to end at small ones.
 _APPROACH = 12
 _FRONTIER_STEP = 0.98
+_CAUTIONS = [2.0**-power for power in range(-2, 12)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,9 +174,13 @@ class Planner:
         )
         return [choice for choice in choices if choice.peak < unsplit]
 
-    def within(self, limit: int) -> Plan | None:
-        """The cheapest plan whose peak is at most `limit`."""
-        while (plan := self._cheapest(limit)) is not None:
+    def within(self, limit: int, caution: float = 0) -> Plan | None:
+        """The cheapest plan whose peak is at most `limit`.
+
+        With `caution`, what a unit or a region allocates counts as work too: that share for a whole `limit` of bytes,
+        and a quarter of it for half as many.
+        """
+        while (plan := self._cheapest(limit, caution)) is not None:
             unfit = [choice for choice in plan.choices if choice.planner is self and _has_empty_part(choice)]
             if not unfit:
                 return plan
@@ -184,13 +189,17 @@ class Planner:
                     choices[:] = [other for other in choices if other is not choice]
         return None
 
-    def _cheapest(self, limit: int) -> Plan | None:
+    def _cheapest(self, limit: int, caution: float) -> Plan | None:
+        def penalty(start: int, peak: int) -> float:
+            return caution * ((peak - self._between[start]) / max(limit, 1)) ** 2
+
         best = [_Prefix(0.0, 0, None)]
         for position, live in enumerate(self.run.live):
             can_stay_whole = live <= limit and position not in self._must_split
-            step = _Prefix(best[-1].share if can_stay_whole else math.inf, position, None)
-            for start, last in self._ways_to_end(position, limit):
-                if (share := best[start].share + last.extra.share_of(self.total)) < step.share:
+            step = _Prefix(best[-1].share + penalty(position, live) if can_stay_whole else math.inf, position, None)
+            for start, last in self._ways_to_end(position, limit, caution):
+                share = best[start].share + last.extra.share_of(self.total) + penalty(start, last.peak)
+                if share < step.share:
                     step = _Prefix(share, start, last)
             best.append(step)
         if best[-1].share == math.inf:
@@ -203,17 +212,17 @@ class Planner:
             stop = step.start
         return _in_sequence(parts[::-1])
 
-    def _ways_to_end(self, position: int, limit: int) -> Iterator[tuple[int, Plan]]:
+    def _ways_to_end(self, position: int, limit: int, caution: float) -> Iterator[tuple[int, Plan]]:
         """Splits within the limit whose last unit is the one at this position, each with its first."""
         for choices in self._ending_at.get(position + 1, ()):
-            if fitting := bisect.bisect_right(choices, limit, key=lambda choice: choice.peak):
-                choice = choices[fitting - 1]
+            fitting = choices[: bisect.bisect_right(choices, limit, key=lambda choice: choice.peak)]
+            for choice in fitting if caution else fitting[-1:]:  # the tallest bands add the least work
                 peak_site = PeakSite(self, choice.start, choice)
                 yield choice.start, Plan((choice,), choice.peak, choice.option.extra, peak_site)
         if position in self._bodies and self.run.live[position] > limit:
             bodies = self._bodies[position]
             outside = self.run.live[position] - max(body.run.peak for body in bodies)
-            plans = [plan for body in bodies if (plan := body.within(limit - outside)) is not None]
+            plans = [plan for body in bodies if (plan := body.within(limit - outside, caution)) is not None]
             if len(plans) == len(bodies) and outside <= limit:
                 inner = _in_sequence(plans)
                 yield position, replace(inner, peak=outside + inner.peak)
@@ -227,11 +236,14 @@ class Planner:
                 return
             limit = min(plan.peak - 1, math.floor(plan.peak * _FRONTIER_STEP))
 
-    def lowered(self, choice: Choice, allowance: float) -> Choice:
-        """The same region in the lowest bands that add no more than this share of work."""
-        (same,) = (found for found in self._ending_at[choice.stop] if choice in found)
-        most = choice.option.extra.share_of(self.total) + allowance
-        return next(c for c in same if c.option.extra.share_of(self.total) <= most and not _has_empty_part(c))
+    def with_smaller_buffers(self, plan: Plan, allowance: float) -> Plan:
+        """A plan with no higher a peak that spends up to this share of work more on allocating less at a time.
+
+        Large buffers leave gaps in an arena, also where they do not set the peak.
+        """
+        most = plan.extra.share_of(self.total) + allowance
+        cautious = (self.within(plan.peak, caution) for caution in _CAUTIONS)
+        return next((other for other in cautious if other and other.extra.share_of(self.total) <= most), plan)
 
     def held_across(self, position: int) -> list[ir.Value]:
         """The whole tensors that are kept from before this position to it or beyond."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -20,12 +20,8 @@ from onnxfit.splitting.pricing import Effort
 from onnxfit.splitting.seeds import Strategy
 from onnxfit.splitting.variants import Applied, Variant
 
-# In each round, the most that recomputing one tensor may add to the work. The cheap ones are tried alone first.
-_RECOMPUTING_ROUNDS = (0, 0.03, 0.15, 0.15)
-# For a budget that those do not meet. It takes several to get through a run of norms, each of which holds a tensor.
-_COSTLY_ROUNDS = (math.inf,) * 6
-# A region whose peak is this close to its plan's would be the next to set it.
-_NEAR_THE_PEAK = 0.8
+# What storing less is worth; see Variant. The last ones get through a run of norms, each of which holds a tensor.
+_PRICES = (0, 0.1, 0.3, 0.7, 1.6, 6, 25, 400)
 # Next to nothing, so that a model stays as it is wherever that is enough.
 _ENCLOSURE_WORK = 1e-6
 
@@ -61,8 +57,10 @@ class Search:
         self._lowest_peak = math.inf
         self._bottleneck: Bottleneck | None = None
         self._can_enclose = _can_enclose(setting)
+        self._prices = {strategy: list(_PRICES) for strategy in self._strategies}  # those not yet tried
+        self._last_repeated: dict[Strategy, Effort] = {}
         for strategy in self._strategies:
-            self._found += self._rounds(strategy, _RECOMPUTING_ROUNDS)
+            self._found += self._at_rising_prices(strategy, usual_cap)
         self._found += without_bands(setting, self._bottleneck)
 
     def candidates(self) -> list[Candidate]:
@@ -70,41 +68,37 @@ class Search:
         return _undominated(self._found, self._usual_cap)
 
     def go_past_the_cap(self) -> None:
-        """Recomputes at any cost. Only plans past the cap are added, so that those within it stay the same."""
+        """Adds the variants whose repeated work alone is past the cap, so the plans within it stay the same."""
         for strategy in self._strategies:
-            self._found += [c for c in self._rounds(strategy, _COSTLY_ROUNDS) if c.extra_work > self._usual_cap]
+            self._found += self._at_rising_prices(strategy, math.inf)
 
-    def _rounds(self, strategy: Strategy, rounds: Sequence[float]) -> list[Candidate]:
-        """Each round recomputes what the lowest affordable plan of the round before had to hold."""
-        editor = self._editor
+    def _at_rising_prices(self, strategy: Strategy, most_repeated: float) -> list[Candidate]:
         found: list[Candidate] = []
-        variant = Variant(strategy)
-        added = None
-        for most_work in rounds:
-            variant = replace(variant, most_work=most_work)
-            applied = variants.apply(editor, self._setting, variant)
-            if applied.extra == added:  # nothing more could be recomputed
-                variants.undo(editor)
-                continue
-            added = applied.extra
-            is_usual = most_work < math.inf
-            planner = Planner(editor.model.graph, self._setting, strategy, applied.repeats, self._total)
-            total = self._total = planner.total
-            plans = list(planner.frontier(math.inf))
-            for plan in plans:
-                if plan.choices:
-                    found += _described(plan, variant, applied, self._setting, total, self._can_enclose)
-            if plans and is_usual and plans[-1].peak < self._lowest_peak:
-                self._lowest_peak = plans[-1].peak
-                self._bottleneck = bottlenecks.of(plans[-1], applied.origins, self._setting.known_tensors)
-            counted = applied.extra if is_usual else Effort()
-            affordable = [plan for plan in plans if (plan.extra + counted).share_of(total) <= self._usual_cap]
-            held = {values.name(value) for plan in affordable[-1:] for value in _held_near_the_peak(plan)}
-            variants.undo(editor)
-            if not held:
+        prices = self._prices[strategy]
+        while prices:
+            variant = Variant(strategy, prices[0])
+            applied = variants.apply(self._editor, self._setting, variant)
+            is_too_much = self._total is not None and applied.extra.share_of(self._total) > most_repeated
+            if not is_too_much and applied.extra != self._last_repeated.get(strategy):
+                self._last_repeated[strategy] = applied.extra
+                found += self._planned(variant, applied)
+            variants.undo(self._editor)
+            if is_too_much:
                 break
-            variant = replace(variant, recomputed=variant.recomputed | held)
+            del prices[0 : len(prices) if applied.is_final else 1]
         return found
+
+    def _planned(self, variant: Variant, applied: Applied) -> Iterator[Candidate]:
+        setting = self._setting
+        planner = Planner(setting.model.graph, setting, variant.strategy, applied.repeats, self._total)
+        total = self._total = planner.total
+        plans = list(planner.frontier(math.inf))
+        if plans and applied.extra.share_of(total) <= self._usual_cap and plans[-1].peak < self._lowest_peak:
+            self._lowest_peak = plans[-1].peak
+            self._bottleneck = bottlenecks.of(plans[-1], applied.origins, setting.known_tensors)
+        for plan in plans:
+            if plan.choices:
+                yield from _described(plan, variant, applied, setting, total, self._can_enclose)
 
 
 def without_bands(setting: Setting, bottleneck: Bottleneck | None = None) -> Iterator[Candidate]:
@@ -186,12 +180,3 @@ def _outer_peak(plan: Plan) -> int:
     """Of the main graph's tensors that are not its outputs."""
     planner = plan.choices[0].planner
     return planner.outer_peak([choice for choice in plan.choices if choice.planner is planner])
-
-
-def _held_near_the_peak(plan: Plan) -> Iterator[ir.Value]:
-    if plan.peak_site is not None and plan.peak_site.choice is None:
-        yield from plan.peak_site.planner.run.alive_at(plan.peak_site.position)
-    for choice in plan.choices:
-        if choice.peak >= _NEAR_THE_PEAK * max(other.peak for other in plan.choices):
-            yield from choice.planner.held_across(choice.start)
-            yield from choice.region.outputs

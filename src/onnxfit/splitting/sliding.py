@@ -15,9 +15,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph import dims as symbolic
-from onnxfit.graph import values
+from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
 from onnxfit.graph.tensors import Array
+from onnxfit.ops import families
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Sources
 from onnxfit.splitting.loops import BandLoop, Join, Piece
@@ -92,9 +93,13 @@ def write(
     top = loop.step * schedule.band
     above = region.overlap.above
     start = symbolic.minimum(top if plan.join is Join.SEQUENCE else symbolic.maximum(top - above, 0), schedule.removed)
+    resizes = any(nodes.op(layer.unit.node) in families.RESIZE for layer in region.layers)
     held = {}
     for value in region.inputs:
-        held[value] = loop.pick(value, value, loop.positions(start * per_stride[value], height(value)))
+        # A Resize gets its blocked kernel only on an image that is known to have rows, so that is spelled out.
+        has_rows = resizes and symbolic.never_zero(rows[value].length)
+        count = symbolic.maximum(height(value), 1) if has_rows else height(value)
+        held[value] = loop.pick(value, value, loop.positions(start * per_stride[value], count))
     for layer in region.layers:
         cut = {index: held[value] for index, value in layer.cut.items()}
         held.update(zip(layer.unit.writes, loop.writer.write_unchanged(layer, cut, height(layer.unit.writes[0]))))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from onnxfit.graph import nodes, values
 from onnxfit.rewrite.editor import Editor
 from onnxfit.shapes import infer
 from onnxfit.splitting.enablers import ENABLERS, recomputation, shape_reads
+from onnxfit.splitting.enablers.sweeps import Terms
 from onnxfit.splitting.options import Setting
 from onnxfit.splitting.pricing import Effort, Work
 from onnxfit.splitting.rows import RowMap
@@ -20,16 +20,16 @@ from onnxfit.splitting.seeds import Strategy
 
 # Tensors below this share of the model's peak are left as they are.
 _NEGLIGIBLE_SHARE = 1 / 512
+# Nothing is computed again to store less than this share of it.
+_LEAST_SAVING = 1 / 32
 
 
 @dataclass(frozen=True)
 class Variant:
-    """`recomputed` names the tensors that are computed again where holding them would cost more."""
+    """`price` is the share of the model's work that may be repeated to store a whole peak of bytes less."""
 
     strategy: Strategy
-    recomputed: frozenset[str] = frozenset()
-    # The most that one such tensor may add to the model's work, as a share.
-    most_work: float = math.inf
+    price: float = 0
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,23 @@ class Applied:
     """`written` gives, for each node that was taken apart, the nodes that stand for it.
 
     `origins` gives, for each of those, what the user knows the node as. `repeats` compute a tensor again.
+    It `is_final` if no higher price would repeat more.
     """
 
     written: dict[ir.Node, list[ir.Node]]
     origins: dict[ir.Node, str]
     repeats: frozenset[ir.Node]
     extra: Effort
+    is_final: bool
 
 
 def apply(editor: Editor, setting: Setting, variant: Variant, only: Container[ir.Node] | None = None) -> Applied:
     """Takes apart the ops that block regions, or `only` these. The edit is left open, so that it can be undone."""
     model = editor.model
     groups = setting.costs.groups
-    smallest = _NEGLIGIBLE_SHARE * liveness.liveness(model.graph, liveness.Buffers(groups)).peak
+    peak = max(liveness.liveness(model.graph, liveness.Buffers(groups)).peak, 1)
+    smallest = _NEGLIGIBLE_SHARE * peak
+    terms = Terms(variant.price / peak, _LEAST_SAVING * peak, smallest)
     written = {}
     origins = {}
     for graph in _plannable(model.graph):
@@ -65,14 +69,16 @@ def apply(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
     _settle(editor)
     repeats: list[ir.Node] = []
     extra = Effort()
+    is_final = True
     for graph in _plannable(model.graph):
         row_map = RowMap(graph, groups, variant.strategy.seeds)
         work = Work(row_map.graph.units, setting.costs)
-        repeated = recomputation.recompute(editor, row_map, work, variant.recomputed, variant.most_work, smallest)
+        repeated = recomputation.recompute(editor, row_map, work, terms)
         repeats += repeated.nodes
         extra += repeated.extra
+        is_final &= repeated.is_final
     _settle(editor)
-    return Applied(written, origins, frozenset(repeats), extra)
+    return Applied(written, origins, frozenset(repeats), extra, is_final)
 
 
 def undo(editor: Editor) -> None:

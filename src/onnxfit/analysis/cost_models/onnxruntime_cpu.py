@@ -99,6 +99,8 @@ class OnnxRuntimeCpu(CostModel):
     def owner(self, value: ir.Value) -> ir.Value:
         if (producer := value.producer()) is None or value.is_graph_output():
             return value
+        if (earlier := residency.earlier_in_gelu(producer)) is not None:
+            return earlier
         if nodes.op(producer) == "Add" and values.dims(producer.inputs[0]) == values.dims(producer.inputs[1]):
             summed_into = (x for x in nodes.present(producer) if _is_blocked_conv(nodes.private_source(x, "Conv")))
             return next(summed_into, value)

@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py [FOLDER] [--tools onnxfit,onnxslim] [--json FILE]
 
-Without a folder it downloads a few public models and generates others.
+Without a folder it downloads or exports trained models, and generates others.
 Prints Markdown; docs/benchmarks.md has the method.
 Needs Linux and the bench extra.
 """

@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py [FOLDER] [--threads 2] [--skip PASS,...] [--models NAME,...]
 
-Without a folder it downloads a few public models and generates others. Quantized models are left out. Prints Markdown;
-docs/speed.md has the method.
+Without a folder it downloads or exports trained models, and generates others.
+Quantized models are left out. Prints Markdown; docs/benchmarks.md has the method.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ import models
 import numpy as np
 import onnx
 import onnxruntime as ort
+from generated import RECIPES
 
 import onnxfit
 
@@ -91,25 +92,29 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--skip", default=(), help="passes to leave out, to see what they give")
-    parser.add_argument("--models", help="only these")
+    parser.add_argument("--models", type=lambda text: text.split(","), default=[], help="only these")
     arguments = parser.parse_args()
     print("| Model | Latency | Outside convolutions and matrix products | Most of that |\n|---|---|---|---|")
-    ratios = []
-    for model in models.in_folder(arguments.folder) if arguments.folder else models.public():
-        if (arguments.models and model.path.stem not in arguments.models.split(",")) or is_quantized(model.path):
+    ratios = {}
+    for model in models.in_folder(arguments.folder) if arguments.folder else models.public(arguments.models):
+        if (arguments.models and model.path.stem not in arguments.models) or is_quantized(model.path):
             continue
         with tempfile.TemporaryDirectory() as scratch:
             result = Path(scratch, "result.onnx")
             onnxfit.optimize(model.path, target="cpu", skip=arguments.skip, verify=False).save(result)
             feeds = model.feeds()
-            ratios.append(latency_ratio(model.path, result, feeds, arguments.threads))
+            ratio = ratios[model.path.stem] = latency_ratio(model.path, result, feeds, arguments.threads)
             shares = shares_by_op(result, feeds, Path(scratch))
         rest = Counter({op: share for op, share in shares.items() if not any(name in op for name in PRODUCTS)})
         largest = ", ".join(f"{op} {share:.0%}" for op, share in rest.most_common(2))
-        print(f"| {model.path.stem} | {ratios[-1]:.2f} | {rest.total():.0%} | {largest} |", flush=True)
+        print(f"| {model.path.stem} | {ratio:.2f} | {rest.total():.0%} | {largest} |", flush=True)
     if not ratios:
         parser.error("no float model was found")
-    print(f"| geometric mean | {statistics.geometric_mean(ratios):.2f} | | |")
+    groups = defaultdict(list)
+    for name, ratio in ratios.items():
+        groups["generated" if name in RECIPES and not arguments.folder else "trained"].append(ratio)
+    for kind, members in groups.items():
+        print(f"| {len(members)} {kind}, geometric mean | {statistics.geometric_mean(members):.2f} | | |")
 
 
 if __name__ == "__main__":

@@ -139,3 +139,18 @@ def test_spare_rows_never_reach_an_output(seed, monkeypatch):
     result = onnxfit.split(model, ratio="2:1:2", axis="hw"[seed % 2], input_shape=feeds["x"].shape, verify=False)
     assert result.report.rolled_back == []
     random_graphs.assert_close(model, result.model, feeds)
+
+
+def test_a_dynamic_model_with_a_fixed_head_is_asked_to_be_pinned():
+    text = "g (float[1,4,h,w] x) => (float[1,2,1,1] y) { c = Conv(x, $v) r = Relu(c) p = GlobalAveragePool(r) y = Conv(p, $w) }"
+    with pytest.raises(onnxfit.UsageError, match="pin them with --input-shape"):
+        split(parse(text, v=(4, 4, 1, 1), w=(2, 4, 1, 1)))
+
+
+@pytest.mark.parametrize("shape", [(1, 12, 10, 3), (4, 4, 4, 4)], ids=["distinct", "equal"])
+def test_each_device_transposes_its_own_rows_and_waits_for_no_other(shape, tmp_path):
+    body = "t = Transpose<perm=[0,3,1,2]>(x) y = Conv<pads=[1,1,1,1]>(t, $k)"
+    result = split(quantized.model(body, shape, k=(5, shape[3], 3, 3)), everywhere=True)
+    onnxfit.partition(result.model, export=tmp_path)
+    steps = json.loads((tmp_path / "manifest.json").read_text())["steps"]
+    assert [step["inputs"] for step in steps[:2]] == [["x"], ["x"]]

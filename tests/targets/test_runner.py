@@ -100,6 +100,7 @@ def test_a_folder_that_cannot_run_is_explained(folder, damage, message):
     [
         ({"provider": {"a": "cudda"}}, "did you mean 'cuda'"),
         ({"provider": {"npu": "cpu"}}, "unknown device 'npu'"),
+        ({"provider": {"": "cuda"}}, "as in a=cuda"),
         ({"data": None}, "needs --data"),
         ({"data": {"x": np.zeros((1, 2, 9, 5))}}, "input 'x' has shape"),
         ({"save": "in.npz"}, "it is data that the model is run on"),

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import statistics
 import time
-from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -15,6 +14,7 @@ from onnxfit.errors import ModelError, UsageError, unknown_name
 from onnxfit.report import RunReport, StepTime
 from onnxfit.runtime import manifest
 from onnxfit.runtime.base import Feeds, Outputs, RunError
+from onnxfit.runtime.schedule import Schedule
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, str]]
 
@@ -23,7 +23,7 @@ _MOST_TIMED_RUNS = 30
 
 
 class Runner:
-    """One ONNX Runtime session for each part in a folder from `partition --export`, and one thread for each device.
+    """One ONNX Runtime session for each part in a folder from `partition --export`. Devices run side by side.
 
     `providers` gives a device's provider, such as "cuda", alone or in a pair with its options. A device that is not
     listed gets the provider that it is named after, or else the CPU. `threads` is for each session; by default the
@@ -38,6 +38,8 @@ class Runner:
         self.manifest = manifest.read(Path(folder))
         names = list(dict.fromkeys(step.device for step in self.manifest.steps))
         asked = {name: (p, {}) if isinstance(p, str) else p for name, p in (providers or {}).items()}
+        if "" in asked:
+            raise UsageError(f"--provider needs a device's name, as in {names[0]}={asked[''][0]}")
         for name in sorted(asked.keys() - set(names)):
             raise unknown_name("device", name, names)
         self.providers = {name: devices.provider_for(name, asked[name][0] if name in asked else None) for name in names}
@@ -51,7 +53,8 @@ class Runner:
                 self._sessions.append(devices.DeviceSession(path, self.providers[step.device], settings, self.threads))
             except RunError as error:
                 raise ModelError(f"the part {step.file} does not load: {error}") from error
-        self._workers = {name: ThreadPoolExecutor(1, thread_name_prefix="onnxfit-device") for name in names}
+        self._pool = ThreadPoolExecutor(max(1, len(names)), thread_name_prefix="onnxfit-device")
+        self._schedule = Schedule(self.manifest)
 
     @property
     def inputs(self) -> list[Any]:
@@ -62,11 +65,7 @@ class Runner:
     def run(self, feeds: Feeds) -> Outputs:
         """The model's outputs by name. A step starts once its device is free and its inputs are there."""
         self._check(feeds)
-        run = _Run(self.manifest, feeds)
-        for index, step in enumerate(self.manifest.steps):
-            sources = {name: run.take(name) for name in step.inputs}
-            run.give(step.outputs, self._workers[step.device].submit(self._step_when_ready, index, sources))
-        return {name: run.take(name).result()[name] for name in self.manifest.outputs}
+        return self._schedule.run(feeds, self._step, self._pool)
 
     def time(self, feeds: Feeds, seconds: float = 1.0) -> RunReport:
         """Times each step alone, which predicts a run's time, and then whole runs. All figures are medians."""
@@ -93,8 +92,7 @@ class Runner:
 
     def close(self) -> None:
         """Ends the devices' threads."""
-        for worker in self._workers.values():
-            worker.shutdown()
+        self._pool.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -105,11 +103,8 @@ class Runner:
     def _check(self, feeds: Feeds) -> None:
         for name in sorted(feeds.keys() - set(self.manifest.inputs)):
             raise unknown_name("input", name, self.manifest.inputs)
-        for name in sorted(_readers(self.manifest).keys() & set(self.manifest.inputs) - feeds.keys()):
+        for name in sorted(self._schedule.readers.keys() & set(self.manifest.inputs) - feeds.keys()):
             raise UsageError(f"there is no array for input '{name}'")
-
-    def _step_when_ready(self, index: int, sources: Mapping[str, Future[Outputs]]) -> Outputs:
-        return self._step(index, {name: source.result()[name] for name, source in sources.items()})
 
     def _step(self, index: int, held: Feeds) -> Outputs:
         step = self.manifest.steps[index]
@@ -117,27 +112,6 @@ class Runner:
             return self._sessions[index].run(step.outputs, {name: held[name] for name in step.inputs})
         except RunError as error:
             raise ModelError(f"the part {step.file} does not run on these inputs: {error}") from error
-
-
-class _Run:
-    """Where each tensor of one run will be. It is forgotten when its last reader has it, so that it can be freed."""
-
-    def __init__(self, steps: manifest.Manifest, feeds: Feeds) -> None:
-        self._readers = _readers(steps)
-        given: Future[Outputs] = Future()
-        given.set_result(dict(feeds))
-        self._sources = dict.fromkeys(feeds, given)
-
-    def give(self, names: list[str], source: Future[Outputs]) -> None:
-        self._sources.update(dict.fromkeys(names, source))
-
-    def take(self, name: str) -> Future[Outputs]:
-        self._readers[name] -= 1
-        return self._sources[name] if self._readers[name] else self._sources.pop(name)
-
-
-def _readers(listed: manifest.Manifest) -> Counter[str]:
-    return Counter([*listed.outputs, *(name for step in listed.steps for name in step.inputs)])
 
 
 def _cores() -> int:

@@ -106,6 +106,8 @@ class Vertices(Generic[Change]):
         for position, wanted in form.reads.items():
             value = nodes.required(node, position)
             if not weights.is_rearrangeable(value):
+                if _enters_a_device(value, node):
+                    return None
                 ports[Read(node, position)] = Demand(Place(value, graph), wanted)
             elif weights.is_shared(value) and values.nominal_bytes(weights.stored(value)) > _MAX_COPIED_WEIGHT_BYTES:
                 return None
@@ -130,6 +132,12 @@ class Vertices(Generic[Change]):
             )
         editor.replace_node(last, results)
         return made + results
+
+
+def _enters_a_device(value: ir.Value, reader: ir.Node) -> bool:
+    """A transform that moved above such a reader would be shared, and the other devices would wait for its owner."""
+    writer = value.producer()
+    return tags.DEVICE in reader.metadata_props and (writer is None or tags.part(writer) != tags.part(reader))
 
 
 def _first_result(owner: ir.Node) -> int:

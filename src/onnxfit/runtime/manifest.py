@@ -51,6 +51,8 @@ class Manifest:
 def read(folder: Path) -> Manifest:
     """Raises UsageError unless every step has its file, and every tensor a writer."""
     path = folder / NAME
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder; give the one that `onnxfit partition MODEL --export FOLDER` wrote")
     if not path.is_file():
         raise UsageError(f"{folder} has no {NAME}; `onnxfit partition MODEL --export FOLDER` writes one")
     try:

@@ -87,6 +87,8 @@ def split(editor: Editor, ratio: Ratio, costs: CostModel) -> Shared:
     chosen = {span: region for span, region in planned.items() if _is_writable(editor, region, ratio)}
     if chosen:
         placing.reorder(editor, order)
+    elif _is_mostly_dynamic(editor.model.graph, ratio):
+        raise _nothing_to_split(editor.model.graph, ratio)
     marks = cost.milestones(unit.node for unit in order)
     added = len(editor.added)
     done = [
@@ -122,13 +124,22 @@ def part_tags(index: int, ratio: Ratio) -> dict[str, str]:
 
 
 def _nothing_to_split(graph: ir.Graph, ratio: Ratio) -> Exception:
-    layers = [node for node in graph if cost.multiply_adds(node) and _axis(ratio.axis, node) is not None]
-    if not layers:
+    if not (layers := _layers(graph, ratio)):
         return UnmetError("the model has no convolution or matrix product to split")
-    lengths = [length for node in layers if (length := _fixed_length(node, ratio.axis)) is not None]
-    if not lengths:
+    if _is_mostly_dynamic(graph, ratio):
         return UsageError(f"the layers have dynamic shapes, so {ratio.axis} cannot be cut; pin them with --input-shape")
-    return too_many_parts(ratio, max(lengths))
+    return too_many_parts(ratio, max(_fixed_length(node, ratio.axis) or 0 for node in layers))
+
+
+def _layers(graph: ir.Graph, ratio: Ratio) -> list[ir.Node]:
+    return [node for node in graph if cost.multiply_adds(node) and _axis(ratio.axis, node) is not None]
+
+
+def _is_mostly_dynamic(graph: ir.Graph, ratio: Ratio) -> bool:
+    """By their work. The layers after a global pool have fixed lengths in any model."""
+    layers = _layers(graph, ratio)
+    dynamic = (node for node in layers if _fixed_length(node, ratio.axis) is None)
+    return 2 * sum(map(cost.multiply_adds, dynamic)) > sum(map(cost.multiply_adds, layers))
 
 
 def _fixed_length(node: ir.Node, name: str) -> int | None:

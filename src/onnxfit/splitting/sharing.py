@@ -26,8 +26,8 @@ from onnxfit.splitting.pricing import Work
 from onnxfit.splitting.regions import Region, borders
 from onnxfit.splitting.rows import Layer, RowMap
 
-# In multiply-adds, as in `analysis.times`. For waiting on another device and starting a session: about 70 us.
-HANDOVER = 3_000_000
+# In multiply-adds, as in `analysis.times`. For waking another device and starting a session: about a quarter of a ms.
+HANDOVER = 6_000_000
 # For each byte that goes from one device to another, or that is put into a session's own layout or taken out of it.
 TRANSFER = 4
 # For each byte of a tensor that is cropped inside a part: it leaves the session's own layout, and is copied.

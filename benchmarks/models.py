@@ -68,7 +68,7 @@ def public(only: Sequence[str] = ()) -> list[Model]:
 
 def trained(only: Sequence[str] = ()) -> list[Model]:
     entries = [entry for entry in json.loads(PUBLIC.read_text()) if not only or entry["name"] in only]
-    return [Model(fetched(entry), entry["inputs"]) for entry in entries]
+    return [Model(_fetched(entry), entry["inputs"]) for entry in entries]
 
 
 def generated(name: str, shape: Sequence[int]) -> Model:
@@ -84,12 +84,12 @@ def in_folder(folder: Path) -> list[Model]:
     entries = {entry["name"]: entry for entry in json.loads(manifest.read_text())} if manifest.exists() else {}
     stored = {path.stem: path for path in folder.glob("*.onnx")}
     return [
-        Model(stored.get(name) or fetched(entries[name]), entries.get(name, {}).get("inputs", {}))
+        Model(stored.get(name) or _fetched(entries[name]), entries.get(name, {}).get("inputs", {}))
         for name in sorted(stored.keys() | entries.keys())
     ]
 
 
-def fetched(entry: dict[str, Any]) -> Path:
+def _fetched(entry: dict[str, Any]) -> Path:
     path, source = CACHE / f"{Path(entry['name']).name}.onnx", entry["source"]
     if path.exists():
         return path

@@ -26,15 +26,6 @@ from speed import stock_session
 
 import onnxfit
 
-VOICE = {
-    "name": "en_US-ljspeech-medium",
-    "source": {
-        "kind": "hub",
-        "repo": "rhasspy/piper-voices",
-        "file": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
-    },
-    "sha256": "6f52a751e2349abe7a76735eb09dc1875298c77ea2342ffd2fef79ff81b87f22",
-}
 LATENT = "/Mul_7_output_0"  # what the voice's decoder reads
 SAMPLE_RATE = 22050
 # "The morning train was late again, so we walked along the river to the old stone bridge", as the voice's phoneme ids.
@@ -120,11 +111,9 @@ def first_sound(voice: ort.InferenceSession, front: ort.InferenceSession, stream
 
     whole = partial(voice.run, None, sentence())
     before, after, in_front = median_seconds([whole, until_first_samples, partial(offline_latent, front)])
-    print(
-        f"\nOf {whole()[0].size / SAMPLE_RATE:.1f} s of speech, the first sound comes after {1000 * before:.0f} ms from the "
-        f"voice as it is, and after {1000 * after:.0f} ms with its decoder streamed. {1000 * in_front:.0f} ms of that are "
-        "spent before the decoder."
-    )
+    print(f"\nFor {whole()[0].size / SAMPLE_RATE:.1f} s of speech, the first sound comes after:")
+    print(f"- {1000 * before:.0f} ms from the voice as it is")
+    print(f"- {1000 * after:.0f} ms with its decoder streamed, of which {1000 * in_front:.0f} ms precede the decoder")
 
 
 def sentence() -> dict[str, np.ndarray]:
@@ -142,7 +131,7 @@ def main() -> None:
     parser.add_argument("--chunks", default="4,8,32")
     chunks = [int(chunk) for chunk in parser.parse_args().chunks.split(",")]
     vocoder = models.generated("vocoder", (1, 80, FRAMES))
-    voice = models.fetched(VOICE)
+    voice = models.trained(["piper_ljspeech"])[0].path
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         front = stock_session(fitted(voice, scratch / "front.onnx", outputs=LATENT), 1)

@@ -94,7 +94,7 @@ class Facts:
         return replace(self, may_lead=False, signals=ChainMap(waiting, self.signals))
 
     def streamed(self, node: ir.Node) -> dict[int, Signal]:
-        return {index: self.signals[value] for index, value in enumerate(node.inputs) if value in self.signals}
+        return {index: self.signals[v] for index, v in enumerate(node.inputs) if v is not None and v in self.signals}
 
     def length(self, node: ir.Node, dim: Dim | None) -> Length:
         if dim is None or (found := lengths.evaluated(dim, self._lengths)) is None:

@@ -68,7 +68,7 @@ def _write(
             copies[unit] = editor.copy(node, [latest.get(value, value) for value in operands[unit]])
             latest.update(zip(node.outputs, copies[unit].outputs))
             continue
-        for index, value in enumerate(node.inputs):
-            if value in latest:
-                editor.set_input(node, index, latest[value])
+        for index, operand in enumerate(node.inputs):
+            if operand in latest:
+                editor.set_input(node, index, latest[operand])
     return copies

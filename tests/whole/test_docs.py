@@ -34,6 +34,7 @@ def test_the_commands_and_code_run(page, tmp_path, monkeypatch):
     build = runpy.run_path(str(ROOT / "examples/make_model.py"))["build"]
     onnx.save(build(), "model.onnx")
     onnx.save(build(int8=True), "int8.onnx")
+    onnx.save(runpy.run_path(str(ROOT / "examples/make_vocoder.py"))["build"](), "vocoder.onnx")
     np.savez("inputs.npz", image=np.random.default_rng(0).random((1, 512, 512, 3), np.float32))
     namespace = {"__name__": __name__}  # a block may use what the page defined above it
     for language, text in blocks(page):

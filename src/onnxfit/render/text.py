@@ -105,7 +105,7 @@ def quantized_speed(done: Quantized) -> str:
 
 def conditions(setting: TimingSetting) -> str:
     shapes = [f"{name} {lengths}" for name, lengths in setting.shapes.items()]
-    listed = ", ".join(shapes[:_SHAPES_LISTED]) + ", ..." * (len(shapes) > _SHAPES_LISTED)
+    listed = ", ".join(shapes[:_SHAPES_LISTED]) + " and others" * (len(shapes) > _SHAPES_LISTED)
     threads = f"{setting.threads} thread{'s' * (setting.threads != 1)}"
     stated = f"Timed on {threads} of {setting.machine}{', with ' * bool(shapes)}{listed}."
     return stated + " Those sizes are a guess; give yours with --data or --input-shape." * setting.guessed_shapes

@@ -9,8 +9,8 @@ from support.models import assert_same_outputs, ops, parse
 
 import onnxfit
 from onnxfit.graph import values
-from onnxfit.pipeline import splitters
 from onnxfit.pipeline.preparation import context_for
+from onnxfit.pipeline.steps.rewrite import before_split
 from onnxfit.rewrite import admission
 from onnxfit.rewrite.driver import Driver
 from onnxfit.targets.loading import load_target
@@ -183,7 +183,7 @@ def test_fusions_wait_for_the_split():
             seen.append(len(graph))
             yield from ()
 
-    assert splitters.before_split([Watch()]) == []
+    assert before_split([Watch()]) == []
     registry = onnxfit.Registry()
     registry.register(Watch)
     onnxfit.optimize(parse("g (float[2] x) => (float[2] y) { y = Abs (x) }"), registry=registry, memory_budget="min")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from onnxfit.analysis import memory
 from onnxfit.errors import UnmetError
@@ -13,8 +13,10 @@ from onnxfit.pipeline.steps.rewrite import Rewrite
 from onnxfit.pipeline.steps.split import SplitToBudget
 from onnxfit.runtime import process, system
 from onnxfit.runtime.staging import runnable
-from onnxfit.splitting.budget import Budget
 from onnxfit.verifier import draws
+
+if TYPE_CHECKING:
+    from onnxfit.splitting.budget import Budget
 
 # Corrections move in steps this coarse so that the noise of a measurement does not change the plan.
 _STEP = 1.2

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 import onnx_ir as ir
@@ -15,17 +14,15 @@ from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Axis, Dim
 from onnxfit.pipeline import planned_size
 from onnxfit.pipeline.planned_size import PlannedSize
+from onnxfit.pipeline.steps.base import Split
 from onnxfit.qdq.unsigned import GuardSaturation, Uint8Activations
-from onnxfit.report import SplitRegion
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.editor import Editor
-from onnxfit.rewrite.optimizer import Optimizer, Selection, Stage
-from onnxfit.speed.blocking import BlockedCut
+from onnxfit.rewrite.optimizer import Selection
 from onnxfit.splitting import budget, channels, enclosure, ratio
 from onnxfit.splitting.budget import DEFAULT_EXTRA_WORK, Budget, Decision, Shortfall
 from onnxfit.splitting.loops import Join
 from onnxfit.splitting.ratio import Ratio
-from onnxfit.transformers.multi_head import FuseAttention
 from onnxfit.verifier.draws import Shapes
 
 _SELDOM_TAKEN = ("Loop", "If", "SequenceEmpty", "SequenceInsert", "SequenceLength", "ConcatFromSequence")
@@ -35,33 +32,6 @@ _SECOND_AXIS_GAIN = 0.8
 # A model that takes more than this unsplit is verified with short lengths on the axes that were not cut.
 _MOST_VERIFIED_BYTES = 1 << 30
 _SHORT_LENGTH = 64
-
-
-@dataclass
-class Split:
-    """What was done. `shapes_to_try` take every Loop through several steps."""
-
-    regions: list[SplitRegion] = field(default_factory=list)
-    is_enclosed: bool = False
-    shortfall: Shortfall | None = None
-    estimate: int = 0
-    estimate_without_bands: int = 0
-    extra_work: float = 0
-    shapes_to_try: list[Shapes] = field(default_factory=list)
-    size: PlannedSize | None = None
-
-    @property
-    def changes_model(self) -> bool:
-        return bool(self.regions) or self.is_enclosed
-
-
-def before_split(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-    """Fusions hide structure from the planner, so they wait. Attention that holds no scores needs no split.
-
-    Bands leave the blocked layout wherever they are cut or joined, so the Convs that only enter it wait too.
-    """
-    early = [replace(o, enters=False) if isinstance(o, BlockedCut) else o for o in optimizers if o.stage < Stage.FUSION]
-    return early + [replace(o, quadratic=False) for o in optimizers if isinstance(o, FuseAttention)]
 
 
 def by_ratio(driver: Driver, request: Ratio, costs: CostModel, notes: list[str]) -> Split:

@@ -6,7 +6,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import onnx_ir as ir
 
@@ -15,14 +15,16 @@ from onnxfit.graph.load import ModelSource
 from onnxfit.pipeline import advice, planned_size, preparation, stock_ops, verification
 from onnxfit.pipeline.planned_size import PlannedSize
 from onnxfit.pipeline.request import Request
-from onnxfit.pipeline.splitters import Split
 from onnxfit.relations import Relation, composed
-from onnxfit.report import Change, Memory, Quantized, Streaming, Summary
+from onnxfit.report import Change, Memory, Quantized, SplitRegion, Streaming, Summary
 from onnxfit.rewrite.driver import Driver
 from onnxfit.rewrite.optimizer import Context
 from onnxfit.runtime.base import Shapes
 from onnxfit.samples import Samples
 from onnxfit.targets.loading import load_target
+
+if TYPE_CHECKING:
+    from onnxfit.splitting.budget import Shortfall
 
 
 class Step(ABC):
@@ -43,6 +45,24 @@ class Step(ABC):
 class Figures(NamedTuple):
     summary: Summary
     memory: Memory
+
+
+@dataclass
+class Split:
+    """What a split did. `shapes_to_try` take every Loop through several steps."""
+
+    regions: list[SplitRegion] = field(default_factory=list)
+    is_enclosed: bool = False
+    shortfall: Shortfall | None = None
+    estimate: int = 0
+    estimate_without_bands: int = 0
+    extra_work: float = 0
+    shapes_to_try: list[Shapes] = field(default_factory=list)
+    size: PlannedSize | None = None
+
+    @property
+    def changes_model(self) -> bool:
+        return bool(self.regions) or self.is_enclosed
 
 
 @dataclass

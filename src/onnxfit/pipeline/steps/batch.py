@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.changes import batch
 from onnxfit.changes.refusals import explained
 from onnxfit.graph import values
 from onnxfit.pipeline.request import Request
@@ -85,6 +84,8 @@ class Batch(Step):
         return None if request.options.batch is None else Batch(request.options.batch)
 
     def apply(self, state: State) -> Relation | None:
+        from onnxfit.changes import batch
+
         before = declared_shapes(state.model)
         state.found.has_pins |= not isinstance(batch.first_length(state.model), int)
         with explained(f"--batch {self.size}"):

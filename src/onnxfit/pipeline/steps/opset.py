@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxfit.changes import opsets
 from onnxfit.changes.refusals import explained
 from onnxfit.errors import UsageError
 from onnxfit.graph import normalize
@@ -27,12 +26,16 @@ class Opset(Step):
         target = request.target
         if (asked := request.options.opset) is None:
             return Opset(target.max_opset, is_a_limit=True) if target.max_opset else None
+        from onnxfit.changes import opsets
+
         opsets.check(asked)
         if 0 < target.max_opset < asked:
             raise UsageError(f"target {target.name} takes opset {target.max_opset} at most, not {asked}")
         return Opset(asked)
 
     def apply(self, state: State) -> Relation | None:
+        from onnxfit.changes import opsets
+
         present = normalize.default_opset(state.model)
         if (self.is_a_limit and present <= self.version) or not opsets.is_needed(state.model, self.version):
             return None

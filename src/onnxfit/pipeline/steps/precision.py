@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfit.changes.precision import halving, running, widening
 from onnxfit.changes.refusals import explained
 from onnxfit.errors import UnmetError, UnverifiableError, UsageError
 from onnxfit.pipeline import verification
@@ -15,7 +14,7 @@ from onnxfit.pipeline.steps.base import State, Step
 from onnxfit.relations import SAME, ErrorBudget, Relation, Tolerance
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Feeds
-from onnxfit.verifier import ranges, verdicts
+from onnxfit.verifier import verdicts
 from onnxfit.verifier.reference import Inputs, reference
 
 _DEFAULT_MAX_ERROR = 0.05
@@ -44,6 +43,8 @@ class ToFloat32(Step):
         return ToFloat32(asked.max_error or _DEFAULT_MAX_ERROR) if asked.precision == "float32" else None
 
     def apply(self, state: State) -> Relation | None:
+        from onnxfit.changes.precision import widening
+
         relation = None
         ways = ((widening.HALF, widening.widen, SAME), (widening.DOUBLE, widening.narrow, Narrowed(self.max_error)))
         for old, convert, result in ways:
@@ -68,6 +69,8 @@ class Halved(Relation):
         return ErrorBudget(self.max_error)
 
     def as_on_device(self, new: ir.Model) -> ir.Model:
+        from onnxfit.changes.precision import running
+
         return running.with_roundings(new)
 
 
@@ -87,6 +90,9 @@ class Halve(Step):
         return Halve(asked.max_error or _DEFAULT_MAX_ERROR) if asked.precision == "float16" else None
 
     def apply(self, state: State) -> Relation | None:
+        from onnxfit.changes.precision import halving
+        from onnxfit.verifier import ranges
+
         state.progress("converting to float16")
         samples = state.found.samples or _drawn(state.model)
         extremes = ranges.extremes(state.model.graph, samples) if isinstance(samples, list) else []

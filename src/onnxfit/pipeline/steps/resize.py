@@ -8,9 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit import observing
-from onnxfit.changes import sizes
 from onnxfit.changes.refusals import explained
-from onnxfit.changes.sizes import reading
 from onnxfit.errors import UnmetError
 from onnxfit.options.parsing import OpenShape
 from onnxfit.pipeline import preparation
@@ -43,6 +41,9 @@ class Resized(Relation):
         return True
 
     def prepare_original(self, editor: Editor) -> Relation:
+        from onnxfit.changes import sizes
+        from onnxfit.changes.sizes import reading
+
         model = editor.model
         asked = reading.read(model, self.shapes, self.batch)
         preparation.pin(editor, asked.pins)
@@ -80,6 +81,9 @@ class Resize(Step):
         return Resize(asked.resize_input, asked.batch) if asked.resize_input else None
 
     def apply(self, state: State) -> Relation | None:
+        from onnxfit.changes import sizes
+        from onnxfit.changes.sizes import reading
+
         model = state.model
         asked = reading.read(model, self.shapes, self.batch)
         pinned = pin(state, asked.pins)

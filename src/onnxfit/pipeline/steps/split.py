@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
 from onnxfit.analysis.cost_model import CostModel
 from onnxfit.analysis.cost_models.onnxruntime_cpu import OnnxRuntimeCpu
 from onnxfit.errors import UsageError
-from onnxfit.pipeline import splitters
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.steps.base import State, Step
 from onnxfit.qdq.unsigned import Uint8Activations
 from onnxfit.relations import SAME, Relation
-from onnxfit.splitting.budget import Budget
-from onnxfit.splitting.loops import Join
-from onnxfit.splitting.ratio import Ratio
+
+if TYPE_CHECKING:
+    from onnxfit.splitting.budget import Budget
+    from onnxfit.splitting.ratio import Ratio
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class SplitToBudget(Step):
         target = request.target
         if asked.memory_budget is None:
             return None
+        from onnxfit.splitting.budget import Budget
+        from onnxfit.splitting.loops import Join
+
         limit = asked.memory_budget if isinstance(asked.memory_budget, int) else None
         if asked.no_loops or not target.loops:
             return SplitToBudget(Budget(limit, asked.max_extra_work, CostModel(target.groups), None, asked.max_shape))
@@ -39,6 +43,8 @@ class SplitToBudget(Step):
         return SplitToBudget(Budget(limit, asked.max_extra_work, target.costs, join, asked.max_shape, makes_unsigned))
 
     def apply(self, state: State) -> Relation:
+        from onnxfit.pipeline import splitters
+
         state.progress("splitting")
         found = state.found
         assert found.size is not None
@@ -59,11 +65,17 @@ class SplitByRatio(Step):
         asked = request.options
         if asked.devices and len(asked.devices) != len(asked.ratio):
             raise UsageError(f"the ratio has {len(asked.ratio)} shares, but there are {len(asked.devices)} devices")
+        if not asked.ratio:
+            return None
+        from onnxfit.splitting.ratio import Ratio
+
         shares = [Fraction(str(share)) for share in asked.ratio]
         everywhere = asked.everywhere or not asked.devices  # with no devices there is no run to shorten
-        return SplitByRatio(Ratio(shares, asked.axis, asked.devices, everywhere)) if shares else None
+        return SplitByRatio(Ratio(shares, asked.axis, asked.devices, everywhere))
 
     def apply(self, state: State) -> Relation:
+        from onnxfit.pipeline import splitters
+
         state.progress("splitting")
         costs = OnnxRuntimeCpu(state.driver.context.target.groups)
         state.found.split = splitters.by_ratio(state.driver, self.ratio, costs, state.found.notes)

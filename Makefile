@@ -31,14 +31,18 @@ lint: .venv/.dev
 exhaustive: .venv/.dev
 	$(PYTEST) --exhaustive
 
-bench: .venv/.run
+bench: .venv/.run build/exporter/.ready
 	$(INSTALL) -e '.[bench]'
 	$(BIN)/python benchmarks/compare.py $(MODELS)
 	$(BIN)/python benchmarks/speed.py $(MODELS)
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/devices.py
+	$(BIN)/python benchmarks/decoder.py
+	$(BIN)/python benchmarks/quantized_decoder.py build/int4.onnx
+	$(BIN)/python benchmarks/quantization.py resnet50 build/quantized
 
-portable: .venv/.run build/runtimes/.ready
+portable: .venv/.run build/runtimes/.ready build/exporter/.ready
 	$(BIN)/python benchmarks/portable.py build/runtimes/bin/python $(MODELS)
 
 install-check:
@@ -59,6 +63,12 @@ build/lowest/.ready: pyproject.toml
 	$(PYTHON) -m venv build/lowest
 	build/lowest/bin/python -m pip install --quiet --disable-pip-version-check -e . \
 		'onnx==1.18.*' 'onnxruntime==1.22.*' hypothesis networkx pytest pytest-xdist
+	touch $@
+
+# An environment of its own, since the exporter needs older libraries than the benchmarks do.
+build/exporter/.ready:
+	$(PYTHON) -m venv build/exporter
+	build/exporter/bin/python -m pip install --quiet accelerate optimum-onnx onnxruntime timm 'ml_dtypes!=0.7.0'
 	touch $@
 
 # Without their dependencies: OpenVINO's include a telemetry client, and pnnx's PyTorch.

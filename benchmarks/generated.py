@@ -54,8 +54,10 @@ class Net:
     def linear(self, x: str, inputs: int, outputs: int) -> str:
         return self.op("Add", self.op("MatMul", x, self.weight(inputs, outputs, fan_in=inputs)), self.weight(outputs))
 
-    def doubled(self, x: str) -> str:
+    def doubled(self, x: str, *, bilinear: bool = False) -> str:
         scales = self.constant([1, 1, *[2] * self.spatial])
+        if bilinear:
+            return self.op("Resize", x, "", scales, mode="linear", coordinate_transformation_mode="align_corners")
         return self.op("Resize", x, "", scales, nearest_mode="floor", coordinate_transformation_mode="asymmetric")
 
     def model(self, result: str, rank: int) -> onnx.ModelProto:
@@ -83,7 +85,7 @@ def channel_attention() -> onnx.ModelProto:
     return net.model(net.conv(x, 32, 3), 4)
 
 
-def _unet(shape: list[int | str], widths: tuple[int, ...]) -> onnx.ModelProto:
+def _unet(shape: list[int | str], widths: tuple[int, ...], *, bilinear: bool = False) -> onnx.ModelProto:
     net = Net(shape)
     halving = [2] * net.spatial
 
@@ -95,7 +97,8 @@ def _unet(shape: list[int | str], widths: tuple[int, ...]) -> onnx.ModelProto:
         skips.append(block(net.op("MaxPool", skips[-1], kernel_shape=halving, strides=halving), narrow, wide))
     x = skips.pop()
     for narrow, wide in reversed(list(itertools.pairwise(widths))):
-        x = block(net.op("Concat", skips.pop(), net.up(x, wide, narrow, 2, 2), axis=1), 2 * narrow, narrow)
+        larger, width = (net.doubled(x, bilinear=True), wide) if bilinear else (net.up(x, wide, narrow, 2, 2), narrow)
+        x = block(net.op("Concat", skips.pop(), larger, axis=1), narrow + width, narrow)
     return net.model(net.conv(x, widths[0], 2, 1), len(shape))
 
 
@@ -177,6 +180,9 @@ RECIPES = {
     "upscaler": Recipe(upscaler, (1, 1, 270, 480), (1, 1, 1080, 1920)),
     "channel_attention": Recipe(channel_attention, (1, 3, 128, 128), (1, 3, 360, 640)),
     "unet": Recipe(lambda: _unet([1, 3, "height", "width"], (32, 64, 128)), (1, 3, 128, 128), (1, 3, 768, 512)),
+    "unet_bilinear": Recipe(
+        lambda: _unet([1, 3, "height", "width"], (32, 64, 128), bilinear=True), (1, 3, 128, 128), (1, 3, 768, 512)
+    ),
     "unet_3d": Recipe(
         lambda: _unet([1, 1, "depth", "height", "width"], (8, 16)), (1, 1, 32, 32, 32), (1, 1, 160, 64, 64)
     ),

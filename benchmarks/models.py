@@ -25,6 +25,7 @@ from onnxfit.verifier import draws
 
 PUBLIC = Path(__file__).with_name("public_models.json")
 CACHE = Path.home() / ".cache" / "onnxfit-bench"
+EXPORTER = Path(__file__).parents[1] / "build" / "exporter" / "bin" / "python"
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,10 @@ def trained(only: Sequence[str] = ()) -> list[Model]:
     return [Model(_fetched(entry), entry["inputs"]) for entry in entries]
 
 
+def file_or_trained(name: str) -> Path:
+    return next((model.path for model in trained([name])), Path(name))
+
+
 def generated(name: str, shape: Sequence[int]) -> Model:
     CACHE.mkdir(parents=True, exist_ok=True)
     path = CACHE / f"{name}.onnx"
@@ -95,9 +100,13 @@ def _fetched(entry: dict[str, Any]) -> Path:
         return path
     CACHE.mkdir(parents=True, exist_ok=True)
     if source["kind"] == "export":  # its bytes depend on the exporter's version, so it has no checksum
+        if not EXPORTER.exists():
+            sys.exit(f"{entry['name']} has to be exported: run `make build/exporter/.ready` first")
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            exporter = [sys.executable, "-m", "optimum.exporters.onnx", "--model", source["repo"]]
+            exporter = [EXPORTER, "-m", "optimum.exporters.onnx", "--model", source["repo"]]
             subprocess.run([*exporter, "--task", source["task"], scratch], check=True, stdout=sys.stderr)
+            for tokenizer in Path(scratch).glob("tokenizer.json"):
+                shutil.move(tokenizer, path.with_suffix(".tokenizer.json"))
             return shutil.move(Path(scratch, "model.onnx"), path)
     if source["kind"] == "hub":
         with urllib.request.urlopen(f"https://huggingface.co/{source['repo']}/resolve/main/{source['file']}") as reply:

@@ -1,9 +1,10 @@
 """Quantizes an image classifier with onnxfit, ONNX Runtime's quantizer and NNCF, and compares the results.
 
-    python benchmarks/quantization.py MODEL.onnx OUT_FOLDER [--photos FOLDER] [--mean R,G,B] [--std R,G,B]
+    python benchmarks/quantization.py MODEL OUT_FOLDER [--photos FOLDER] [--mean R,G,B] [--std R,G,B]
 
-The model takes [1, 3, 224, 224]. Every tool gets the same 32 crops of half of the photos, and is measured on 64 crops
-of the others. Files that are in OUT_FOLDER already are not made again. Prints Markdown.
+MODEL is a file, or one of the names resnet50, mobilenetv3 and vit, and takes [1, 3, 224, 224]. Every tool gets the same
+32 crops of half of the photos, and is measured on 64 crops of the others. Files that are in OUT_FOLDER already are not
+made again. Prints Markdown.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from types import SimpleNamespace
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["NNCF_CI"] = "1"  # otherwise NNCF sends usage logs
 
+import models
 import numpy as np
 import onnx
 import speed
@@ -88,7 +90,7 @@ def logits(path: Path, tests: list[Feeds]) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path)
+    parser.add_argument("model", type=models.file_or_trained)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--photos", type=Path)
     parser.add_argument("--mean", default="123.675,116.28,103.53")

@@ -1,9 +1,10 @@
 """Quantizes a language model to 4 bits, and measures its size, its KL divergence and the time of a decoded token.
 
-    python benchmarks/quantized_decoder.py FOLDER OUT.onnx [--max-error 20%] [--only make|error|time]
+    python benchmarks/quantized_decoder.py OUT.onnx [--folder FOLDER] [--max-error 20%] [--only make|error|time]
 
-FOLDER holds model.onnx and tokenizer.json, as optimum-onnx exports them for text-generation-with-past. The text is that
-of Python's own language reference: one half to calibrate on, and the other to measure on.
+The model is SmolLM2-135M, or the model.onnx and tokenizer.json in FOLDER, as optimum-onnx exports them for
+text-generation-with-past. The text is that of Python's own language reference: one half to calibrate on, and the other
+to measure on.
 """
 
 from __future__ import annotations
@@ -15,9 +16,11 @@ from pydoc_data.topics import topics
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import models
 import numpy as np
 import onnxruntime as ort
 import speed
+from decoder import step
 from speed import Feeds
 from tokenizers import Tokenizer
 
@@ -27,22 +30,11 @@ TOKENS = 128
 CALIBRATION, TESTS = 32, 8
 
 
-def passages(folder: Path, half: int, count: int) -> list[np.ndarray]:
+def passages(vocabulary: Path, half: int, count: int) -> list[np.ndarray]:
     text = " ".join(dict.fromkeys(" ".join(" ".join(topics.values()).split()).split(". ")))
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(vocabulary)).compile()
     ids = np.array_split(np.array(tokenizer.encode(text).ids), 2)[half]
     return [ids[start : start + TOKENS] for start in np.linspace(0, len(ids) - TOKENS, count, dtype=int)]
-
-
-def step(session: ort.InferenceSession, ids: np.ndarray, past: int = 0) -> Feeds:
-    """The inputs for these tokens, after a cache of zeros."""
-    feeds = {"input_ids": ids, "attention_mask": np.ones(past + len(ids)), "position_ids": past + np.arange(len(ids))}
-    return {
-        x.name: feeds[x.name][None].astype(np.int64)
-        if x.name in feeds
-        else np.zeros((1, x.shape[1], past, x.shape[3]), np.float32)
-        for x in session.get_inputs()
-    }
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -61,21 +53,22 @@ def closeness(original: ort.InferenceSession, result: ort.InferenceSession, test
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
     parser.add_argument("output", type=Path)
+    parser.add_argument("--folder", type=Path)
     parser.add_argument("--max-error")
     parser.add_argument("--only", choices=["make", "error", "time"])
     asked = parser.parse_args()
-    source = asked.folder / "model.onnx"
+    source = asked.folder / "model.onnx" if asked.folder else models.file_or_trained("smollm2")
+    vocabulary = asked.folder / "tokenizer.json" if asked.folder else source.with_suffix(".tokenizer.json")
     original = speed.stock_session(source, 1)
     if asked.only in (None, "make"):
-        data = [step(original, ids) for ids in passages(asked.folder, 0, CALIBRATION)]
+        data = [step(original, ids) for ids in passages(vocabulary, 0, CALIBRATION)]
         result = onnxfit.optimize(source, target="cpu", precision="int4", data=data, max_error=asked.max_error)
         result.save(asked.output)
         print(result.report.changes[-1].summary)
         print(f"weights: {result.report.before.weight_bytes:,} to {result.report.after.weight_bytes:,} bytes")
     if asked.only in (None, "error"):
-        tests = [step(original, ids) for ids in passages(asked.folder, 1, TESTS)]
+        tests = [step(original, ids) for ids in passages(vocabulary, 1, TESTS)]
         print(closeness(original, speed.stock_session(asked.output, 1), tests))
     if asked.only in (None, "time"):
         token = step(original, np.array([100]), past=TOKENS)

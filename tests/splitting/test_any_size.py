@@ -401,7 +401,7 @@ def test_a_chain_of_pools_is_carried_and_right_below_their_windows():
     pool = "MaxPool <kernel_shape = [2,2], strides = [2,2]>"
     stages = " ".join(f"c{i} = Conv <{SAME}> (p{i}, $same)  p{i + 1} = {pool} (c{i})" for i in range(4))
     model = image_model(f"p0 = Conv <{SAME}> (a, $same)  {stages}  b = Conv <{SAME}> (p4, $same)", same=(32, 32, 3, 3))
-    result = onnxfit.optimize(model, memory_budget="min", max_shape=(1, 3, 256, 256))
+    result = onnxfit.optimize(model, memory_budget="min", max_shape=(1, 3, 512, 512))
     assert "loop-carry" in {region.form for region in result.report.regions}
     assert result.report.verification.status == "verified"
     for height, width in ((1, 1), (3, 40), (15, 7), (16, 16), (100, 1)):

@@ -53,7 +53,7 @@ def test_only_the_heavy_part_is_shared():
 
 
 @pytest.mark.parametrize(("ratio", "devices"), [("1:1", "a,b"), ("1:2:1", "a,b,c")])
-@pytest.mark.parametrize("shape", [(1, 48, 16, 96), (2, 40, 40, 40)], ids=["distinct", "equal"])
+@pytest.mark.parametrize("shape", [(1, 48, 32, 96), (2, 40, 40, 40)], ids=["distinct", "equal"])
 def test_between_regions_the_devices_trade_only_halos(shape, ratio, devices, tmp_path):
     result = split(convs(6, shape, stride=2), ratio=ratio, devices=devices)
     assert len(result.report.regions) > 1

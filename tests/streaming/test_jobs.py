@@ -83,7 +83,7 @@ def test_it_goes_with_other_changes(options):
 def test_a_model_is_quantized_on_whole_signals_and_then_streamed(target):
     body = "a = Conv<pads = [1, 1]>(x, $w) r = Relu(a) y = Conv<pads = [2, 0]>(r, $v)"
     original = parse(f"g(float[1,64,t] x) => (float[1,64,u] y) {{ {body} }}", w=(64, 64, 3), v=(64, 64, 3))
-    data = {"x": signal(8, 64, 40)}
+    data = {"x": signal(8, 64, 200)}
     options = {"precision": "int8", "data": data, "target": target, "compiler": False, "latency": False}
     result = streamed(original, 16, **options, verify=True, only=None)
     assert result.report.verification.status == "verified"

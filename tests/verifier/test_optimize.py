@@ -100,4 +100,4 @@ def test_a_stock_session_that_moves_is_told():
         reference(a, a.model, Inputs()) as held,
     ):
         assert stock.movement(held, a.runnable, a.runnable) is None
-        assert "the result's does not" in stock.movement(held, a.runnable, b.runnable)
+        assert "the result's does not" in stock.movement(held, a.runnable, b.runnable).message

@@ -88,21 +88,20 @@ def results(node: ir.Node, context: Context) -> list[ir.TensorProtocol] | None:
     ]
 
 
-def on_constants(node: ir.Node, operands: Mapping[ir.Value, Array]) -> ir.Node:
-    """A copy that is in no graph, and reads constants with these contents."""
+def on_constants(node: ir.Node, operands: Mapping[ir.Value, Array], *, widened: bool = False) -> ir.Node:
+    """A copy that is in no graph, and reads constants with these contents. `widened` makes float16 results float32."""
     held = {value: tensors.as_tensor(operands[value]) for value in nodes.present(node)}
     constants = {v: ir.Value(name=v.name, const_value=t, type=ir.TensorType(t.dtype)) for v, t in held.items()}
     inputs = [None if value is None else constants[value] for value in node.inputs]
-    outputs = [ir.Value(name=value.name, type=value.type) for value in node.outputs]
+    wide = ir.TensorType(ir.DataType.FLOAT)
+    outputs = [
+        ir.Value(name=v.name, type=wide if widened and values.dtype(v) is _HALF else v.type) for v in node.outputs
+    ]
     return ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, version=node.version)
 
 
 def _in_float32(node: ir.Node) -> ir.Node:
-    copy = on_constants(node, {value: _widened(value) for value in nodes.present(node)})
-    for value in copy.outputs:
-        if values.dtype(value) is _HALF:
-            value.type = ir.TensorType(ir.DataType.FLOAT)
-    return copy
+    return on_constants(node, {value: _widened(value) for value in nodes.present(node)}, widened=True)
 
 
 def _widened(constant: ir.Value) -> Array:

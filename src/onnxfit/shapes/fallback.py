@@ -14,7 +14,7 @@ from onnxfit.graph.dims import Dim, Dims, Symbol
 from onnxfit.shapes.rules import Partial
 
 # onnx's lengths for these differ from the runtime's for some attributes, so only the rank is taken.
-_RANK_ONLY = frozenset({"DFT", "STFT", "MaxUnpool"})
+_RANK_ONLY = frozenset({"DFT", "MaxUnpool"})
 
 
 class Fact(NamedTuple):
@@ -74,6 +74,8 @@ def _confirmed(shape: Sequence[Dim | None], operand: Dims | None) -> list[Dim | 
 
 
 def by_onnx(node: ir.Node) -> Sequence[Fact]:
+    if node.op_type == "STFT":  # onnx refuses the signal of two axes that PyTorch writes, and the runtime takes
+        return [Fact(nodes.required(node).type, [None] * 4)]
     facts = _by_standard(node)
     if node.op_type not in _RANK_ONLY:
         return facts

@@ -143,7 +143,6 @@ def short_time_transform(facts: Facts, node: ir.Node) -> NodePlan | None:
     batch, samples, *parts = values.known_dims(x)
     bins = window.size // 2 + 1 if nodes.attribute(node, "onesided", 1) else window.size
     values.record(node.outputs[0], (batch, (samples - window.size) // window.stride + 1, bins, 2))
-    node.outputs[0].type = x.type
     read, result, _ = through_window(facts, x, node.outputs[0], Reach(window), length, 0)
 
     def write(writer: Writer, inputs: Inputs) -> Sequence[ir.Value]:

@@ -109,6 +109,17 @@ def test_an_npu_gets_16_bits_where_8_lose_too_much():
     assert error(network(), result, drawn(seed=1), stock=False) < 0.015
 
 
+@pytest.mark.parametrize(("body", "shape"), [(CONVS, IMAGE), (MLP, TOKENS)], ids=["convolutions", "products"])
+def test_an_npu_gets_16_bit_weights_before_a_float_layer(body, shape):
+    model, data = network(body, shape), drawn(shape)
+    least = error(model, quantized(model, data, target="qnn", max_error="1.1%"), data, stock=False)
+    result = quantized(model, data, target="qnn", max_error=least)
+    assert set(forms(result).values()) == {"uint16", "uint16-int16"}
+    assert ops(result).count("Q") == {CONVS: 5, MLP: 3}[body]
+    assert len(result.report.placement.partitions) == 1
+    assert error(model, result, drawn(shape, seed=1), stock=False) < least
+
+
 def test_layers_that_would_not_be_faster_stay_float():
     model = parse("g(float[1,3,32,32] x) => (float[1,4,32,32] y) { y = Conv(x, $w) }", w=(4, 3, 1, 1))
     result = quantized(model, drawn((1, 3, 32, 32)))

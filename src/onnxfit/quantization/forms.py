@@ -19,6 +19,7 @@ class Form(enum.StrEnum):
     INT8 = "int8"
     SYMMETRIC = "int8-symmetric"  # with zero points of 0 and float biases, as TensorRT wants them
     UINT16 = "uint16"
+    WIDE = "uint16-int16"  # the weights have 16 bits too
     # int8 weights. Each run finds the grid of the input: one for all of it, or one for each row.
     DYNAMIC = "dynamic"
     DYNAMIC_ROWS = "dynamic-rows"
@@ -38,6 +39,7 @@ ACTIVATION_TYPES = {
     Form.INT8: ir.DataType.INT8,
     Form.SYMMETRIC: ir.DataType.INT8,
     Form.UINT16: ir.DataType.UINT16,
+    Form.WIDE: ir.DataType.UINT16,
 }
 STATIC = tuple(ACTIVATION_TYPES)  # the widest is last
 DYNAMIC = (Form.DYNAMIC, Form.DYNAMIC_ROWS)
@@ -49,7 +51,7 @@ Plan: TypeAlias = Mapping[ir.Node, Form]
 
 def first_opset(form: Form) -> int:
     """Scales for each channel came with opset 13. Blocks, 4 bits and 16 bits came with 21."""
-    return 21 if form in (Form.UINT16, Form.BLOCKS4, Form.BLOCKS8) else 13
+    return 21 if form in (Form.UINT16, Form.WIDE, Form.BLOCKS4, Form.BLOCKS8) else 13
 
 
 def of_precision(offered: Sequence[str], bits: int) -> list[Form]:
@@ -66,4 +68,9 @@ def of_precision(offered: Sequence[str], bits: int) -> list[Form]:
 
 
 def weight_bits(form: Form) -> int:
-    return BLOCK_BITS.get(form, 8)
+    return 16 if form is Form.WIDE else BLOCK_BITS.get(form, 8)
+
+
+def of_activations(form: Form) -> Form:
+    """Two static forms that agree in this pass their integers on as they are."""
+    return Form.UINT16 if form is Form.WIDE else form

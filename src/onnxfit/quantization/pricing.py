@@ -137,7 +137,8 @@ class Accelerator:
         return 8 * times.BYTE * self._share(form)
 
     def _share(self, form: Form | None) -> float:
-        return forms.ACTIVATION_TYPES[form].bitwidth / 32 if form in forms.STATIC else 1
+        """Of the time in float16."""
+        return forms.ACTIVATION_TYPES[form].bitwidth * forms.weight_bits(form) / 16**2 if form in forms.STATIC else 1
 
 
 class Pricing:
@@ -155,7 +156,7 @@ class Pricing:
     def share(self, plan: Plan) -> float:
         """`plan` includes the ops between the layers."""
         gain = sum(self._time(node, None) - self._time(node, form) for node, form in plan.items())
-        static = {node: form for node, form in plan.items() if form in forms.STATIC}
+        static = {node: forms.of_activations(form) for node, form in plan.items() if form in forms.STATIC}
         written = {value: form for node, form in static.items() for value in self._units[node].outputs}
         read = {(value, form) for node, form in static.items() for value in self._units[node].inputs.values()}
         entering = [value for value, form in read if written.get(value) is not form and not values.is_constant(value)]

@@ -39,6 +39,8 @@ _CORRECTIONS = 5
 _CHECKED_SAMPLES = 32
 # An estimate has to fall to this share to be believed.
 _CLEAR_GAIN = 0.95
+# Up to this share it is a tie, which no timing could tell from the float model.
+_TIE = 1.02
 _NO_GAIN = "it would not be faster"
 _TOO_LOSSY = "its error does not fit the budget"
 
@@ -157,7 +159,7 @@ class _Search:
 
     def _pays(self, plan: Plan) -> bool:
         shares = self._study.times(plan).values()
-        return max(shares) <= 1 and min(shares) <= _CLEAR_GAIN
+        return max(shares) <= _TIE and min(shares) <= _CLEAR_GAIN
 
     def _errors(self, plan: Plan, indices: range) -> Array:
         self._trials += 1

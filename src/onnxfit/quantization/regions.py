@@ -31,13 +31,13 @@ class Regions:
         held: dict[ir.Value, Form] = {}
         for unit in self._units:
             if (form := plan.get(unit.node)) in forms.STATIC:
-                held.update(dict.fromkeys(unit.inputs.values(), form))
+                held.update(dict.fromkeys(unit.inputs.values(), forms.of_activations(form)))
         joined = []
         for unit in self._units:
             if (needed := self._needed.get(unit)) and all(value in held for value in needed):
                 plan[unit.node] = max((held[value] for value in needed), key=forms.STATIC.index)
             if (form := plan.get(unit.node)) in forms.STATIC:
-                held.update(dict.fromkeys(unit.outputs, form))
+                held.update(dict.fromkeys(unit.outputs, forms.of_activations(form)))
                 joined.append(unit)
         wanted: set[ir.Value] = set()
         for unit in reversed(joined):

@@ -15,6 +15,8 @@ from onnxfit.graph.saturation import LARGEST_PAIR
 from onnxfit.graph.tensors import Array
 
 _LARGEST = 127
+# Qualcomm's own quantizer, AIMET, clips 16-bit weights to this.
+_LARGEST_OF_16_BITS = 0x7F7F
 _TINY = 1e-20
 # A block's range is narrowed to each of these shares, and the one with the least error is kept.
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85)
@@ -61,6 +63,13 @@ def per_channel(weight: Array, moments: Array | None, *, in_pairs: bool, least_s
         scales = np.concatenate([_luckiest(weight[:, s], scales[:, s], moments, integers) for s in _slices(weight)], 1)
     parts = [integers(weight[:, s], scales[:, s]).astype(np.int8) for s in _slices(weight)]
     return Rounded(np.concatenate(parts, 1), scales, np.zeros(scales.shape, np.int8))
+
+
+def to_16_bits(weight: Array, least_scales: Array | float) -> Rounded:
+    """With a scale for each output. The steps are too fine to leave an error worth compensating."""
+    scales = np.abs(weight).max(-1, keepdims=True) / _LARGEST_OF_16_BITS
+    scales = np.maximum(np.maximum(scales, least_scales), _TINY).astype(np.float32)
+    return Rounded(np.rint(weight / scales).astype(np.int16), scales, np.zeros(scales.shape, np.int16))
 
 
 def _luckiest(weight: Array, scales: Array, moments: Array, integers: Callable[[Array, Array], Array]) -> Array:

@@ -42,8 +42,9 @@ def measured(
 ) -> dict[Group, Array]:
     """For each group, the squared error of each part of the outputs: a row for each form, and zeros for float.
 
-    The group with the most error is halved until `trials` runs are spent. Only the fastest form is measured group by
-    group. Each other one is measured for all layers at once, and its error is shared out in the same proportions.
+    The group with the most error is halved until `trials` runs are spent. The fastest form is measured group by group,
+    and so is uint16, whose error comes from the weights and lies elsewhere. Each other form is measured for all layers
+    at once, and its error is shared out in the proportions of the form before it.
     """
 
     def squares(groups: Sequence[Group], rung: int) -> Array:
@@ -59,9 +60,13 @@ def measured(
     rows = {group: [found] for group, found in fastest.items()}
     for rung in range(1, max(map(len, ladders.values()), default=0)):
         climbing = [group for group in fastest if height(group, ladders) > rung]
-        shares = squares(climbing, rung) / np.maximum(sum(fastest[group] for group in climbing), 1e-30)
-        for group in climbing:
-            rows[group].append(fastest[group] * np.minimum(shares, 1))
+        if any(Form.UINT16 in ladder[rung : rung + 1] for ladder in ladders.values()):
+            found = [squares([group], rung) for group in climbing]
+        else:
+            shares = squares(climbing, rung) / np.maximum(sum(rows[group][-1] for group in climbing), 1e-30)
+            found = [rows[group][-1] * shares for group in climbing]
+        for group, row in zip(climbing, found):
+            rows[group].append(np.minimum(row, rows[group][-1]))
     return {group: np.stack([*found, np.zeros_like(found[0])]) for group, found in rows.items()}
 
 

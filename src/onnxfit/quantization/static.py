@@ -27,7 +27,7 @@ def write(editor: Editor, members: Sequence[Unit], plan: Plan, weights: Weights)
         if unit.node in static:
             writer.group(unit, plan[unit.node])
             for value in unit.outputs:
-                writer.serve_float_readers(value, plan[unit.node], static)
+                writer.serve_float_readers(value, forms.of_activations(plan[unit.node]), static)
         elif unit.layer is not None:
             writer.equalize(unit)
 
@@ -41,14 +41,14 @@ class _Writer:
         self._integers: dict[ir.Value, dict[Form, tuple[ir.Value, Grid]]] = {}
         self._written: set[ir.Value] = set()
 
-    def group(self, unit: Unit, form: Form) -> None:
-        editor = self._editor
+    def group(self, unit: Unit, planned: Form) -> None:
+        editor, form = self._editor, forms.of_activations(planned)
         editor.before(unit.node)
         for index, value in unit.inputs.items():
             editor.set_input(unit.node, index, quantization.dequantize(editor, *self._in_form(value, form)))
         _, first = self._in_form(next(iter(unit.inputs.values())), form)
         if unit.layer is not None:
-            self._operands(unit, form, first.scale)
+            self._operands(unit, planned, first.scale)
         for value in unit.outputs:
             on = first if unit.op in units.COPYING else self._grids.of(value, form)
             editor.after(value, editor.model.graph)

@@ -94,13 +94,15 @@ class Weights:
         else:
             before = self.grids.channel_scales.get(unit.inputs[0], np.ones(layer.inputs, np.float32))
             grouped = self.equalized(unit, _grouped(layer))
-            step = self.grids.of(unit.inputs[0], form).scale
+            step = self.grids.of(unit.inputs[0], forms.of_activations(form)).scale
             least = np.abs(self.bias(unit)).reshape(layer.group, -1, 1) / step / _LARGEST_BIAS
         if moments is not None:
             spread = np.tile(before.reshape(layer.group, -1), layer.taps)
             moments = moments / spread[:, :, None] / spread[:, None, :]
         in_pairs = form is not Form.UINT16 and not layer.is_depthwise
         weight = grouped.swapaxes(2, 3).reshape(*grouped.shape[:2], -1)
+        if form is Form.WIDE:
+            return rounding.to_16_bits(weight, least)
         return rounding.per_channel(weight, moments, in_pairs=in_pairs, least_scales=least)
 
 
@@ -119,7 +121,8 @@ def _rounded_as(form: Form) -> Form:
 
 
 def _is_compensated(unit: Unit, form: Form) -> bool:
-    if (layer := unit.layer) is None or layer.op == "ConvTranspose" or forms.BLOCK_BITS.get(form) == 8:
+    is_fine = form is Form.WIDE or forms.BLOCK_BITS.get(form) == 8
+    if (layer := unit.layer) is None or layer.op == "ConvTranspose" or is_fine:
         return False
     return layer.inputs // layer.group * layer.taps <= _DEEPEST_COMPENSATED
 

@@ -68,7 +68,7 @@ build/lowest/.ready: pyproject.toml
 # An environment of its own, since the exporter needs older libraries than the benchmarks do.
 build/exporter/.ready:
 	$(PYTHON) -m venv build/exporter
-	build/exporter/bin/python -m pip install --quiet accelerate optimum-onnx onnxruntime timm 'ml_dtypes!=0.7.0'
+	build/exporter/bin/python -m pip install --quiet optimum-onnx onnxruntime timm 'ml_dtypes!=0.7.0'
 	touch $@
 
 # Without their dependencies: OpenVINO's include a telemetry client, and pnnx's PyTorch.

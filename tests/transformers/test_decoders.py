@@ -90,6 +90,12 @@ def test_the_mask_is_made_once_and_the_guards_read_results(fitted):
     assert [writers[node.input[0]] for node in fitted.model.graph.node if node.op_type == "IsNaN"] == ["MatMul"] * 2
 
 
+def test_no_shapes_are_declared_that_would_make_a_session_hold_buffers(fitted):
+    assert not fitted.model.graph.value_info
+    pinned = {name: array.shape for name, array in call(1, 5, 1).items()}
+    assert onnxfit.optimize(decoder(), input_shape=pinned, verify=False).model.graph.value_info
+
+
 def tables(result):
     return sum(40 in weight.dims for weight in result.model.graph.initializer)
 

@@ -21,12 +21,13 @@ def declared_bytes(model: ir.Model) -> int:
 def declare(model: ir.Model, *, allowance: int, refine_outputs: bool) -> None:
     """`allowance` is what the original declared, in bytes.
 
-    Inner shapes are left out where they would make a small model noticeably larger or slower, and `after_bands`.
+    Inner shapes are left out where they would cost noticeable size, time or memory, and `after_bands`.
     """
     inner = _inner_values(model)
     labels = Labels(model.graph.inputs, inner)
     room = allowance + _ALWAYS_AFFORDABLE + _AFFORDABLE_SHARE_OF_WEIGHTS * save.weight_bytes(model)
-    is_wanted = sum(map(_cost, inner)) <= room and (allowance > 0 or not _invites_slow_fusion(model.graph))
+    does_harm = allowance == 0 and (_invites_slow_fusion(model.graph) or _has_growing_scores(model.graph))
+    is_wanted = sum(map(_cost, inner)) <= room and not does_harm
     hidden = after_bands(model.graph)
     for value in inner:
         producer = value.producer()
@@ -46,6 +47,15 @@ def _invites_slow_fusion(graph: ir.Graph) -> bool:
     """ONNX Runtime loses dynamic lengths at a Reshape. Declaring them would give it a fusion that it did not have."""
     sums = (node for node in nodes.walk(graph) if residuals.is_normalized_sum(node))
     return any(values.static_shape(node.outputs[0]) is None for node in sums)
+
+
+def _has_growing_scores(graph: ir.Graph) -> bool:
+    """With declared lengths, ONNX Runtime keeps one layer's buffers for the next, beside the scores of attention.
+
+    That took 1.4 times the memory for a decoder's prompt.
+    """
+    shapes = (values.dims(node.outputs[0]) or () for node in nodes.walk(graph) if nodes.op(node) == "Softmax")
+    return any(len(shape) > 2 and not any(isinstance(length, int) for length in shape[-2:]) for shape in shapes)
 
 
 def _declare_output(value: ir.Value, inferred: ir.Shape, *, refine: bool) -> None:

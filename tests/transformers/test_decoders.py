@@ -96,6 +96,10 @@ def test_no_shapes_are_declared_that_would_make_a_session_hold_buffers(fitted):
     assert onnxfit.optimize(decoder(), input_shape=pinned, verify=False).model.graph.value_info
 
 
+def test_a_tied_table_is_no_transpose_that_is_left(fitted):
+    assert not [left for left in fitted.report.transposes if left.pinned_above.startswith("weight")]
+
+
 def tables(result):
     return sum(40 in weight.dims for weight in result.model.graph.initializer)
 

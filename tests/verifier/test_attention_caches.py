@@ -27,3 +27,13 @@ def test_a_cache_with_a_symbolic_head_size_is_drawn(attention):
     inputs = f"float[b,s,48] x, int64[b,total] attention_mask, {CACHES}"
     model = parse(f"g ({inputs}) => ({OUTPUTS}) {{ q = Identity(x)  {attention} }}", axis=[1], one=1)
     assert onnxfit.optimize(model).report.verification.status == "verified"
+
+
+def test_a_mask_that_is_only_gathered_from_spans_the_cache_in_the_first_draw():
+    """As optimum exports it. The batch of the cache follows from two inputs, which says nothing of the mask."""
+    inputs = "float[b,s] x, float[b,s] positions, float[b,past] past_key, float[b,total] attention_mask"
+    body = """new = Add(x, positions)  key = Concat<axis=1>(past_key, new)  shape = Shape(key)  count = Gather(shape, $one)
+        places = Range($zero, count, $one)  kept = Gather<axis=1>(attention_mask, places)  y = Mul(key, kept)"""
+    model = parse(f"g ({inputs}) => (float[b,?] y) {{ {body} }}", zero=0, one=1)
+    shapes = onnxfit.optimize(model).report.latency.setting.shapes
+    assert shapes["attention_mask"][1] == shapes["past_key"][1] + shapes["x"][1]

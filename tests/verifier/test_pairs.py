@@ -171,6 +171,14 @@ def test_an_output_that_is_only_rounding_is_neither_blamed_nor_passed():
     assert "rounding or chance alone changes it" in report.outputs[0].detail
 
 
+def test_a_large_error_that_is_only_rounding_is_explained():
+    """The widest drawn input leaves nothing but the tails of the Sigmoid, which its kernel rounds coarsely."""
+    body = "a = Abs (x)  b = Neg (a)  c = Sub (b, $one)  m = ReduceMin <axes = [1]> (c)  «y = Sigmoid (m)|e = Exp (m)  d = Add (e, $one)  y = Div (e, d)»"
+    report = onnxfit.verify(*models(f"g (float[4,64] x) => (float[4,1] y) {{ {body} }}")).report
+    assert (report.status, report.worst_error > 0.01) == ("verified", True)
+    assert "Rounding explains the worst error, of 'y'" in report.message
+
+
 def test_given_data_that_shows_nothing_is_no_evidence():
     pair = models(ROW + "{ r = Relu (x)  y = Mul (r, «$one|$two») }")
     report = onnxfit.verify(*pair, data={"x": -np.ones((1, 16))}).report

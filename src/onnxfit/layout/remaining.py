@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxfit.analysis import measures
 from onnxfit.graph import nodes, values
 from onnxfit.layout.transforms import Transposes
 from onnxfit.layout.vertices import Captured, Demand, Place, Read, Returned, Site, Vertices, Written
@@ -18,6 +19,8 @@ def transposes(context: Context) -> list[RemainingTranspose]:
     found = []
     for node in nodes.walk(context.model.graph):
         if node.graph is None or (perm := vertices.transform.change_made_by(node)) is None:
+            continue
+        if measures.is_tied_weight(node.outputs[0]):
             continue
         source = Place(nodes.required(node), node.graph)
         result = Place(node.outputs[0], node.graph)

@@ -13,7 +13,7 @@ from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.quantities import some
 from onnxfit.relations import ErrorBudget
-from onnxfit.report import Verification
+from onnxfit.report import OutputCheck, Verification
 from onnxfit.runtime.base import OutOfMemoryError, RunError
 from onnxfit.runtime.isolated import IsolatedSession
 from onnxfit.verifier import coverage, lossy, pieces, stand_ins, traits, untaken, verdicts
@@ -25,6 +25,8 @@ from onnxfit.verifier.traits import Trait
 from onnxfit.verifier.verdicts import DIFFERS, UNVERIFIED, VERIFIED
 
 _MOST_SPARE_TRIALS = 8
+# An output that agrees may still show such an error, as a Sigmoid does where it gives next to nothing.
+_SURPRISING_ERROR = 0.01
 
 
 class Kinship(enum.Enum):
@@ -189,7 +191,12 @@ class _Checker:
     def _agreement(self, doubts: dict[str, str], right_pieces: int) -> str:
         origin = self._reference.origin
         if not doubts:
-            return f"the outputs agree on {origin}"
+            worst = max(self._checks(), key=lambda check: check.error, default=None)
+            if worst is None or worst.error < _SURPRISING_ERROR or self._bounds is not None:
+                return f"the outputs agree on {origin}"
+            return (
+                f"the outputs agree on {origin}. Rounding explains the worst error, of '{worst.name}': {worst.detail}"
+            )
         which = some([f"'{name}' ({doubt})" for name, doubt in doubts.items()])
         findings = [f"on {origin}, there is no direct evidence for {which}"]
         if len(doubts) < len(self._names):
@@ -201,8 +208,10 @@ class _Checker:
         return "; ".join(findings)
 
     def _verdict(self, status: str, message: str) -> Verification:
-        checks = [verdicts.output_check(name, found) for name, found in self._findings.items()]
-        return verdicts.verification(status, message, self._runs, checks, self._unchecked)
+        return verdicts.verification(status, message, self._runs, self._checks(), self._unchecked)
+
+    def _checks(self) -> list[OutputCheck]:
+        return [verdicts.output_check(name, found) for name, found in self._findings.items()]
 
 
 def _conditions(node: ir.Node) -> list[ir.Value]:

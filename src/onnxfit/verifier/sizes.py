@@ -143,9 +143,10 @@ class Sizes:
                 shown.update((member, length) for member, group in self._group.items() if group == self._group[axis])
             elif axis in self._labels and self._follows_from_others(axis, length):
                 shown.setdefault(axis, length)
-        guessed = [{**shown, **total} for total in itertools.islice(self._totals(), _MOST_SUMS)]
-        solves_a_sum = any(not isinstance(length, int) for length in shown.values())
-        ordered = [shown, *guessed] if solves_a_sum else [*guessed, shown]
+        totals = list(itertools.islice(self._totals(), _MOST_SUMS))
+        guessed = [{**shown, **total} for total in totals]
+        solves_a_mask = any(not isinstance(shown.get(mask, 0), int) for total in totals for mask in total)
+        ordered = [shown, *guessed] if solves_a_mask else [*guessed, shown]
         return [*ordered, {}] if shown else ordered
 
     def _follows_from_others(self, axis: Axis, length: Dim) -> bool:

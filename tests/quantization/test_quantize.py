@@ -153,7 +153,7 @@ def test_int4_shrinks_a_language_model_with_a_tied_table(target):
     data = [{"ids": ids} for ids in np.random.default_rng(0).integers(0, 500, (12, 1, 64))]
     result = quantized(model, data[:8], target=target, precision="int4")
     assert any(form.endswith("4") for form in forms(result).values())
-    assert error(model, result, data[8:]) < 0.2
+    assert error(model, result, data[8:]) < 0.12
     assert result.report.after.weight_bytes < 0.3 * result.report.before.weight_bytes
 
 

@@ -79,7 +79,7 @@ class Options:
         parsing.precision, "float16|float32|int8|int4", "compute in this type; int8 and int4 need --data", _CHANGES
     )
     max_error: float | None = option(
-        parsing.max_error, "PERCENT", "the most that may be lost (default: 5%; for int4, 20%)", _CHANGES
+        parsing.max_error, "PERCENT", "the most that may be lost (default: 5%; for int4, 12%)", _CHANGES
     )
     keep_float: tuple[str, ...] = option(
         parsing.names, "NODE,...", "do not quantize these; * matches any text", _CHANGES, form=Form.LIST

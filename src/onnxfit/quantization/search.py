@@ -32,11 +32,21 @@ class Knapsack:
         return float(np.sqrt(self._total(rungs).max()))
 
     def solve(self, bound: float, highest: Rungs) -> Rungs:
-        """Gives up speed where that removes the most error, and then takes back what there is room for."""
+        """Small groups can climb to the top where one large group should have taken a step, so that is tried too."""
+        free = self._refined(self._climbed(bound, highest), highest, bound)
+        lower = self._climbed(bound, tuple(max(top - 1, 0) for top in highest))
+        return free if self.error(lower) > bound else min(free, self._refined(lower, highest, bound), key=self.time)
+
+    def _climbed(self, bound: float, highest: Rungs) -> Rungs:
+        """Gives up speed where that removes the most error."""
         rungs = (0,) * len(self.squares)
         while self.error(rungs) > bound and rungs != highest:
             safer = (other for other in self._moves(rungs, highest) if other > rungs)
             rungs = max(safer, key=functools.partial(self._worth, rungs, bound=bound))
+        return rungs
+
+    def _refined(self, rungs: Rungs, highest: Rungs, bound: float) -> Rungs:
+        """Takes back the speed that there is room for."""
         while (better := self._improved(rungs, highest, max(bound, self.error(rungs)))) is not None:
             rungs = better
         return rungs

@@ -21,8 +21,9 @@ from onnxfit.rewrite.editor import Editor
 from onnxfit.samples import Samples
 from onnxfit.targets.target import Target
 
-# A plan may be this much slower for each whole of the weights that it saves.
+# A plan may be this much slower for each whole of the weights that it saves. 4 bits are asked for to save room as well.
 _WORTH_OF_SIZE = 0.02
+_WORTH_OF_SIZE_FOR_4_BITS = 1.0
 _WEIGHT_OF_A_LOSS = 5
 _MOST_DROPPED = 32
 
@@ -70,9 +71,10 @@ class Study:
         self._regions = Regions(self._units, self._followers, self._shapes)
         self._weights = Weights(calibrated)
         devices: Mapping[str, pricing.Device] = pricing.X86 if self.on_cpu else {target.name: pricing.Accelerator()}
-        one_row = any(forms.weight_bits(form) == 4 for form in offered)
+        has_4_bits = any(forms.weight_bits(form) == 4 for form in offered)
+        self._worth_of_size = _WORTH_OF_SIZE_FOR_4_BITS if has_4_bits else _WORTH_OF_SIZE
         self._pricings = {
-            name: pricing.Pricing(self._units, self._shapes, device, one_row=one_row)
+            name: pricing.Pricing(self._units, self._shapes, device, one_row=has_4_bits)
             for name, device in devices.items()
         }
         sizes = {u.node: values.nominal_bytes(u.layer.weight if u.layer else u.inputs[0]) for u in self.ladders}
@@ -175,11 +177,11 @@ class Study:
     def cost(self, layers: Plan) -> float:
         """What the search makes least: the time on the machine that gains most, while no other machine loses.
 
-        A little of the size counts too, which is all that a table gains.
+        The size counts too, which is all that a table gains.
         """
         saved = sum(self._weight_shares[node] * (1 - forms.weight_bits(form) / 32) for node, form in layers.items())
         shares = self.times(layers).values()
-        return min(shares) + _WEIGHT_OF_A_LOSS * max(max(shares) - 1, 0) - _WORTH_OF_SIZE * saved
+        return min(shares) + _WEIGHT_OF_A_LOSS * max(max(shares) - 1, 0) - self._worth_of_size * saved
 
     def write(self, layers: Plan) -> None:
         plan = self.extended(layers)

@@ -24,7 +24,7 @@ from onnxfit.runtime.base import RunError
 
 _BITS = {"int8": 8, "int4": 4}
 # A language model's caches are outputs too, and at 4 bits they move about twice as far as its logits do.
-_DEFAULT_MAX_ERROR = {8: 0.05, 4: 0.2}
+_DEFAULT_MAX_ERROR = {8: 0.05, 4: 0.12}
 
 
 @dataclass(frozen=True)

@@ -255,6 +255,14 @@ def write_conv(editor: Editor, x: ir.Value, weight: Array, bias: Array | None = 
     return editor.op("Conv", x, *operands, kernel_shape=list(weight.shape[2:]), **attributes)
 
 
+def scaled(editor: Editor, x: ir.Value, scale: Array | float = 1.0, shift: Array | float = 0.0) -> ir.Value:
+    """A depthwise 1x1 Conv, for a fixed number of channels. A runtime fuses an Add or an activation after it."""
+    channels = values.known_dims(x)[1]
+    assert isinstance(channels, int)
+    ones = np.ones(channels)
+    return write_conv(editor, x, (ones * scale).reshape(-1, 1, 1, 1), ones * shift, group=len(ones))
+
+
 def _grouped(stored: Array, group: int, output_axis: int) -> Array:
     split = stored.reshape(group, len(stored) // group, stored.shape[1], math.prod(stored.shape[2:]))
     return split.swapaxes(1, 2) if output_axis else split

@@ -39,7 +39,7 @@ def applied(model):
     loaded = onnxfit.load(model)
     editor = Editor(loaded)
     node = next(node for node in loaded.graph if node.op_type == "Sub")
-    if not ENABLERS["Sub"](editor.before(node), node, None):
+    if not ENABLERS["Sub"](editor.before(node), node, None, None):
         return None
     editor.finish()
     result = save.to_proto(loaded)

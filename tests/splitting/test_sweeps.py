@@ -45,13 +45,13 @@ def test_nothing_is_computed_again_where_no_work_may_be_added():
     assert ops(least(model, only=[], max_extra_work="2%")).count("Conv") == ops(model).count("Conv")
 
 
-def unet(coordinates):
+def unet(coordinates, mode="linear"):
     """Its bottom sees too many rows for one window over all of it."""
     text = f"""g (float[N,3,H,W] x) => (float[n,c,h,w] y) {{
         a = Conv <{SAME}> (x, $stem)  skip = Relu (a)  p = MaxPool <kernel_shape = [4,4], strides = [4,4]> (skip)
         b = Conv <pads = [48,1,48,1], dilations = [48,1]> (p, $deep)  r = Relu (b)
         c = Conv <pads = [48,1,48,1], dilations = [48,1]> (r, $back)  s = Relu (c)
-        up = Resize <mode = "linear", coordinate_transformation_mode = "{coordinates}"> (s, "", $scales)
+        up = Resize <mode = "{mode}", coordinate_transformation_mode = "{coordinates}"> (s, "", $scales)
         both = Concat <axis = 1> (skip, up)  d = Conv <{SAME}> (both, $joined)  t = Relu (d)  y = Conv (t, $head) }}"""
     weights = {"stem": (32, 3, 3, 3), "deep": (32, 32, 3, 3), "back": (16, 32, 3, 3), "joined": (32, 48, 3, 3)}
     return parse(text, **weights, head=(1, 32, 1, 1), scales=np.float32([1, 1, 4, 4]))
@@ -65,6 +65,29 @@ def test_the_skip_of_a_unet_is_computed_again(coordinates):
     assert "If" not in ops(result)  # nor are its rows carried
     for lengths in ({"N": 1, "H": 4, "W": 4}, {"N": 2, "H": 204, "W": 8}):
         assert_same_outputs(model, result.model, lengths=lengths)
+
+
+def writers_of_resized_images(model):
+    """Those of columns of markers, which have one channel, are left out."""
+    every = list(all_nodes(model.graph))
+    writers = {node.output[0]: node.op_type for node in every}
+    return [
+        op for node in every if node.op_type == "Resize" and (op := writers[node.input[0]]) not in ("Cast", "Unsqueeze")
+    ]
+
+
+def test_the_width_of_a_band_is_resized_in_the_blocked_layout():
+    assert writers_of_resized_images(least(unet("align_corners"), target="cpu").model) == ["Conv"]
+
+
+def test_no_conv_is_added_for_a_runtime_without_blocks():
+    result = least(unet("align_corners"), target="openvino")
+    assert writers_of_resized_images(result.model) == ["Add"]
+
+
+def test_no_conv_is_added_for_a_resize_that_has_no_blocked_kernel():
+    model = unet("align_corners", mode="cubic")
+    assert writers_of_resized_images(least(model, target="cpu").model) == ["Add"]
 
 
 def test_a_resize_at_the_start_of_a_window_reads_the_blocked_layout():

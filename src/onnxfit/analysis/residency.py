@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from onnxfit import linear
 from onnxfit.analysis import measures
-from onnxfit.analysis.blocked import Kernel, Machine
-from onnxfit.analysis.measures import CHANNEL_AXIS
-from onnxfit.graph import nodes, values
+from onnxfit.analysis.blocked import ALIGNMENT, Kernel, Machine
+from onnxfit.analysis.measures import CHANNEL_AXIS, HEIGHT_AXIS
+from onnxfit.graph import dims, nodes, values
 from onnxfit.ops import families, parameters, ranks, since
 from onnxfit.rewrite import patterns
 from onnxfit.shapes import infer
@@ -38,6 +38,16 @@ def is_image(value: ir.Value) -> bool:
         return False
     has_form = values.rank(value) == ranks.PICTURE and measures.length(value) is not None
     return has_form and measures.is_float(value) and not values.is_constant(value)
+
+
+def has_pixels(x: ir.Value) -> bool:
+    """Whether the value is an image whose height and width are never 0. A Conv or a pool refuses any other."""
+    return is_image(x) and all(map(dims.never_zero, values.known_dims(x)[HEIGHT_AXIS:]))
+
+
+def can_scale(x: ir.Value) -> bool:
+    """Whether `linear.scaled` would run in blocks."""
+    return has_pixels(x) and values.nominal_shape(x)[CHANNEL_AXIS] % ALIGNMENT == 0
 
 
 def images(node: ir.Node) -> list[ir.Value]:

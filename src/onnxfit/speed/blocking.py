@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxfit import linear
 from onnxfit.analysis import measures, residency, times
 from onnxfit.analysis.blocked import Machine
 from onnxfit.analysis.residency import Residency
@@ -80,7 +81,7 @@ def _follows_affine(node: ir.Node, spelled: set[ir.Node]) -> bool:
 
 def _rewritten(node: ir.Node, offer: Spelling | None, entered: list[int], editor: Editor) -> ir.Value:
     """A Conv that changes nothing takes an operand into the blocked layout."""
-    blocked = {value: spellings.scaled(editor, value) for value in (nodes.required(node, index) for index in entered)}
+    blocked = {value: linear.scaled(editor, value) for value in (nodes.required(node, index) for index in entered)}
     operands = [None if value is None else blocked.get(value, value) for value in node.inputs]
     if offer is None:
         return editor.copy(node, operands).outputs[0]
@@ -156,7 +157,7 @@ class _Cut:
         self._network.edge(_PLAIN, vertex, blocked_time)
         self._network.edge(vertex, _BLOCKED, NODE + times.plain_kernel(node))
         for value in followed:
-            can_enter = self._enters and spellings.can_scale(value)
+            can_enter = self._enters and residency.can_scale(value)
             entering = NODE + PASS * measures.elements(value) if can_enter else None
             self._network.edge(self._side_of(value), vertex, entering)
             self._followed.append(_Operand(node, value))

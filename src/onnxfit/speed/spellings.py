@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from onnxfit import linear
 from onnxfit.analysis import measures, residency
-from onnxfit.analysis.blocked import ALIGNMENT, AVX512, Kernel
+from onnxfit.analysis.blocked import AVX512, Kernel
 from onnxfit.analysis.measures import CHANNEL_AXIS, HEIGHT_AXIS, WIDTH_AXIS
 from onnxfit.analysis.times import NODE, PASS
-from onnxfit.graph import dims, nodes, values
+from onnxfit.graph import nodes, values
 from onnxfit.graph.tensors import Array
 from onnxfit.ops import families, parameters, ranks, since
 from onnxfit.rewrite import build, patterns
@@ -51,22 +51,6 @@ def spelling(node: ir.Node, *, is_finite: bool) -> Spelling | None:
     return _prelu_by_halves(node) if nodes.op(node) == "PRelu" else None
 
 
-def scaled(editor: Editor, x: ir.Value, scale: Array | float = 1.0, shift: Array | float = 0.0) -> ir.Value:
-    """A depthwise 1x1 Conv. The runtime fuses an Add or an activation after it."""
-    ones = np.ones(_channels(x))
-    return linear.write_conv(editor, x, (ones * scale).reshape(-1, 1, 1, 1), ones * shift, group=len(ones))
-
-
-def can_scale(x: ir.Value) -> bool:
-    """Whether `scaled` would run in blocks."""
-    return has_pixels(x) and _channels(x) % ALIGNMENT == 0
-
-
-def has_pixels(x: ir.Value) -> bool:
-    """Whether the value is an image whose height and width are never 0. A Conv or a pool refuses any other."""
-    return residency.is_image(x) and all(map(dims.never_zero, values.known_dims(x)[HEIGHT_AXIS:]))
-
-
 def per_channel(constant: ir.Value, x: ir.Value) -> Array | None:
     """One number for each channel, if that is all that the constant holds."""
     shape = values.static_shape(constant)
@@ -100,7 +84,7 @@ def prelu_slope(node: ir.Node) -> Array | None:
 
 def _prelu(node: ir.Node) -> Spelling | None:
     x = nodes.required(node)
-    if not can_scale(x) or (slope := prelu_slope(node)) is None:
+    if not residency.can_scale(x) or (slope := prelu_slope(node)) is None:
         return None
     is_uniform = (slope == slope[0]).all()
     is_flat = ((slope != 0) & (np.abs(slope) < _FLATTEST_SLOPE)).any() and (slope <= 1).all()
@@ -108,12 +92,12 @@ def _prelu(node: ir.Node) -> Spelling | None:
     def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
         x = operands[0]
         if is_uniform:
-            return editor.op("LeakyRelu", scaled(editor, x), alpha=float(slope[0]))
+            return editor.op("LeakyRelu", linear.scaled(editor, x), alpha=float(slope[0]))
         if is_flat:  # a little slower, but its terms do not cancel
-            positive = editor.op("Relu", scaled(editor, x, 1 - slope))
-            return editor.op("Add", scaled(editor, x, slope), positive)
-        negative = editor.op("Relu", scaled(editor, x, -1.0))
-        return editor.op("Add", scaled(editor, negative, 1 - slope), x)
+            positive = editor.op("Relu", linear.scaled(editor, x, 1 - slope))
+            return editor.op("Add", linear.scaled(editor, x, slope), positive)
+        negative = editor.op("Relu", linear.scaled(editor, x, -1.0))
+        return editor.op("Add", linear.scaled(editor, negative, 1 - slope), x)
 
     return Spelling(_passes(x, 2), write, [] if is_flat or is_uniform else [x], needs_finite=not is_uniform)
 
@@ -124,8 +108,8 @@ def _prelu_by_halves(node: ir.Node) -> Spelling:
     assert slope is not None
 
     def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
-        negative = editor.op("Relu", scaled(editor, operands[0], -1.0))
-        return editor.op("Add", scaled(editor, negative, -slope), editor.op("Relu", operands[0]))
+        negative = editor.op("Relu", linear.scaled(editor, operands[0], -1.0))
+        return editor.op("Add", linear.scaled(editor, negative, -slope), editor.op("Relu", operands[0]))
 
     return Spelling(_passes(node.outputs[0], 3), write, [nodes.required(node)])
 
@@ -133,11 +117,11 @@ def _prelu_by_halves(node: ir.Node) -> Spelling:
 def _activation(node: ir.Node) -> Spelling | None:
     """These have a blocked kernel only as the end of a Conv."""
     x = nodes.required(node)
-    if not can_scale(x) or not residency.can_end_conv(node):
+    if not residency.can_scale(x) or not residency.can_end_conv(node):
         return None
     return Spelling(
         _passes(x, 1),
-        lambda editor, operands: editor.copy(node, [scaled(editor, operands[0]), *node.inputs[1:]]).outputs[0],
+        lambda editor, operands: editor.copy(node, [linear.scaled(editor, operands[0]), *node.inputs[1:]]).outputs[0],
     )
 
 
@@ -146,7 +130,7 @@ def _arithmetic(node: ir.Node) -> Spelling | None:
     right = nodes.required(node, 1)
     if values.is_constant(left) or values.is_constant(right):
         return _affine(node, 1 if values.is_constant(left) else 0)
-    if not can_scale(node.outputs[0]) or not residency.is_image(left) or not residency.is_image(right):
+    if not residency.can_scale(node.outputs[0]) or not residency.is_image(left) or not residency.is_image(right):
         return None
     if values.dims(left) == values.dims(right):
         return _difference(node) if nodes.op(node) == "Sub" else None
@@ -159,7 +143,7 @@ def _arithmetic(node: ir.Node) -> Spelling | None:
 def _affine(node: ir.Node, variable: int) -> Spelling | None:
     x = nodes.required(node, variable)
     op = nodes.op(node)
-    if not can_scale(x) or (numbers := per_channel(nodes.required(node, 1 - variable), x)) is None:
+    if not residency.can_scale(x) or (numbers := per_channel(nodes.required(node, 1 - variable), x)) is None:
         return None
     if op == "Div" and (variable == 1 or not numbers.all()):
         return None
@@ -173,12 +157,12 @@ def _affine(node: ir.Node, variable: int) -> Spelling | None:
         shift = numbers * (sign if variable == 0 else 1)
     if not (np.abs([scale, shift]) < _LARGEST_FACTOR).all():
         return None
-    return Spelling(_passes(x, 1), lambda editor, operands: scaled(editor, operands[variable], scale, shift))
+    return Spelling(_passes(x, 1), lambda editor, operands: linear.scaled(editor, operands[variable], scale, shift))
 
 
 def _difference(node: ir.Node) -> Spelling:
     def write(editor: Editor, operands: Sequence[ir.Value]) -> ir.Value:
-        return editor.op("Add", operands[0], scaled(editor, operands[1], -1.0))
+        return editor.op("Add", operands[0], linear.scaled(editor, operands[1], -1.0))
 
     return Spelling(_passes(node.outputs[0], 1), write, [nodes.required(node)])
 
@@ -223,7 +207,7 @@ def added_channels(pad: ir.Node) -> parameters.Widths | None:
 
 def _channel_pad(node: ir.Node) -> Spelling | None:
     x = nodes.required(node)
-    if not can_scale(x) or (added := added_channels(node)) is None:
+    if not residency.can_scale(x) or (added := added_channels(node)) is None:
         return None
     outputs = _channels(node.outputs[0])
 
@@ -237,7 +221,7 @@ def _reduction(node: ir.Node) -> Spelling | None:
     x = nodes.required(node)
     axes = parameters.reduced_axes(node)
     is_mean = nodes.op(node) == "ReduceMean"
-    if not has_pixels(x):
+    if not residency.has_pixels(x):
         return None
     if axes == [CHANNEL_AXIS]:
         weight = np.full((1, _channels(x), 1, 1), 1 / _channels(x) if is_mean else 1)
@@ -264,7 +248,7 @@ def _resize(node: ir.Node) -> Spelling | None:
     """Whole factors, in the one way of writing them that the blocked kernel takes."""
     if (scales := residency.whole_factors(node)) is None or nodes.opset(node) < since.RESIZE_MODES:
         return None
-    if not has_pixels(nodes.required(node)):
+    if not residency.has_pixels(nodes.required(node)):
         return None
     coordinates = nodes.attribute(node, "coordinate_transformation_mode", "half_pixel")
     rounding = nodes.attribute(node, "nearest_mode", "round_prefer_floor")

@@ -62,7 +62,7 @@ def apply(editor: Editor, setting: Setting, variant: Variant, only: Container[ir
             if nodes.op(node) in ENABLERS and (only is None or node in only) and _largest(node) >= smallest:
                 known = len(editor.added)
                 name = nodes.named(node)
-                if infer.is_sound(node) and ENABLERS[nodes.op(node)](editor.before(node), node, row_map):
+                if infer.is_sound(node) and ENABLERS[nodes.op(node)](editor.before(node), node, row_map, setting.costs):
                     written[node] = editor.added[known:]
                     origins.update(dict.fromkeys(written[node], name))
         shape_reads.detach(editor, graph)

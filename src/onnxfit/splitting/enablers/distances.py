@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import dims as symbolic
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
@@ -70,7 +71,7 @@ class _Function(NamedTuple):
         return sum(nodes.op(step) in families.ELEMENTWISE for step in self.steps) >= _OPS_PER_LOOKUP
 
 
-def _by_distance(editor: Editor, node: ir.Node, _: RowMap) -> bool:
+def _by_distance(editor: Editor, node: ir.Node, _rows: RowMap, _costs: CostModel) -> bool:
     minuend, subtrahend = (_ramp(value) for value in nodes.present(node))
     if minuend is None or subtrahend is None or minuend.axis == subtrahend.axis or editor.opset < DYNAMIC_OPSET:
         return False

@@ -10,6 +10,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit import linear
+from onnxfit.analysis import residency
+from onnxfit.analysis.cost_model import CostModel
+from onnxfit.analysis.residency import Residency
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
 from onnxfit.ops import parameters, ranks
@@ -17,6 +21,7 @@ from onnxfit.qdq import quantization
 from onnxfit.rewrite import build, lengths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
+from onnxfit.shapes import infer
 from onnxfit.splitting import locality
 from onnxfit.splitting.loops import DYNAMIC_OPSET
 from onnxfit.splitting.rows import RowMap
@@ -24,7 +29,7 @@ from onnxfit.splitting.rows import RowMap
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 
 
-def _resize(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
+def _resize(editor: Editor, node: ir.Node, row_map: RowMap, costs: CostModel) -> bool:
     x = nodes.required(node)
     rows = row_map.rows.get(node.outputs[0]) or row_map.rows.get(x)
     before = values.dims(x)
@@ -41,8 +46,21 @@ def _resize(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
     ):
         return False
     sources = Sources([*editor.model.graph.inputs, x], editor.opset)
-    editor.replace_node(node, _Separated(editor, node, rows.axis, Lengths(editor, sources)).write())
+    separated = _Separated(editor, node, rows.axis, Lengths(editor, sources))
+    band = separated.resized_rows()
+    if _runs_in_blocks(node, costs):  # a Conv takes the band back into them, where a Resize is five times as fast
+        band = linear.scaled(editor, band)
+    editor.replace_node(node, separated.resized_across(band))
     return True
+
+
+def _runs_in_blocks(node: ir.Node, costs: CostModel) -> bool:
+    x = nodes.required(node)
+    writer = x.producer()
+    if not costs.blocked_machines or writer is None or not infer.is_sound(writer) or not residency.can_scale(x):
+        return False
+    kinds = (residency.residency(each, machine) for each in (writer, node) for machine in costs.blocked_machines)
+    return Residency.PLAIN not in kinds
 
 
 def _is_separable(node: ir.Node) -> bool:
@@ -62,7 +80,7 @@ class _Separated:
         self._dims = values.known_dims(self._x)
         self._is_rows = np.arange(len(self._dims)) == axis
 
-    def write(self) -> ir.Value:
+    def resized_rows(self) -> ir.Value:
         editor = self._editor
         count: Dim = self._dims[self._axis]
         taps = _TAPS[nodes.attribute(self._node, "mode", "nearest")]
@@ -70,7 +88,7 @@ class _Separated:
         position = self._resized_column(numbers, "nearest" if taps == 1 else "linear")
         flat = editor.op("Cast", editor.op("Reshape", position, editor.integers([-1])), to=int(ir.DataType.INT64))
         if taps == 1:
-            return self._resized_across(editor.op("Gather", self._x, flat, axis=self._axis))
+            return editor.op("Gather", self._x, flat, axis=self._axis)
         # Of the rows around a position, exactly one leaves each remainder by the number of taps.
         modulus = editor.integers([taps])
         first = editor.op("Sub", flat, editor.integers([taps // 2 - 1]))
@@ -87,7 +105,7 @@ class _Separated:
             term = editor.op("Mul", editor.op("Gather", self._x, row, axis=self._axis), weight)
             total = term if total is None else editor.op("Add", total, term)
         assert total is not None
-        return self._resized_across(total)
+        return total
 
     def _resized_column(self, numbers: ir.Value, mode: str | None) -> ir.Value:
         editor = self._editor
@@ -96,7 +114,7 @@ class _Separated:
         changed = {} if mode is None else {"mode": mode, "exclude_outside": None}
         return self._resized(column, self._is_rows, **changed)
 
-    def _resized_across(self, band: ir.Value) -> ir.Value:
+    def resized_across(self, band: ir.Value) -> ir.Value:
         return self._resized(band, ~self._is_rows) if len(self._dims) > ranks.SEQUENCE else band
 
     def _resized(self, x: ir.Value, along: np.ndarray, **changed: object) -> ir.Value:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import dims, nodes, values
 from onnxfit.ops import families, maps, parameters
 from onnxfit.ops.index_map import Combiner
@@ -50,7 +51,7 @@ def _mean_by_blocks(editor: Editor, signal: ir.Value, keeps: int = 1) -> ir.Valu
     return editor.op("Div", build.reduce(editor, "ReduceSum", means, [_FIRST_SPATIAL], keeps), blocks)
 
 
-def _reduction(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
+def _reduction(editor: Editor, node: ir.Node, row_map: RowMap, _: CostModel) -> bool:
     x = nodes.required(node)
     rows = row_map.rows.get(x)
     described = maps.index_map(node)
@@ -104,7 +105,7 @@ def _as_norm(node: ir.Node) -> _Norm | None:
     return _Norm(x, node.outputs[0], known[1], scale, bias)
 
 
-def _normalization(editor: Editor, node: ir.Node, row_map: RowMap) -> bool:
+def _normalization(editor: Editor, node: ir.Node, row_map: RowMap, _: CostModel) -> bool:
     norm = _as_norm(node)
     if norm is None or (rows := row_map.rows.get(norm.x)) is None or not _is_plain_float(norm.x):
         return False

@@ -6,6 +6,7 @@ import math
 
 import onnx_ir as ir
 
+from onnxfit.analysis.cost_model import CostModel
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
 from onnxfit.rewrite import formulas
@@ -23,7 +24,7 @@ def _sides(editor: Editor, sources: Sources, *sides: Dim) -> list[Term]:
     return [Term(editor, lengths.scalar(side)) for side in sides]
 
 
-def _triangle(editor: Editor, node: ir.Node, _: RowMap) -> bool:
+def _triangle(editor: Editor, node: ir.Node, _rows: RowMap, _costs: CostModel) -> bool:
     x = nodes.required(node)
     known = values.dims(x)
     if known is None or len(known) < 2 or values.dtype(x) not in (*_SELECTABLE, ir.DataType.BOOL):
@@ -36,7 +37,7 @@ def _triangle(editor: Editor, node: ir.Node, _: RowMap) -> bool:
     return True
 
 
-def _causal_attention(editor: Editor, node: ir.Node, _: RowMap) -> bool:
+def _causal_attention(editor: Editor, node: ir.Node, _rows: RowMap, _costs: CostModel) -> bool:
     """The op would count the queries of a band from 0. A cache or a window moves the diagonal, so those stay."""
     operands = nodes.present(node)
     has_window = any(nodes.attribute(node, f"{side}_window_size", -1) >= 0 for side in ("left", "right"))

@@ -94,3 +94,15 @@ def test_a_resize_at_the_start_of_a_window_reads_the_blocked_layout():
     every = list(all_nodes(least(unet("half_pixel"), target="cpu").model.graph))
     writers = {node.output[0]: node.op_type for node in every}
     assert [writers[node.input[0]] for node in every if node.op_type == "Resize"] in (["Conv"], ["Relu"])
+
+
+def test_rows_are_carried_through_narrow_3d_convolutions():
+    """Copying their windows takes longer than their products, so the copies of a carry weigh little beside them."""
+    layers = " ".join(f"c{n} = Conv <pads = [1,1,1,1,1,1]> (r{n}, $w) r{n + 1} = Relu (c{n})" for n in range(6))
+    text = (
+        f"g (float[1,1,D,64,64] x) => (float[1,1,d,64,64] y) {{ r0 = Conv (x, $stem) {layers} y = Conv (r6, $head) }}"
+    )
+    model = parse(text, stem=(8, 1, 1, 1, 1), w=(8, 8, 3, 3, 3), head=(1, 8, 1, 1, 1))
+    result = onnxfit.optimize(model, memory_budget="min", max_shape=(1, 1, 160, 64, 64), verify=False)
+    assert [region.form for region in result.report.regions] == ["loop-carry"]
+    assert_same_outputs(model, result.model, lengths={"D": 19})

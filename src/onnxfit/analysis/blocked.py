@@ -39,8 +39,11 @@ class Kernel:
 
     def plain_time(self) -> float:
         """For each position of the output."""
-        unfolding = _UNFOLD * self.inputs * self.taps if self.taps > 1 or self.group > 1 else 0
-        return self.inputs * self.outputs * self.taps / self.group + unfolding + PASS * self.outputs
+        return self.inputs * self.outputs * self.taps / self.group + self.unfolding_time() + PASS * self.outputs
+
+    def unfolding_time(self) -> float:
+        """The part of that which copies the window."""
+        return _UNFOLD * self.inputs * self.taps if self.taps > 1 or self.group > 1 else 0
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from onnxfit.analysis import blocked, liveness, residency, times
+from onnxfit import linear
+from onnxfit.analysis import blocked, liveness, measures, residency, times
 from onnxfit.analysis.cost_model import BandedRun, CostModel
 from onnxfit.analysis.liveness import Liveness
 from onnxfit.analysis.residency import Residency
@@ -55,7 +56,11 @@ class OnnxRuntimeCpu(CostModel):
     blocked_machines = (blocked.AVX2, blocked.AVX512)
 
     def slow_kernel_time(self, node: ir.Node) -> float:
-        return super().slow_kernel_time(node) or (0 if _keeps_blocks(node) else times.beyond_bytes(node))
+        if _keeps_blocks(node):
+            return 0
+        if infer.is_sound(node) and (conv := linear.plain_conv(node)) is not None:
+            return blocked.Kernel.of(conv).unfolding_time() * measures.positions(node.outputs[0])
+        return super().slow_kernel_time(node) or times.beyond_bytes(node)
 
     def stays_outside(self, weight: ir.Value) -> bool:
         """A session packs a matrix for any graph that reads it, but blocks a convolution's only in its own."""

@@ -62,7 +62,7 @@ install-check:
 build/lowest/.ready: pyproject.toml
 	$(PYTHON) -m venv build/lowest
 	build/lowest/bin/python -m pip install --quiet --disable-pip-version-check -e . \
-		'onnx==1.18.*' 'onnxruntime==1.22.*' hypothesis networkx pytest pytest-xdist
+		'onnx==1.18.*' 'onnxruntime==1.22.*' hypothesis networkx pillow pytest pytest-xdist
 	touch $@
 
 # An environment of its own, since the exporter needs older libraries than the benchmarks do.

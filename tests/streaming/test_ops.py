@@ -93,8 +93,15 @@ def test_it_gives_the_offline_frames_with_the_least_delay(body, least):
 
 
 def test_frames_are_taken_from_a_waveform_by_an_stft():
-    original = model("y = STFT(x, $two, $window)", "float[1,t,1] x", "float[1,u,5,2] y")
+    original = model("y = STFT<onesided = 1>(x, $two, $window)", "float[1,t,1] x", "float[1,u,5,2] y")
     assert_streams(original, streamed(original, 4, stream=1), [8, 9, 21])
+
+
+def test_a_pad_that_crops_has_to_leave_a_frame():
+    original = model("p = Constant<value_ints = [0, 0, 3, 0, 0, -2]>() y = Pad(x, p)")
+    result = streamed(original, 4)
+    assert record(result)["shortest"] == 3
+    assert_streams(original, result, [3, 4, 9])
 
 
 def test_what_stands_past_the_last_token_is_never_looked_up():

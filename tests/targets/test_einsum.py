@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.models import declined, fit, ops, parse
+from support.models import IS_OLDEST_RUNTIME, declined, fit, ops, parse
 
 import onnxfit
 
@@ -35,6 +35,8 @@ def without_einsum(tmp_path):
 @pytest.mark.parametrize("lengths", [DISTINCT, EQUAL], ids=["distinct", "equal"])
 @pytest.mark.parametrize("equation", FROM_EXPORTERS + OTHERS)
 def test_the_products_give_the_same(equation, lengths, without_einsum):
+    if IS_OLDEST_RUNTIME and equation == "abc->ca":
+        pytest.skip("this runtime cannot run the original")
     assert "Einsum" not in ops(fit(einsum(equation, [lengths] * 3), **without_einsum))
 
 

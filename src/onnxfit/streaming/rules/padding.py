@@ -55,6 +55,8 @@ def pad(facts: Facts, node: ir.Node) -> NodePlan | None:
         raise CannotStreamError(node, f"pads in a way that cannot be streamed (mode '{mode}')")
     if border is Repeat.MIRROR:
         facts.needs.add((facts.signals[x].length, max(before.fixed, *after.offsets) + 1))
+    if crops:  # where no frame is left, ONNX Runtime 1.22 does not write the padding either
+        facts.needs.add((facts.signals[x].length, 1 - min(before.fixed, 0) - min(*after.offsets, 0)))
     read, result = _padded(facts, node, x, before.fixed, after, border)
     pads_others = any(map(any, widths))
 

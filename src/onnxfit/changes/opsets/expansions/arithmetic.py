@@ -111,9 +111,9 @@ def _common_bits(a: Term, b: Term, node: ir.Node, kind: ir.DataType) -> Term:
         if (mask := values.scalar(operand)) is not None:
             digits = f"{int(mask) % (1 << width):b}"[::-1]
             return sum((bits(variable, *run.span()) for run in re.finditer("1+", digits)), variable * (other * 0))
-    # One bit of each is 0 or the same number, which only for the sign is negative.
-    sign = a.dtype.bitwidth - 1
-    common = (bits(a, n, n + 1).op("Max" if n == sign else "Min", bits(b, n, n + 1)) for n in range(width))
+    # A product, since Min gets bit 31 of an int64 wrong on ONNX Runtime 1.22. The sign bit is worth a negative number.
+    worths = (int(a.dtype.min) if n == a.dtype.bitwidth - 1 else 1 << n for n in range(width))
+    common = (bits(a, n, n + 1) / worth * bits(b, n, n + 1) for n, worth in enumerate(worths))
     return functools.reduce(operator.add, common)
 
 

@@ -43,6 +43,15 @@ def test_an_integer_division_by_zero_is_never_computed():
     assert ops(result) == ["Div"]
 
 
+@pytest.mark.parametrize(
+    ("pads", "left"),
+    [([0, 3, 0, -2], ["Pad", "Add"]), ([-2, 0, 3, 0], ["Pad", "Add"]), ([0, 3, 0, -1], ["Add"])],
+)
+def test_a_pad_that_crops_a_whole_axis_is_never_computed(pads, left):
+    model = parse("g (float[1] x) => (float[a,b] y) { p = Pad ($w, $pads)  y = Add (p, x) }", w=(2, 2), pads=pads)
+    assert ops(onnxfit.optimize(model, verify=False)) == left
+
+
 @pytest.mark.parametrize("shape", [(4, 3), (3, 3)])
 def test_a_quantized_weight_is_transposed_and_stays_quantized(shape):
     text = f"""g (float[2,3] x) => (float[2,{shape[0]}] y) {{

@@ -1,4 +1,4 @@
-"""Computes a node on constants as the runtime would, and says beforehand what that would risk."""
+"""Computes a node on constants as the runtime would, and says beforehand how large the result can be."""
 
 from __future__ import annotations
 
@@ -55,17 +55,6 @@ def _range_length(node: ir.Node) -> float:
     if start is None or limit is None or not step or not math.isfinite(count := (limit - start) / step):
         return math.inf
     return max(0, math.ceil(count))
-
-
-def traps(node: ir.Node) -> bool:
-    """An integer division by 0, or of the least number by -1, ends the whole process."""
-    if nodes.op(node) not in ("Div", "Mod"):
-        return False
-    dividend, divisor = (np.asarray(values.array(value)) for value in node.inputs)
-    if divisor.dtype.kind not in "iu":
-        return False
-    overflows = divisor.dtype.kind == "i" and (divisor == -1).any() and (dividend == np.iinfo(divisor.dtype).min).any()
-    return bool(overflows or not divisor.all())
 
 
 def needs_float32(node: ir.Node) -> bool:

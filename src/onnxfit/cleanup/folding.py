@@ -86,7 +86,7 @@ def _by_numpy(node: ir.Node, context: Context) -> Selection | None:
 
 
 def _by_runtime(node: ir.Node, context: Context) -> Decision:
-    if evaluation.traps(node) or (results := evaluation.results(node, context)) is None:
+    if (results := evaluation.results(node, context)) is None:
         return Declined(node, "ONNX Runtime cannot compute it")
     size = sum(result.nbytes for result in results)
     if reason := _too_large(node, size, context):

@@ -91,9 +91,7 @@ def test_no_conv_is_added_for_a_resize_that_has_no_blocked_kernel():
 
 
 def test_a_resize_at_the_start_of_a_window_reads_the_blocked_layout():
-    every = list(all_nodes(least(unet("half_pixel"), target="cpu").model.graph))
-    writers = {node.output[0]: node.op_type for node in every}
-    assert [writers[node.input[0]] for node in every if node.op_type == "Resize"] in (["Conv"], ["Relu"])
+    assert writers_of_resized_images(least(unet("half_pixel"), target="cpu").model) in (["Conv"], ["Relu"])
 
 
 def test_rows_are_carried_through_narrow_3d_convolutions():

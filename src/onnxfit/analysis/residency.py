@@ -74,6 +74,19 @@ def residency(node: ir.Node, machine: Machine) -> Residency:
     return Residency.FOLLOWS if follows else Residency.PLAIN
 
 
+def keeps_blocks(node: ir.Node | None, machine: Machine) -> bool:
+    """Whether the node can write blocks.
+
+    A Concat often has one plain operand, such as a ConvTranspose's result, and then takes them all plain.
+    """
+    if node is None or not infer.is_sound(node) or residency(node, machine) is Residency.PLAIN:
+        return False
+    if nodes.op(node) != "Concat":
+        return True
+    writers = (value.producer() for value in nodes.present(node))
+    return all(writer and (nodes.op(writer) == "Concat" or keeps_blocks(writer, machine)) for writer in writers)
+
+
 def meets_blocks(image: ir.Value, machine: Machine) -> bool:
     """Whether the image's writer or one of its readers can run in blocks."""
     neighbours = [node for node in (image.producer(), *image.consumers()) if node is not None and infer.is_sound(node)]

@@ -33,9 +33,10 @@ class Knapsack:
 
     def solve(self, bound: float, highest: Rungs) -> Rungs:
         """Small groups can climb to the top where one large group should have taken a step, so that is tried too."""
-        free = self._refined(self._climbed(bound, highest), highest, bound)
+        free = self._climbed(bound, highest)
         lower = self._climbed(bound, tuple(max(top - 1, 0) for top in highest))
-        return free if self.error(lower) > bound else min(free, self._refined(lower, highest, bound), key=self.time)
+        starts = [free] if lower == free or self.error(lower) > bound else [free, lower]
+        return min((self._refined(start, highest, bound) for start in starts), key=self.time)
 
     def _climbed(self, bound: float, highest: Rungs) -> Rungs:
         """Gives up speed where that removes the most error."""

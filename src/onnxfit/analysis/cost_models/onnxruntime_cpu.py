@@ -198,11 +198,7 @@ def _is_blocked_conv(node: ir.Node | None) -> bool:
 
 
 def _keeps_blocks(node: ir.Node | None) -> bool:
-    """A Concat often has one plain operand, such as a ConvTranspose's result, and then takes them all plain."""
-    if node is None or not infer.is_sound(node) or residency.residency(node, _MACHINE) is Residency.PLAIN:
-        return False
-    writers = (value.producer() for value in nodes.present(node))
-    return nodes.op(node) != "Concat" or all(w and (nodes.op(w) == "Concat" or _keeps_blocks(w)) for w in writers)
+    return residency.keeps_blocks(node, _MACHINE)
 
 
 def _runs_in_float(group: Group) -> bool:

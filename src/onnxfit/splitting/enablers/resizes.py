@@ -13,7 +13,6 @@ import onnx_ir as ir
 from onnxfit import linear
 from onnxfit.analysis import residency
 from onnxfit.analysis.cost_model import CostModel
-from onnxfit.analysis.residency import Residency
 from onnxfit.graph import nodes, values
 from onnxfit.graph.dims import Dim
 from onnxfit.ops import parameters, ranks
@@ -21,7 +20,6 @@ from onnxfit.qdq import quantization
 from onnxfit.rewrite import build, lengths
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.lengths import Lengths, Sources
-from onnxfit.shapes import infer
 from onnxfit.splitting import locality
 from onnxfit.splitting.loops import DYNAMIC_OPSET
 from onnxfit.splitting.rows import RowMap
@@ -56,11 +54,11 @@ def _resize(editor: Editor, node: ir.Node, row_map: RowMap, costs: CostModel) ->
 
 def _runs_in_blocks(node: ir.Node, costs: CostModel) -> bool:
     x = nodes.required(node)
-    writer = x.producer()
-    if not costs.blocked_machines or writer is None or not infer.is_sound(writer) or not residency.can_scale(x):
+    if not costs.blocked_machines or not residency.can_scale(x):
         return False
-    kinds = (residency.residency(each, machine) for each in (writer, node) for machine in costs.blocked_machines)
-    return Residency.PLAIN not in kinds
+    return all(
+        residency.keeps_blocks(each, machine) for each in (x.producer(), node) for machine in costs.blocked_machines
+    )
 
 
 def _is_separable(node: ir.Node) -> bool:

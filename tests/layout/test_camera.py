@@ -58,6 +58,52 @@ def test_bytes_are_resized_before_they_become_floats():
     assert ops(result, without=["Transpose"])[:2] == ["Resize", "Cast"]
 
 
+FORMATS = {
+    "channels last": (BYTES, (1, 18, 32, 3)),
+    "channels first": ({"input_type": "uint8"}, (1, 3, 18, 32)),
+    "rgba": ({**BYTES, "input_format": "rgba"}, (1, 18, 32, 4)),
+    "nv12": ({"input_format": "nv12"}, (1, 27, 32)),
+}
+
+
+@pytest.mark.parametrize("fit", ["crop", "letterbox"])
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("target", ["qnn", "rknn", "tensorrt", "webgpu"])
+def test_an_accelerator_that_resizes_no_bytes_gets_the_whole_model(target, name, fit):
+    model = shows_its_input(batch=1, opset=19)
+    asked, shape = FORMATS[name]
+    result = onnxfit.optimize(model, target=target, frame_size="32x18", frame_fit=fit, **asked)
+    assert onnxfit.partition(result.model, target=target).report.refused == []
+    assert framing_of(result)["as_floats"]
+    assert onnxfit.verify(model, result.model)
+    in_bytes = onnxfit.optimize(model, frame_size="32x18", frame_fit=fit, **asked)
+    # A level of luma and one of chroma add up to 3.2 levels of blue.
+    allowed = ROUNDING * (3.2 if name == "nv12" else 1)
+    np.testing.assert_allclose(seen(result, frame(*shape)), seen(in_bytes, frame(*shape)), atol=allowed)
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_bytes_that_are_resized_as_floats_are_not_rounded(kind):
+    text = f"g ({kind}[1,6,8,3] x) => ({kind}[1,6,8,3] y) {{ y = Relu (x) }}"
+    asked = {"frame_size": "32x18", "frame_fit": "stretch", "input_type": "uint8", "current_layout": "nhwc"}
+    result = onnxfit.optimize(parse(text), target="webgpu", **asked)
+    assert result.report.verification.status == "verified"
+    frames = frame(1, 18, 32, 3)
+    np.testing.assert_allclose(run(result.model, {"x": frames})[0][0], bilinear(frames[0], 6, 8), rtol=1e-3)
+
+
+@pytest.mark.parametrize("target", ["cpu", "coreml", "xnnpack", "nnapi"])
+def test_bytes_stay_bytes_where_the_cpu_would_convert_them(target):
+    result = onnxfit.optimize(shows_its_input(batch=1), target=target, frame_size="32x32", **BYTES)
+    assert not framing_of(result)["as_floats"]
+
+
+def test_a_model_that_takes_bytes_itself_has_them_resized_as_they_are():
+    model = onnxfit.optimize(shows_its_input(batch=1), **BYTES).model
+    result = onnxfit.optimize(model, target="webgpu", frame_size="32x32")
+    assert (framing_of(result)["as_floats"], result.report.verification.status) == (False, "verified")
+
+
 def test_a_crop_takes_the_middle():
     result = onnxfit.optimize(shows_its_input(), frame_size="32x16", frame_fit="crop", **BYTES)
     frames = frame(1, 16, 32, 3)

@@ -142,7 +142,7 @@ def _convert_output(editor: Editor, value: ir.Value, conversion: Conversion) -> 
     if cast is not None and conversion.new in families.FLOATS and values.dtype(cast.inputs[0]) is conversion.new:
         x = nodes.required(cast)
     if conversion.span is not None or conversion.alpha_axis is not None:
-        x = x if conversion.old is ir.DataType.FLOAT else editor.op("Cast", x, to=int(ir.DataType.FLOAT))
+        x = build.cast(editor, x, ir.DataType.FLOAT)
     if conversion.span is not None:
         low, high = conversion.span
         factor = _WHITE / (high - low)

@@ -70,9 +70,11 @@ def _picture(editor: Editor, x: ir.Value, adapter: Adapter, real: ir.DataType) -
         x = adapter.yuv.write(editor, x, real)
         x = x if adapter.channel_axis == 1 else build.transpose(editor, x, permutations.to_channels_last(ranks.PICTURE))
     else:
-        x = x if framing is None else framing.write_resize(editor, x, adapter.new_row_axis)
-        if adapter.uint8:  # before the rest, since TensorRT and others take uint8 only straight into a Cast
-            x = editor.op("Cast", x, to=int(real))
+        if framing is not None:
+            x = build.cast(editor, x, real) if framing.as_floats else x
+            x = framing.write_resize(editor, x, adapter.new_row_axis)
+        # Before the rest, since TensorRT and others take uint8 only straight into a Cast.
+        x = build.cast(editor, x, real)
         if adapter.perm is not None:
             x = build.transpose(editor, x, permutations.inverse(adapter.perm))
         if adapter.frame == frames.RGBA:

@@ -98,14 +98,14 @@ class Yuv:
     def write(self, editor: Editor, frames: ir.Value, real: ir.DataType) -> ir.Value:
         _, rows, width = values.nominal_shape(frames)
         height = rows * 2 // 3
-        if self.framing is None:  # first, since TensorRT and others take uint8 only straight into a Cast
-            frames = editor.op("Cast", frames, to=int(real))
+        if self.framing is None or self.framing.as_floats:  # TensorRT and others take uint8 only straight into a Cast
+            frames = build.cast(editor, frames, real)
         luma, pairs = build.split(editor, frames, 1, [height, height // BLOCK])
         luma = build.unsqueeze(editor, luma, [1])
         pairs = editor.op("Reshape", pairs, editor.integers([0, height // BLOCK, width // BLOCK, 2]))
         if self.framing is not None:
-            luma = editor.op("Cast", self.framing.write_resize(editor, luma, 2), to=int(real))
-            pairs = editor.op("Cast", self.framing.write_resize(editor, pairs, 1, BLOCK), to=int(real))
+            luma = build.cast(editor, self.framing.write_resize(editor, luma, 2), real)
+            pairs = build.cast(editor, self.framing.write_resize(editor, pairs, 1, BLOCK), real)
         planes = build.transpose(editor, pairs, permutations.to_channels_first(4))
         # Unless they were resized, the outputs for each colour are the pixels of a block.
         pixels = BLOCK**2 if self.framing is None else 1

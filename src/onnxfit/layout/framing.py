@@ -1,6 +1,7 @@
 """Fits a camera's frame to the size that a model takes: by stretching it, cropping it, or with bars beside it.
 
 The frame is resized as it arrives, so bytes are resized as bytes, and only the small picture becomes floats.
+An accelerator that takes bytes, but resizes only floats, gets the conversion first.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import onnx_ir as ir
 from onnxfit import observing
 from onnxfit.graph import values
 from onnxfit.graph.tensors import Array
-from onnxfit.ops import since
+from onnxfit.ops import permutations, ranks, since
 from onnxfit.ops.parameters import Span
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
@@ -34,13 +35,17 @@ resize ({kind}[{shape}] x, float[4] scales) => ({kind}[?,?,?,?] y) {{ y = Resize
 
 @dataclass(frozen=True)
 class Framing:
-    """The box `source` of a frame is resized to the box `target` of the model's picture. The rest of that is `fill`."""
+    """The box `source` of a frame is resized to the box `target` of the model's picture. The rest of that is `fill`.
+
+    With `as_floats`, bytes become floats before they are resized, and so are not rounded.
+    """
 
     frame_size: Size
     model_size: Size
     source: Box
     target: Box
     fill: float = 0.0
+    as_floats: bool = False
 
     @staticmethod
     def of(frame_size: Size, model_size: Size, fit: str, fill: float, step: int) -> Framing:
@@ -63,6 +68,8 @@ class Framing:
         part = plane
         for axis, span in self._spans(rows, step).items():
             part = part.take(range(span.start, span.end), axis)
+        if self.as_floats and part.dtype == np.uint8:
+            part = part.astype(np.float32)
         if not part.size:
             return np.zeros([*part.shape[:rows], *self.target[:1:-1], *part.shape[rows + 2 :]], part.dtype)
         kind = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(part.dtype)).lower()
@@ -72,6 +79,10 @@ class Framing:
 
     def write_resize(self, editor: Editor, plane: ir.Value, rows: int, step: int = 1) -> ir.Value:
         """`rows` is the axis of a 4-D plane's rows, before that of its columns. It has one pixel for every `step`."""
+        if self.as_floats and rows == 1:  # accelerators resize only the axes after the channels
+            first = permutations.to_channels_first(ranks.PICTURE)
+            resized = self.write_resize(editor, build.transpose(editor, plane, first), 2, step)
+            return build.transpose(editor, resized, permutations.inverse(first))
         lengths = values.nominal_shape(plane)
         spans = {axis: span for axis, span in self._spans(rows, step).items() if span != Span(0, lengths[axis])}
         part = build.slice_(editor, plane, spans)

@@ -42,6 +42,7 @@ class Interface:
     frame_size: Size | None = None
     frame_fit: str | None = None
     frame_fill: int = 0
+    resizes_as_floats: bool = False
 
     @property
     def converts_pixels(self) -> bool:
@@ -242,4 +243,5 @@ def _framing(value: ir.Value, channel_axis: int, request: Interface) -> Framing 
             f"the frames have other proportions than the {width}x{height} of input '{value.name}'; "
             "say how the model was trained, with --frame-fit stretch, crop or letterbox"
         )
-    return Framing.of(request.frame_size, (width, height), request.frame_fit or STRETCH, request.frame_fill, step)
+    framing = Framing.of(request.frame_size, (width, height), request.frame_fit or STRETCH, request.frame_fill, step)
+    return replace(framing, as_floats=request.resizes_as_floats and values.dtype(value) in families.FLOATS)

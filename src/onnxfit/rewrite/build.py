@@ -82,6 +82,11 @@ def _added_unit_axes(narrow: Dims, wide: Dims) -> list[int] | None:
     return added if fits else None
 
 
+def cast(editor: Editor, x: ir.Value, kind: ir.DataType) -> ir.Value:
+    """`x` itself if it has that type."""
+    return x if values.dtype(x) is kind else editor.op("Cast", x, to=int(kind))
+
+
 def transpose(editor: Editor, x: ir.Value, perm: Sequence[int]) -> ir.Value:
     return x if permutations.is_identity(perm) else editor.op("Transpose", x, perm=tuple(perm))
 

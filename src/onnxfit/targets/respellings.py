@@ -135,7 +135,8 @@ def _resize(node: ir.Node, context: Context) -> Decision:
             return editor.copy(node, [x, unused, unused, editor.integers(sizes)], axes=None).outputs[0]
 
         return Selection.replacing(node, by_sizes)
-    if not resampling.is_gathers(node) or quantization.dq_of(x) or values.static_shape(x) is None:
+    is_quantized = target.groups.group(node) is not None
+    if not resampling.is_gathers(node) or is_quantized or values.static_shape(x) is None:
         return Declined(node, "only a float Resize of fixed lengths, nearest or linear, is written as Gathers")
     if missing := [op for op in ("Gather", "Mul", "Add") if not target.takes(op, x)]:
         return Declined(node, f"the target would not take its {missing[0]} either")

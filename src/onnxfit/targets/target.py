@@ -100,6 +100,17 @@ class Target:
         return self.takes_unlisted_ops and not self.ops and not self.without_ops and self.every_op == Conditions()
 
     @property
+    def resizes_frames_as_floats(self) -> bool:
+        """Whether it converts an input of bytes itself, but cannot resize one. Otherwise the CPU resizes the bytes."""
+
+        def takes_bytes(op: str) -> bool:
+            conditions = self.conditions(op)
+            return conditions is not None and (conditions.types is None or "uint8" in conditions.types)
+
+        converts_bytes = takes_bytes("Cast") or "uint8" in self.fatal_types  # then nothing else may read them
+        return converts_bytes and self.lists("Resize") and not takes_bytes("Resize")
+
+    @property
     def costs(self) -> CostModel:
         return cost_models.of(self)
 

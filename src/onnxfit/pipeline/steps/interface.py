@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxfit.layout import adapting, interface
 from onnxfit.layout.interface import Interface
@@ -21,7 +21,9 @@ class AdaptInterface(Step):
     @staticmethod
     def of(request: Request) -> AdaptInterface | None:
         wanted = Interface.of(request.options)
-        return None if wanted == Interface() else AdaptInterface(wanted)
+        if wanted == Interface():
+            return None
+        return AdaptInterface(replace(wanted, resizes_as_floats=request.target.resizes_frames_as_floats))
 
     def apply(self, state: State) -> Relation | None:
         if not (adapters := interface.plan(state.model, self.wanted)):

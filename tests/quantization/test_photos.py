@@ -10,13 +10,18 @@ from onnxfit import samples
 from onnxfit.errors import UsageError
 from onnxfit.samples.reading import Data
 
+BGRA = {"input_type": "uint8", "input_format": "rgba", "bgr": True}
+
 
 def model_taking(kind):
     return parse(f"g({kind} x) => ({kind} y) {{ y = Identity(x) }}")
 
 
-def read(folder, kind, **options):
-    return samples.for_model(Data(folder, **options), onnxfit.load(model_taking(kind)))[0]["x"]
+def read(folder, kind, **asked):
+    model = model_taking(kind)
+    if asked:
+        model = onnxfit.optimize(model, **asked).model
+    return samples.for_model(Data(folder), onnxfit.load(model))[0]["x"]
 
 
 @pytest.fixture
@@ -30,17 +35,32 @@ def banner(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "bgr", "shape", "axis", "pixel"),
+    ("kind", "asked", "shape", "axis", "pixel"),
     [
-        ("uint8[1,3,6,8]", False, (1, 3, 6, 8), 1, [250, 100, 0]),
-        ("uint8[n,6,8,4]", True, (1, 6, 8, 4), 3, [0, 100, 250, 255]),
-        ("uint8[2,1,6,8]", False, (2, 1, 6, 8), 1, [133]),
+        ("uint8[1,3,6,8]", {}, (1, 3, 6, 8), 1, [250, 100, 0]),
+        ("float[n,6,8,3]", {**BGRA, "current_layout": "nhwc"}, (1, 6, 8, 4), 3, [0, 100, 250, 255]),
+        ("uint8[2,1,6,8]", {}, (2, 1, 6, 8), 1, [133]),
     ],
 )
-def test_the_centre_of_a_photo_is_read_in_the_form_of_the_input(banner, kind, bgr, shape, axis, pixel):
-    frames = read(banner, kind, bgr=bgr)
+def test_the_centre_of_a_photo_is_read_in_the_form_of_the_input(banner, kind, asked, shape, axis, pixel):
+    frames = read(banner, kind, **asked)
     assert frames.shape == shape
     assert (np.moveaxis(frames, axis, -1) == pixel).all()
+
+
+@pytest.mark.parametrize(
+    ("asked", "red"),
+    [
+        ({"input_format": "nv12"}, (81, 90, 240)),
+        ({"input_format": "nv21", "yuv_matrix": "bt709", "bgr": True}, (63, 240, 102)),
+    ],
+)
+def test_a_photo_becomes_the_yuv_frame_that_the_model_records(tmp_path, asked, red):
+    Image.new("RGB", (30, 20), (255, 0, 0)).save(tmp_path / "red.png")
+    frames = read(tmp_path, "float[1,3,6,8]", current_layout="nchw", frame_size="16x12", **asked)
+    assert frames.shape == (1, 18, 16)
+    assert (frames[0, :12] == red[0]).all()
+    assert (frames[0, 12:].reshape(-1, 2) == red[1:]).all()
 
 
 def test_a_photo_is_turned_upright(tmp_path):
@@ -62,12 +82,14 @@ def test_a_damaged_photo_is_named(tmp_path):
         read(tmp_path, "uint8[1,3,6,8]")
 
 
-def test_photos_calibrate_a_model_through_the_frame_flags(tmp_path):
+@pytest.mark.parametrize("frames", [{"input_type": "uint8"}, {"input_format": "nv12", "rename": {"x": "frame"}}])
+def test_photos_calibrate_a_model_through_the_frame_flags(tmp_path, frames):
     rng = np.random.default_rng(0)
     for index in range(8):
         Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).save(tmp_path / f"{index}.png")
     body = "p = Conv(x, $a) q = Relu(p) y = Conv(q, $b)"
     model = parse(f"g(float[1,3,16,16] x) => (float[1,128,14,14] y) {{ {body} }}", a=(128, 3, 1, 1), b=(128, 128, 3, 3))
-    report = onnxfit.optimize(model, precision="int8", data=tmp_path, input_type="uint8", mean=128, std=64).report
-    assert report.quantized.quantized_layers
-    assert report.verification.status == "verified"
+    result = onnxfit.optimize(model, precision="int8", data=tmp_path, mean=128, std=64, **frames)
+    assert result.report.quantized.quantized_layers
+    assert result.report.verification.status == "verified"
+    assert onnxfit.verify(model, result.model, data=tmp_path)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import quantized
-from support.models import IS_OLDEST_RUNTIME, assert_same_outputs, fit, ops, parse
+from support.models import IS_OLDEST_RUNTIME, assert_same_outputs, declined, fit, ops, parse
 
 import onnxfit
 
@@ -216,6 +216,15 @@ def test_core_ml_scales_only_an_image_of_fixed_size(resize):
     assert placed("n,4,6,4").refused == []
     report = placed("1,4,h,4")
     assert (report.refused_by_cause, report.verdict_if_static) == ({"dynamic shape": 1}, "YES")
+
+
+def test_a_resize_in_a_quantized_group_is_not_taken_apart():
+    body = f"""q = QuantizeLinear (x, $s, $u)  a = DequantizeLinear (q, $s, $u)
+        r = {LINEAR} = "half_pixel"> (a, "", "", $odd)  p = QuantizeLinear (r, $s, $u)  y = DequantizeLinear (p, $s, $u)"""
+    model = quantized.model(body, opset=19, **WEIGHTS)
+    result = fit(model, target="rknn", only="decompose")
+    assert "Resize" in ops(result)
+    assert "only a float Resize" in declined(result, "decompose")
 
 
 def test_bytes_reach_rknn_through_a_dequantization():

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxfit.camera import frames
+from onnxfit.camera.adapters import Adapter, metadata, recorded
 from onnxfit.errors import UsageError
 from onnxfit.graph import values
-from onnxfit.layout import frames
-from onnxfit.layout.adapters import Adapter, metadata, recorded
 from onnxfit.ops import permutations, ranks, since
 from onnxfit.ops.parameters import Span
 from onnxfit.ops.permutations import Perm

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxfit.camera import frames
+from onnxfit.camera.adapters import Adapter, recorded
+from onnxfit.camera.framing import STRETCH, Framing, Size
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import nodes, values
-from onnxfit.layout import detection, frames
-from onnxfit.layout.adapters import Adapter, recorded
+from onnxfit.layout import detection
 from onnxfit.layout.detection import NCHW, NHWC
-from onnxfit.layout.framing import STRETCH, Framing, Size
 from onnxfit.ops import families, permutations, ranks
 from onnxfit.options import Options
 from onnxfit.options.parsing import UNNAMED as ALL

@@ -10,10 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit import observing
+from onnxfit.camera import frames
 from onnxfit.changes.ends import Conversion
 from onnxfit.errors import UnmetError
 from onnxfit.graph.tensors import Array
-from onnxfit.layout import frames, interface
+from onnxfit.layout import interface
 from onnxfit.pipeline.request import Request
 from onnxfit.runtime.base import Feeds, RunError
 from onnxfit.samples import Samples

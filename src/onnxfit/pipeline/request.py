@@ -29,7 +29,7 @@ class Request:
         registry = options.registry or Registry()
         profile_files: list[Path] = []
         target = registry.extend(load_target(options.target, profile_files))
-        data = None if options.data is None else Data(options.data, bgr=options.bgr)
+        data = None if options.data is None else Data(options.data)
         return Request(options, registry, target, profile_files, data)
 
     @cached_property

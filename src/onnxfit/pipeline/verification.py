@@ -11,9 +11,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxfit import limits, relations
+from onnxfit.camera import adapters
 from onnxfit.graph import load, nodes, saturation, save
 from onnxfit.graph.load import ModelSource
-from onnxfit.layout import adapters
 from onnxfit.relations import Relation
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.staging import runnable

@@ -127,7 +127,8 @@ def _optimized(report: facts.OptimizeReport, screen: _Screen) -> None:
     for note in report.notes:
         screen.line(note)
     if not report.after.static:
-        screen.line("Figures with ~ use stand-ins for dynamic lengths; --input-shape pins them.", "dim")
+        advice = "" if report.before.static else "; --input-shape pins them"
+        screen.line(f"Figures with ~ use stand-ins for dynamic lengths{advice}.", "dim")
     for entry in report.rolled_back:
         screen.line(f"Left out the pass '{entry.name}': {entry.reason}", "red")
     _verdict(report.verification, screen)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.camera.adapters import Adapter, recorded
 from onnxfit.errors import UsageError
 from onnxfit.relations import Relation
 from onnxfit.runtime.base import Feeds
@@ -62,12 +63,12 @@ class Samples:
 
 def for_model(data: Data, model: ir.Model) -> Samples:
     """Raises UsageError if the first sample does not fit the model. A later one does so when it is read."""
-    return for_inputs(data, fitting.inputs_of(model))
+    return for_inputs(data, fitting.inputs_of(model), recorded(model.metadata_props))
 
 
-def for_inputs(data: Data, inputs: Mapping[str, fitting.Input]) -> Samples:
+def for_inputs(data: Data, inputs: Mapping[str, fitting.Input], adapters: Sequence[Adapter] = ()) -> Samples:
     if not data.entries:
-        frames = Frames.of(inputs, bgr=data.bgr)
+        frames = Frames.of(inputs, adapters)
         samples = Samples(len(data.files), lambda index: frames.read(data.files[index]))
     elif len(data.entries) > 1:
         samples = Samples(len(data.entries), lambda index: fitting.fitted(data.entries[index], inputs))

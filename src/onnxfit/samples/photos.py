@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from onnxfit.camera.adapters import Adapter
+from onnxfit.camera.frames import COLOURS, Yuv
 from onnxfit.errors import UsageError
 from onnxfit.runtime.base import Feeds
 from onnxfit.samples.fitting import Input
@@ -25,11 +27,15 @@ class Frames:
     channels: int
     channel_axis: int
     size: tuple[int, int] | None
-    bgr: bool
+    bgr: bool = False
+    yuv: Yuv | None = None
 
     @staticmethod
-    def of(inputs: Mapping[str, Input], *, bgr: bool) -> Frames:
-        """Only bytes are known to be pixels. A float input may want them on any scale."""
+    def of(inputs: Mapping[str, Input], adapters: Sequence[Adapter]) -> Frames:
+        """Only bytes are known to be pixels. A float input may want them on any scale.
+
+        `adapters` are those that the model records. They give the format of its frames.
+        """
         needed = {name: wanted for name, wanted in inputs.items() if wanted.is_needed}
         if len(needed) != 1:
             raise UsageError(f"a photo feeds one input, and the model has {len(needed)}; save samples as .npz files")
@@ -40,6 +46,10 @@ class Frames:
                 f"that the model was trained with, {_OTHERWISE}"
             )
         dims = list(wanted.dims or ())
+        adapted = [adapter for adapter in adapters if adapter.name == name and not adapter.is_output]
+        if (yuv := next((adapter.yuv for adapter in adapted if adapter.yuv), None)) and len(dims) == 3:
+            batch, rows, width = dims
+            dims = [batch, rows * 2 // 3 if isinstance(rows, int) else rows, width, COLOURS]
         axes = [axis for axis in (1, 3) if len(dims) == 4 and dims[axis] in _MODES]
         if len(axes) != 1:
             raise UsageError(
@@ -52,7 +62,8 @@ class Frames:
         if isinstance(height, int) != isinstance(width, int):
             raise UsageError(f"input '{name}' has one open side; give both with --input-shape, {_OTHERWISE}")
         size = (width, height) if isinstance(width, int) and isinstance(height, int) else None
-        return Frames(name, batch if isinstance(batch, int) else 1, channels, axes[0], size, bgr)
+        bgr = any(adapter.bgr for adapter in adapted)
+        return Frames(name, batch if isinstance(batch, int) else 1, channels, axes[0], size, bgr, yuv)
 
     def read(self, path: Path) -> Feeds:
         """Upright, scaled to cover the frame, and cropped around the centre."""
@@ -68,6 +79,8 @@ class Frames:
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise UsageError(f"cannot read {path}: {error}; repair or remove it") from error
         pixels = np.atleast_3d(np.asarray(photo if self.size is None else ImageOps.fit(photo, self.size)))
+        if self.yuv is not None:
+            return {self.name: self.yuv.encode(np.stack([pixels] * self.batch))}
         if self.bgr and self.channels > 1:
             pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
         return {self.name: np.ascontiguousarray(np.moveaxis(np.stack([pixels] * self.batch), 3, self.channel_axis))}

@@ -36,13 +36,12 @@ class Entry(NamedTuple):
 class Data:
     """A folder of .npz files or a list of dicts, with a sample in each, or one file or dict that may hold several.
 
-    A folder of photos has no `entries`, since the model decides how they are read. `bgr` is their order of channels.
+    A folder of photos has no `entries`, since the model decides how they are read.
     """
 
-    def __init__(self, given: object, *, bgr: bool = False) -> None:
+    def __init__(self, given: object) -> None:
         self.files: list[Path] = []
         self.entries: list[Entry] = []
-        self.bgr = bgr
         if isinstance(given, str | os.PathLike) and Path(given).is_dir():
             self.files = _files_in(Path(given))
             if self.files[0].suffix.lower() in _PHOTOS:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit import limits
 from onnxfit.errors import UnverifiableError
-from onnxfit.relations import SAME, Relation
+from onnxfit.relations import SAME, ErrorBudget, Relation, Tolerance
 from onnxfit.runtime.base import Allowance, Feeds, Outputs, RunError, Runnable
 from onnxfit.runtime.isolated import IsolatedSession
 from onnxfit.samples import Samples
@@ -71,7 +71,8 @@ class Reference:
             self._run_samples(self.samples)
         # Copies of one sample in a batch would hide a mix-up, and one length says little about a stream.
         vary = self.samples is None or not relation.is_one_to_one
-        if vary or inputs.shapes:
+        has_all_that_counts = self.samples is not None and _holds_on_data_alone(relation.tolerance)
+        if (vary or inputs.shapes) and not has_all_that_counts:
             self._run_drawn(front, [*inputs.shapes, *relation.telling_shapes], vary=vary)
         self.baseline.make_room()
 
@@ -154,6 +155,11 @@ class Reference:
         self._drawn = len(found.trials)
         if not self.trials:
             raise UnverifiableError(f"the original fails on drawn inputs ({found.problem}). {HOW}")
+
+
+def _holds_on_data_alone(tolerance: Tolerance) -> bool:
+    """A drawn input lies outside the ranges that a quantized model was fitted to."""
+    return isinstance(tolerance, ErrorBudget) and tolerance.needs_data
 
 
 def _shapes(feeds: Feeds) -> Shapes:

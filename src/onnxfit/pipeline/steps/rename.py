@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from onnxfit.camera import adapters
 from onnxfit.errors import UsageError, unknown_name
 from onnxfit.graph import nodes, values
-from onnxfit.layout import adapters
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.steps.base import State, Step
 from onnxfit.relations import Relation

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.camera.framing import Framing
 from onnxfit.errors import UsageError
 from onnxfit.graph import values
 from onnxfit.graph.tensors import Array
-from onnxfit.layout.framing import Framing
 from onnxfit.ops import permutations
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
@@ -81,6 +81,14 @@ class Yuv:
     @property
     def _bias(self) -> Array:
         return np.asarray(-self._to_rgb @ [_LEVELS[self.levels][0], _NO_COLOUR, _NO_COLOUR])
+
+    def encode(self, pictures: Array) -> Array:
+        """The frames that a camera would give for RGB pictures, which have their channels last."""
+        batch, height, width, _ = pictures.shape
+        planes = (pictures - self._bias) @ np.linalg.inv(self._to_rgb).T
+        blocks = planes[..., 1:].reshape(batch, height // BLOCK, BLOCK, width // BLOCK, BLOCK, 2)
+        pairs = blocks.mean((2, 4)).reshape(batch, height // BLOCK, width)
+        return np.asarray(np.clip(np.rint(np.concatenate([planes[..., 0], pairs], 1)), 0, WHITE), np.uint8)
 
     def decode(self, frames: Array) -> Array:
         batch, rows, width = frames.shape

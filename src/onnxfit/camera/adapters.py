@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from onnxfit import relations
+from onnxfit.camera import frames
+from onnxfit.camera.framing import Framing
 from onnxfit.errors import ModelError
 from onnxfit.graph.tensors import Array
-from onnxfit.layout import frames
-from onnxfit.layout.framing import Framing
 from onnxfit.ops import permutations
 from onnxfit.ops.permutations import Perm
 from onnxfit.relations import Relation

@@ -126,6 +126,15 @@ def test_float_frames_keep_their_layout_and_every_digit():
     np.testing.assert_allclose(seen(result, frames), bilinear(frames[0].transpose(1, 2, 0), 8, 8), atol=1e-3)
 
 
+@pytest.mark.parametrize("asked", [{"mean": 0.485, "std": 0.229}, {"frame_size": "20x20"}])
+def test_float16_frames_are_prepared_in_the_models_own_precision(asked):
+    model = shows_its_input()
+    result = onnxfit.optimize(model, input_type="float16", **asked)
+    assert result.model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+    assert ops(result)[0] == "Cast"
+    assert onnxfit.verify(model, result.model)
+
+
 def test_verify_follows_the_frame_and_sees_a_wrong_one():
     model = shows_its_input()
     cropped = onnxfit.optimize(model, frame_size="32x16", frame_fit="crop", **BYTES).model

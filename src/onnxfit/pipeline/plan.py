@@ -43,6 +43,7 @@ def steps(request: Request) -> list[Step]:
         PrepareToQuantize.of(request),
         ConvertTypes.of(request),
         AdaptInterface.of(request),
+        ConvertTypes.of(request, after_frames=True),
         LastToken.of(request),
         Rename.of(request),
         Stream.of(request),

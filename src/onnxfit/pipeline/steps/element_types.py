@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxfit.changes import ends
 from onnxfit.changes.ends import Ends, Levels
 from onnxfit.errors import UsageError
+from onnxfit.layout.interface import Interface
 from onnxfit.pipeline import output_ranges
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.steps.base import State, Step
@@ -66,13 +67,16 @@ class ConvertTypes(Step):
     wanted: Ends
 
     @staticmethod
-    def of(request: Request) -> ConvertTypes | None:
+    def of(request: Request, *, after_frames: bool = False) -> ConvertTypes | None:
+        """An input that is resized or normalized is narrowed afterwards, so that arithmetic keeps the model's type."""
         asked = request.options
         has_alpha = asked.output_format == "rgba"
         if asked.output_range is not None and "uint8" not in asked.output_type and not has_alpha:
             raise UsageError("--output-range is for --output-type uint8")
         inputs = _types(asked.input_type) - {ir.DataType.UINT8}  # bytes are frames, which the interface converts
-        wanted = Ends(inputs, _types(asked.output_type), Levels(*asked.output_range or ()), has_alpha)
+        late = inputs & {ir.DataType.FLOAT16} if Interface.of(asked).converts_pixels else frozenset()
+        early = Ends(inputs - late, _types(asked.output_type), Levels(*asked.output_range or ()), has_alpha)
+        wanted = Ends(late) if after_frames else early
         return ConvertTypes(wanted) if wanted else None
 
     def apply(self, state: State) -> Relation | None:

@@ -214,9 +214,7 @@ def test_data_may_have_the_old_form_or_the_new(sample):
     assert onnxfit.verify(model, result.model, data=sample)
 
 
-def test_a_stream_takes_the_new_names_and_is_not_renamed_later():
+def test_a_stream_takes_the_new_names():
     model = parse("g (float[1,1,T] x) => (float[1,1,T] y) { y = Conv <pads = [2, 0]> (x, $w) }", w=(1, 1, 3))
     result = onnxfit.optimize(model, stream={"x": 2}, chunk=4, rename={"x": "audio"})
     assert (result.model.graph.input[0].name, result.report.verification.status) == ("audio", "verified")
-    with pytest.raises(UsageError, match="along with --stream"):
-        onnxfit.optimize(result.model, rename={"audio": "x"})

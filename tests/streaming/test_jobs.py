@@ -143,6 +143,28 @@ def test_a_stream_is_not_streamed_again():
         streamed(streamed(vocoder()).model)
 
 
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"rename": {"x": "audio"}},
+        {"output_type": "float16"},
+        {"input_type": "float16"},
+        {"input_layout": {"x": "nhwc"}, "current_layout": "nchw"},
+        {"outputs": ["y"]},
+        {"batch": 2},
+    ],
+    ids=lambda asked: next(iter(asked)),
+)
+def test_the_ends_of_a_stream_stay_as_its_record_says(asked):
+    with pytest.raises(onnxfit.UsageError, match="along with --stream"):
+        onnxfit.optimize(streamed(vocoder()).model, **asked)
+
+
+def test_a_stream_is_fitted_to_another_target():
+    original = vocoder("float[1,4,t] x", "float[1,1,u] y")
+    assert_streams(original, onnxfit.optimize(streamed(original).model, target="cpu", opset=21), [5, 12])
+
+
 def test_the_state_stays_bounded_however_long_the_signal_is():
     result = streamed(vocoder(), 4)
     live = session(result.model)

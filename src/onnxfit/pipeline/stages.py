@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from onnxfit.errors import UsageError
 from onnxfit.graph.load import ModelSource
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.steps.base import Findings, State, Step
@@ -17,6 +18,7 @@ from onnxfit.relations import SAME, Closeness, Within
 from onnxfit.rewrite.driver import EditLimitError
 from onnxfit.rewrite.optimizer import Exactness, Optimizer
 from onnxfit.shapes import declare
+from onnxfit.streaming import protocol
 
 _StepT = TypeVar("_StepT", bound=Step)
 
@@ -60,7 +62,15 @@ class Stage:
         return state
 
     def _apply(self, index: int, step: Step, state: State) -> None:
+        is_streamed = protocol.METADATA_KEY in state.model.metadata_props
+        outputs = [value.name for value in state.model.graph.outputs]
         if (relation := step.apply(state)) is not None:
+            keeps_outputs = outputs == [value.name for value in state.model.graph.outputs]
+            if is_streamed and (relation.changes_inputs or relation.converted or not keeps_outputs):
+                raise UsageError(
+                    "the inputs and outputs of a streamed model have to stay as its record describes them; "
+                    "start from the model that it was made from, and give these flags along with --stream"
+                )
             state.relations.append(relation)
         if step.may_change_inputs and (relation is not None or state.found.samples is None):
             state.fit_samples(relation or SAME, is_final=not self._changes_inputs_from(index + 1))

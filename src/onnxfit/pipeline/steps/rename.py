@@ -14,7 +14,6 @@ from onnxfit.pipeline.steps.base import State, Step
 from onnxfit.relations import Relation
 from onnxfit.rewrite.editor import Editor
 from onnxfit.runtime.base import Feeds, Outputs, Shapes
-from onnxfit.streaming import protocol
 
 _T = TypeVar("_T")
 
@@ -70,8 +69,6 @@ class Rename(Step):
 
     def apply(self, state: State) -> Relation | None:
         model = state.model
-        if protocol.METADATA_KEY in model.metadata_props:
-            raise UsageError("a streamed model is called by the names in its record; give --rename along with --stream")
         ends = {values.name(value): value for value in (*model.graph.inputs, *model.graph.outputs)}
         for name in self.names:
             if name not in ends:

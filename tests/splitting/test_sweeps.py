@@ -67,13 +67,15 @@ def test_the_skip_of_a_unet_is_computed_again(coordinates):
         assert_same_outputs(model, result.model, lengths=lengths)
 
 
-def writers_of_resized_images(model):
-    """Those of columns of markers, which have one channel, are left out."""
+def writers_before_resizes(model):
     every = list(all_nodes(model.graph))
     writers = {node.output[0]: node.op_type for node in every}
-    return [
-        op for node in every if node.op_type == "Resize" and (op := writers[node.input[0]]) not in ("Cast", "Unsqueeze")
-    ]
+    return [writers[node.input[0]] for node in every if node.op_type == "Resize"]
+
+
+def writers_of_resized_images(model):
+    """Those of columns of markers, which have one channel, are left out."""
+    return [op for op in writers_before_resizes(model) if op not in ("Cast", "Unsqueeze")]
 
 
 def test_the_width_of_a_band_is_resized_in_the_blocked_layout():
@@ -91,7 +93,7 @@ def test_no_conv_is_added_for_a_resize_that_has_no_blocked_kernel():
 
 
 def test_a_resize_at_the_start_of_a_window_reads_the_blocked_layout():
-    assert writers_of_resized_images(least(unet("half_pixel"), target="cpu").model) in (["Conv"], ["Relu"])
+    assert writers_before_resizes(least(unet("half_pixel"), target="cpu").model) in (["Conv"], ["Relu"])
 
 
 def test_rows_are_carried_through_narrow_3d_convolutions():

@@ -59,6 +59,15 @@ def shape_of(frame: str, image: ir.Shape, channel_axis: int) -> ir.Shape:
     return ir.Shape([batch, height * 3 // 2, width])
 
 
+def height_of(rows: int) -> int:
+    """Of the picture in a planar frame with this many rows."""
+    return rows * 2 // 3
+
+
+def as_bytes(pixels: Array) -> Array:
+    return np.asarray(np.clip(np.rint(pixels), 0, WHITE), np.uint8)
+
+
 @dataclass(frozen=True)
 class Yuv:
     """Reads planar frames as pictures with their channels first. `decode` and `write` do the same."""
@@ -88,11 +97,11 @@ class Yuv:
         planes = (pictures - self._bias) @ np.linalg.inv(self._to_rgb).T
         blocks = planes[..., 1:].reshape(batch, height // BLOCK, BLOCK, width // BLOCK, BLOCK, 2)
         pairs = blocks.mean((2, 4)).reshape(batch, height // BLOCK, width)
-        return np.asarray(np.clip(np.rint(np.concatenate([planes[..., 0], pairs], 1)), 0, WHITE), np.uint8)
+        return as_bytes(np.concatenate([planes[..., 0], pairs], 1))
 
     def decode(self, frames: Array) -> Array:
         batch, rows, width = frames.shape
-        height = rows * 2 // 3
+        height = height_of(rows)
         luma = frames[:, :height, :, None]
         pairs = frames[:, height:].reshape(batch, height // BLOCK, width // BLOCK, 2)
         if self.framing is None:
@@ -105,7 +114,7 @@ class Yuv:
 
     def write(self, editor: Editor, frames: ir.Value, real: ir.DataType) -> ir.Value:
         _, rows, width = values.nominal_shape(frames)
-        height = rows * 2 // 3
+        height = height_of(rows)
         if self.framing is None or self.framing.as_floats:  # TensorRT and others take uint8 only straight into a Cast
             frames = build.cast(editor, frames, real)
         luma, pairs = build.split(editor, frames, 1, [height, height // BLOCK])

@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import onnx_ir as ir
+
 from onnxfit.errors import UsageError
 from onnxfit.graph.load import ModelSource
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.steps.base import Findings, State, Step
 from onnxfit.pipeline.steps.rewrite import Rewrite
-from onnxfit.relations import SAME, Closeness, Within
+from onnxfit.relations import SAME, Closeness, Relation, Within
 from onnxfit.rewrite.driver import EditLimitError
 from onnxfit.rewrite.optimizer import Exactness, Optimizer
 from onnxfit.shapes import declare
@@ -65,12 +67,8 @@ class Stage:
         is_streamed = protocol.METADATA_KEY in state.model.metadata_props
         outputs = [value.name for value in state.model.graph.outputs]
         if (relation := step.apply(state)) is not None:
-            keeps_outputs = outputs == [value.name for value in state.model.graph.outputs]
-            if is_streamed and (relation.changes_inputs or relation.converted or not keeps_outputs):
-                raise UsageError(
-                    "the inputs and outputs of a streamed model have to stay as its record describes them; "
-                    "start from the model that it was made from, and give these flags along with --stream"
-                )
+            if is_streamed:
+                _require_same_interface(relation, outputs, state.model)
             state.relations.append(relation)
         if step.may_change_inputs and (relation is not None or state.found.samples is None):
             state.fit_samples(relation or SAME, is_final=not self._changes_inputs_from(index + 1))
@@ -98,4 +96,13 @@ class Stage:
     def without_passes(self, names: Sequence[str]) -> Stage:
         return self.changed(
             Rewrite, lambda step: replace(step, optimizers=tuple(o for o in step.optimizers if o.name not in names))
+        )
+
+
+def _require_same_interface(relation: Relation, outputs_before: list[str | None], streamed: ir.Model) -> None:
+    keeps_outputs = outputs_before == [value.name for value in streamed.graph.outputs]
+    if relation.changes_inputs or relation.converted or not keeps_outputs:
+        raise UsageError(
+            "the inputs and outputs of a streamed model have to stay as its record describes them; "
+            "start from the model that it was made from, and give these flags along with --stream"
         )

@@ -82,7 +82,7 @@ class Term:
         return condition.op("Where", self, self.like(otherwise))
 
     def cast(self, kind: ir.DataType) -> Term:
-        return self if self.value.dtype is kind else self.op("Cast", to=int(kind))
+        return self.like(build.cast(self.editor, self.value, kind))
 
     def clip(self, low: float, high: float) -> Term:
         return self.like(build.clip(self.editor, self.value, low, high))

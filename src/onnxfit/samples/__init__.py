@@ -63,7 +63,8 @@ class Samples:
 
 def for_model(data: Data, model: ir.Model) -> Samples:
     """Raises UsageError if the first sample does not fit the model. A later one does so when it is read."""
-    return for_inputs(data, fitting.inputs_of(model), recorded(model.metadata_props))
+    adapters = () if data.entries else recorded(model.metadata_props)  # only photos need them
+    return for_inputs(data, fitting.inputs_of(model), adapters)
 
 
 def for_inputs(data: Data, inputs: Mapping[str, fitting.Input], adapters: Sequence[Adapter] = ()) -> Samples:

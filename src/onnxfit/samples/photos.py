@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxfit.camera.adapters import Adapter
-from onnxfit.camera.frames import COLOURS, Yuv
+from onnxfit.camera.frames import COLOURS, Yuv, height_of
 from onnxfit.errors import UsageError
 from onnxfit.runtime.base import Feeds
 from onnxfit.samples.fitting import Input
@@ -49,7 +49,7 @@ class Frames:
         adapted = [adapter for adapter in adapters if adapter.name == name and not adapter.is_output]
         if (yuv := next((adapter.yuv for adapter in adapted if adapter.yuv), None)) and len(dims) == 3:
             batch, rows, width = dims
-            dims = [batch, rows * 2 // 3 if isinstance(rows, int) else rows, width, COLOURS]
+            dims = [batch, height_of(rows) if isinstance(rows, int) else rows, width, COLOURS]
         axes = [axis for axis in (1, 3) if len(dims) == 4 and dims[axis] in _MODES]
         if len(axes) != 1:
             raise UsageError(

@@ -104,6 +104,21 @@ def test_a_model_that_takes_bytes_itself_has_them_resized_as_they_are():
     assert (framing_of(result)["as_floats"], result.report.verification.status) == (False, "verified")
 
 
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("size", [(32, 16), (37, 19)], ids=["halves", "odd"])
+def test_a_model_that_takes_bytes_itself_gets_a_quantized_resize_where_raw_bytes_are_fatal(layout, size):
+    model = onnxfit.optimize(shows_its_input(batch=1), input_type="uint8", input_layout=layout).model
+    asked = {"frame_size": size, "frame_fit": "letterbox", "frame_fill": 114}
+    result = onnxfit.optimize(model, target="qnn", compiler=False, **asked)
+    assert (result.report.placement.verdict, result.report.placement.refused) == ("YES", [])
+    assert onnxfit.verify(model, result.model)
+    frames = frame(1, *size[::-1], 3)
+    got = seen(result, frames if layout == "nhwc" else frames.transpose(0, 3, 1, 2).copy())
+    want = np.pad(bilinear(frames[0], 4, 8), [(2, 2), (0, 0), (0, 0)], constant_values=114)
+    np.testing.assert_array_equal(got, np.rint(got))
+    np.testing.assert_allclose(got, want, atol=0.501)
+
+
 def test_a_crop_takes_the_middle():
     result = onnxfit.optimize(shows_its_input(), frame_size="32x16", frame_fit="crop", **BYTES)
     frames = frame(1, 16, 32, 3)

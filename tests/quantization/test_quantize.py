@@ -120,6 +120,15 @@ def test_an_npu_gets_16_bit_weights_before_a_float_layer(body, shape):
     assert error(model, result, drawn(shape, seed=1), stock=False) < least
 
 
+@pytest.mark.parametrize(("budget", "after"), [("10%", "uint8"), ("1.2%", "float")])
+def test_no_op_is_left_between_a_dq_and_a_q_of_a_type_that_the_npu_refuses(budget, after):
+    model = network("[first] p = Conv(x, $a) q = LRN<size=3>(p) [second] y = Conv(q, $b)")
+    result = quantized(model, target="qnn", max_error=budget, compiler=False)
+    assert forms(result)["first"] != "float"
+    assert forms(result)["second"] == after
+    assert result.report.placement.refused == []
+
+
 def test_layers_that_would_not_be_faster_stay_float():
     model = parse("g(float[1,3,32,32] x) => (float[1,4,32,32] y) { y = Conv(x, $w) }", w=(4, 3, 1, 1))
     result = quantized(model, drawn((1, 3, 32, 32)))

@@ -16,7 +16,8 @@ WEIGHTS = {
     **{"half_more": np.float32([1, 1, 1.5, 1.5]), "less": np.float32([1, 1, 0.5, 0.75]), "odd": [2, 4, 11, 9]},
 }
 DILATED = "dilations = [2,1]"
-FLOOR = 'nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"'
+ASYMMETRIC = 'coordinate_transformation_mode = "asymmetric"'
+FLOOR = f'nearest_mode = "floor", {ASYMMETRIC}'
 POOL = "AveragePool <kernel_shape = [2,2]"
 DILATED_POOL = f"MaxPool <kernel_shape = [2,2], {DILATED}>"
 FLAT = "r = Reshape (x, $flat)"
@@ -41,6 +42,9 @@ CASES = [
     ("nnapi", PROBABILITIES, quantized.between("p = Softmax (a)"), "scale 0.0039"),
     ("xnnpack", "y = MatMul (x, $k)", "y = MatMul (x, $stack)", "rank 3"),
     ("qnn", f'{SWAP}  y = Einsum <equation = "abij,abjk->abik"> (x, t)', f"y = {BY_TABLE} (x, $k)", "equation"),
+    ("qnn", "y = GlobalMaxPool (x)", "r = Reshape (x, $five)  y = GlobalMaxPool (r)", "rank 5"),
+    ("qnn", f'y = Resize <{FLOOR}> (x, "", $up)', f'y = Resize <{ASYMMETRIC}> (x, "", $up)', "it has to be"),
+    ("qnn", 'y = Resize (x, "", $up)', f'y = {LINEAR} = "half_pixel_symmetric"> (x, "", $up)', "symmetric"),
     ("tensorrt", "y, i = TopK (x, $first)", "r = Tile (x, $long)  y, i = TopK (r, $most)", "3839 at most"),
     ("tensorrt", "y = Slice (x, $first, $most, $first)", f"{AN_AXIS}  y = Slice (x, $first, $most, j)", "constant"),
     ("coreml", f"y = {POOL}, strides = [4,4], ceil_mode = 1> (x)", f"y = {DILATED_POOL} (x)", "dilations"),
@@ -157,6 +161,8 @@ RESPELLED = [
     ("coreml", f'y = {LINEAR} = "half_pixel"> (x, "", $half_more)', ["Resize"]),
     ("xnnpack", f'y = {LINEAR} = "half_pixel"> (x, "", $less)', ["Resize"]),
     ("coreml", 'y = Resize (x, "", $half_more)', ["Gather"]),
+    ("qnn", f'y = Resize <{ASYMMETRIC}> (x, "", $up)', ["Gather"]),
+    ("qnn", f'y = Resize <{ASYMMETRIC}> (x, "", $half_more)', ["Gather"]),
     ("rknn", f'y = {LINEAR} = "align_corners"> (x, "", $up)', ["Gather", "Mul", "Add"]),
     ("rknn", f'y = {LINEAR} = "half_pixel"> (x, "", "", $odd)', ["Gather", "Mul", "Add"]),
     ("coreml", "y = ConvTranspose <strides = [2,2], pads = [1,0,2,1]> (x, $taps)", ["ConvTranspose", "Slice"]),

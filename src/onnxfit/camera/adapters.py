@@ -93,6 +93,8 @@ class Adapter(Relation):
 
     def normalized(self, old: Array) -> Array:
         """Pixels in the old layout, as the old model takes them."""
+        if self.real_type == "uint8" and old.dtype.kind == "f":  # they were resized as floats
+            old = frames.as_bytes(old)
         if self.uint8 or self.mean or self.std:
             old = old.astype(self.real_type)
         if self.mean:
@@ -108,7 +110,7 @@ class Adapter(Relation):
         if self.mean:
             old = old + self.along_channels(self.mean, old.ndim).astype(self.real_type)
         if self.uint8:
-            old = np.clip(np.rint(old), 0, frames.WHITE).astype(np.uint8)
+            old = frames.as_bytes(old)
         if self.bgr:
             old = np.flip(old, self.channel_axis)
         return np.ascontiguousarray(old if self.perm is None else old.transpose(self.perm))

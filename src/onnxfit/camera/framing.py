@@ -37,7 +37,7 @@ resize ({kind}[{shape}] x, float[4] scales) => ({kind}[?,?,?,?] y) {{ y = Resize
 class Framing:
     """The box `source` of a frame is resized to the box `target` of the model's picture. The rest of that is `fill`.
 
-    With `as_floats`, bytes become floats before they are resized, and so are not rounded.
+    With `as_floats`, bytes become floats before they are resized. Only a model that takes bytes has them rounded.
     """
 
     frame_size: Size
@@ -65,6 +65,8 @@ class Framing:
 
     def resized(self, plane: Array, rows: int, step: int = 1) -> Array:
         """As `write_resize`. Kernels round bytes in their own ways, so the runtime's is asked."""
+        if self.as_floats and rows == 1:
+            return np.moveaxis(self.resized(np.moveaxis(plane, -1, 1), 2, step), 1, -1)
         part = plane
         for axis, span in self._spans(rows, step).items():
             part = part.take(range(span.start, span.end), axis)

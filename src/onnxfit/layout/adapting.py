@@ -13,6 +13,8 @@ from onnxfit.graph import values
 from onnxfit.ops import permutations, ranks, since
 from onnxfit.ops.parameters import Span
 from onnxfit.ops.permutations import Perm
+from onnxfit.qdq import quantization
+from onnxfit.qdq.quantization import Grid
 from onnxfit.rewrite import build
 from onnxfit.rewrite.editor import Editor
 
@@ -52,7 +54,13 @@ def _adapt_input(editor: Editor, value: ir.Value, adapter: Adapter) -> None:
     editor.declare(value, kind, _permuted_shape(shape, adapter.perm))
     editor.restart()
     assert real is not None
-    x = _picture(editor.after(value, editor.model.graph), value, adapter, real)
+    editor.after(value, editor.model.graph)
+    if real is ir.DataType.UINT8 and adapter.framing is not None and adapter.framing.as_floats:
+        levels = Grid.of_whole_numbers(real)  # an NPU runs a Resize between a DQ and a Q on the bytes themselves
+        x = _picture(editor, quantization.dequantize(editor, value, levels), adapter, ir.DataType.FLOAT)
+        x = quantization.quantize(editor, x, levels)
+    else:
+        x = _picture(editor, value, adapter, real)
     for op, numbers in (("Sub", adapter.mean), ("Div", adapter.std)):
         if numbers:
             as_they_arrive = numbers[::-1] if adapter.bgr else numbers

@@ -44,6 +44,7 @@ class Interface:
     frame_fit: str | None = None
     frame_fill: int = 0
     resizes_as_floats: bool = False
+    wraps_resized_bytes: bool = False
 
     @property
     def converts_pixels(self) -> bool:
@@ -215,7 +216,7 @@ def _with_pixels(adapter: Adapter, value: ir.Value, layout: str, request: Interf
     if not pixels.converts_pixels:
         return adapter
     if kind is ir.DataType.UINT8 and not pixels.mean and not pixels.std:
-        rearranged = replace(pixels, perm=adapter.perm, uint8=False)
+        rearranged = replace(pixels, perm=adapter.perm, uint8=False, real_type="uint8")
         return rearranged if rearranged.converts_pixels else adapter
     if kind is None or kind not in families.FLOATS:
         raise UsageError(
@@ -245,4 +246,5 @@ def _framing(value: ir.Value, channel_axis: int, request: Interface) -> Framing 
             "say how the model was trained, with --frame-fit stretch, crop or letterbox"
         )
     framing = Framing.of(request.frame_size, (width, height), request.frame_fit or STRETCH, request.frame_fill, step)
-    return replace(framing, as_floats=request.resizes_as_floats and values.dtype(value) in families.FLOATS)
+    takes_bytes = values.dtype(value) is ir.DataType.UINT8
+    return replace(framing, as_floats=request.wraps_resized_bytes if takes_bytes else request.resizes_as_floats)

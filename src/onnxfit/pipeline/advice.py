@@ -18,6 +18,7 @@ from onnxfit.targets.partitioning import Placement
 from onnxfit.targets.target import Target
 
 _OTHERWISE = "replace it in the source model, or leave it to the CPU"
+_RETYPE = "give it a type that is taken in the source model, or cut it off with --inputs or --outputs"
 _LONGEST_SEARCH = 64
 
 
@@ -79,21 +80,30 @@ def _in_users_terms(finding: Finding, node: ir.Node, past: Past) -> Finding:
     return finding
 
 
-def fatal_ends(model: ir.Model, target: Target) -> list[Finding]:
-    found = []
-    for value in target.fatal_ends(model.graph):
-        kind = "input" if value.is_graph_input() else "output"
-        reason = f"{kind} '{value.name}' is {type_name(value.dtype)}, which stops the compiler of {target.name}"
-        fix = f"keep the {kind} float, and convert it outside the model"
-        if kind == "input" and all(nodes.op(reader) == "Cast" for reader in value.consumers()):
-            fix = f"optimize with this target, at opset 10 or later, or {fix}"
-        found.append(Finding(values.name(value), kind, reason, fix))
+def fatal(target: Target, placed: Placement, past: Past) -> list[Finding]:
+    """What stops the target's compiler, so that the model does not even run on the CPU beside it."""
+    found = [_fatal_end(value, target) for value in target.fatal_ends(placed.graph.graph)]
+    for unit, objection in placed.refused.items():
+        if target.is_fatal(unit.node):
+            finding = Finding(nodes.label(unit.node), unit.node.op_type, objection.reason, _RETYPE)
+            finding = _in_users_terms(finding, unit.node, past)
+            reason = f"{finding.op} '{finding.node}' stops the compiler of {target.name}: {finding.reason}"
+            found.append(replace(finding, reason=reason))
     return found
+
+
+def _fatal_end(value: ir.Value, target: Target) -> Finding:
+    kind = "input" if value.is_graph_input() else "output"
+    reason = f"{kind} '{value.name}' is {type_name(value.dtype)}, which stops the compiler of {target.name}"
+    fix = f"keep the {kind} float, and convert it outside the model"
+    if kind == "input" and all(nodes.op(reader) == "Cast" for reader in value.consumers()):
+        fix = f"optimize with this target, at opset 10 or later, or {fix}"
+    return Finding(values.name(value), kind, reason, fix)
 
 
 def warnings(model: ir.Model, target: Target, placed: Placement, past: Past) -> list[Finding]:
     """What is wrong although the nodes are taken."""
-    found = fatal_ends(model, target)
+    found = fatal(target, placed, past)
     opset = normalize.default_opset(model)
     if 0 < target.max_opset < opset:
         reason = f"it has opset {opset}, and {target.name} takes {target.max_opset} at most"

@@ -91,7 +91,7 @@ def _node_share(placed: Placement) -> float:
 
 
 def _verdict(placed: Placement, target: Target) -> str:
-    is_fatal = bool(target.fatal_ends(placed.graph.graph))
+    is_fatal = bool(advice.fatal(target, placed, _UNTOUCHED))
     return "NO" if is_fatal else verdict_for(len(placed.partitions), _node_share(placed), target)
 
 

@@ -95,8 +95,6 @@ def _placement(done: Sequence[Settled]) -> PartitionReport:
     passes = {optimizer.name for settled in done for optimizer in settled.stage.optimizers}
     past = advice.Past(passes, final.found.source_writers)
     loaded = placement.as_loaded(final.model, {}, target)
-    if fatal := advice.fatal_ends(loaded, target):
-        raise UnmetError(f"{fatal[0].reason}, so nothing was written; {fatal[0].fix}")
     placed, predicted = placement.predict(loaded, target, past)
     if wrong := advice.infinite_factors(target, placed, past):
         raise UnmetError(
@@ -104,6 +102,9 @@ def _placement(done: Sequence[Settled]) -> PartitionReport:
             f"mask's fill, add --enable {wrong[0].fix}; otherwise cut the node off with --inputs or --outputs"
         )
     found = compiling.checked(loaded, target, placed, predicted, final.request.options)
+    compiles = found.check is not None and found.check.error is None
+    if not compiles and (fatal := advice.fatal(target, placed, past)):
+        raise UnmetError(f"{fatal[0].reason}, so nothing was written; {fatal[0].fix}")
     if found.check is not None and (error := found.check.error or "").startswith(compiling.DOES_NOT_COMPILE):
         raise UnmetError(f"on {target.name}, {error}. Nothing was written; --no-compiler writes it all the same")
     return found

@@ -67,15 +67,20 @@ class WrapIntegerOps(NodeOptimizer):
 
 
 def _wrap(node: ir.Node, context: Context) -> Decision:
-    if values.dtype(node.inputs[0]) not in quantization.EIGHT_BIT | quantization.SIXTEEN_BIT:
+    """Plain bytes lie on no grid. They get the one of whole numbers, if the node would otherwise stop the compiler."""
+    kind = values.dtype(node.inputs[0])
+    if kind is None or kind not in quantization.EIGHT_BIT | quantization.SIXTEEN_BIT:
         return None
-    if (witness := integers.witness(node.outputs[0])) is None:
+    witness = integers.witness(node.outputs[0])
+    if witness is None and not (kind in quantization.EIGHT_BIT and context.target.is_fatal(node)):
         return None
     if reason := integers.why_not_a_move(node):
         return Declined(node, reason)
-    on = quantization.sound_grid(witness)
-    assert on is not None
-    return Selection.replacing(node, lambda editor: wrapped(editor, node, on, witness.domain))
+    if witness is None and not context.can_write("QuantizeLinear", "DequantizeLinear"):
+        return Declined(node, "the opset or the target lacks QuantizeLinear")
+    on = quantization.sound_grid(witness) or Grid.of_whole_numbers(kind)
+    domain = "" if witness is None else witness.domain
+    return Selection.replacing(node, lambda editor: wrapped(editor, node, on, domain))
 
 
 def wrapped(editor: Editor, node: ir.Node, on: Grid, domain: str) -> list[ir.Value]:

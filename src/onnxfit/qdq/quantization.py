@@ -30,6 +30,11 @@ class Grid:
     integer_type: ir.DataType
     scale_type: ir.DataType
 
+    @staticmethod
+    def of_whole_numbers(integer_type: ir.DataType) -> Grid:
+        """Each integer stands for itself."""
+        return Grid(1.0, 0, integer_type, _T.FLOAT)
+
     @property
     def limits(self) -> tuple[int, int]:
         return int(self.integer_type.min), int(self.integer_type.max)

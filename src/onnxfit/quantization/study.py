@@ -114,17 +114,40 @@ class Study:
 
     def _ask_target(self) -> None:
         """Writes each form everywhere, and gives it up where the target would not run it as one integer op."""
-        for form in dict.fromkeys(form for ladder in self.ladders.values() for form in ladder if form in forms.STATIC):
-            layers = {unit: form for unit, ladder in self.ladders.items() if form in ladder}
-            plan = {unit.node: form for unit in layers}
+        statics = dict.fromkeys(form for ladder in self.ladders.values() for form in ladder if form in forms.STATIC)
+        for form in statics:
+            plan = self._everywhere(form)
             with self.tried(plan):
                 refused = {node: reason for node in self.extended(plan) if (reason := self._refusal(node))}
             self._followers -= refused.keys()
-            for unit in layers:
-                if unit.node in refused:
-                    self._offer(unit, [f for f in self.ladders[unit] if f is not form] or refused[unit.node])
+            self._give_up(form, refused)
         self._regions = Regions(self._units, self._followers, self._shapes)
+        for form in statics:
+            self._give_up(form, self._after_lost_ops(self._everywhere(form)))
         self._weights.forget()
+
+    def _everywhere(self, form: Form) -> Plan:
+        return {unit.node: form for unit, ladder in self.ladders.items() if form in ladder}
+
+    def _give_up(self, form: Form, reasons: Mapping[ir.Node, str]) -> None:
+        for unit, ladder in list(self.ladders.items()):
+            if unit.node in reasons:
+                self._offer(unit, [other for other in ladder if other is not form] or reasons[unit.node])
+
+    def _after_lost_ops(self, plan: Plan) -> dict[ir.Node, str]:
+        """The layers whose Q would cost the target the op before them, since a DQ and a Q make any op a group."""
+        target = self._target
+        writers = {
+            unit.node: writer
+            for unit in self.ladders
+            if unit.node in plan and (writer := unit.inputs[0].producer()) and target.refusal(writer) is None
+        }
+        with self.tried(plan):
+            return {
+                node: f"{target.name} would not take the {writer.op_type} before it: {reason}"
+                for node, writer in writers.items()
+                if target.manager.group(writer) is not None and (reason := target.refusal(writer))
+            }
 
     def _refusal(self, node: ir.Node) -> str | None:
         if reason := self._target.refusal(node):

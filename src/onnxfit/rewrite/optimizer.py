@@ -98,6 +98,8 @@ class Device(Protocol):
 
     def refusal(self, node: ir.Node) -> str | None: ...
 
+    def is_fatal(self, node: ir.Node) -> bool: ...
+
 
 @dataclass
 class Context:

@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from onnxfit.graph import nodes, values
 from onnxfit.ops import families
+from onnxfit.qdq import quantization
+from onnxfit.qdq.quantization import Grid
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Rule, Selection, Stage
 
@@ -39,15 +41,13 @@ class DequantizeInputs(NodeOptimizer):
 
 def _as_dequantization(cast: ir.Node, context: Context) -> Decision:
     x = nodes.required(cast)
-    if not x.is_graph_input() or values.dtype(x) not in (ir.DataType.UINT8, ir.DataType.INT8):
+    if not x.is_graph_input() or (kind := values.dtype(x)) not in quantization.EIGHT_BIT:
         return None
     if context.target.refusal(cast) is None or values.dtype(cast.outputs[0]) is not ir.DataType.FLOAT:
         return None
     if not context.can_write("DequantizeLinear"):
         return Declined(cast, "the opset or the target lacks DequantizeLinear")
-    return Selection.replacing(
-        cast, lambda e: e.op("DequantizeLinear", x, e.constant(1, "float32"), e.constant_like(x, 0))
-    )
+    return Selection.replacing(cast, lambda editor: quantization.dequantize(editor, x, Grid.of_whole_numbers(kind)))
 
 
 def is_repairable(node: ir.Node, context: Context) -> bool:

@@ -18,6 +18,7 @@ from onnxfit.targets import geometry
 
 # The cause that pinning the input shapes may remove.
 DYNAMIC_SHAPE = "dynamic shape"
+ELEMENT_TYPE = "element type"
 
 
 @dataclass(frozen=True)
@@ -128,28 +129,28 @@ class Conditions:
         if self.types is not None and kind not in self.types:
             is_raw = self.quantized_types is not None and kind in self.quantized_types and op not in families.QDQ
             if is_raw:
-                yield Objection("element type", f"it is not taken on raw {kind}", "wrap-integer-ops")
+                yield Objection(ELEMENT_TYPE, f"it is not taken on raw {kind}", "wrap-integer-ops")
             else:
                 fix = _unsigned_fix(kind, self.types) if op in families.QDQ else None
                 fix = fix or (f"export it in {self.types[0]}" if self.types else None)
-                yield Objection("element type", f"it is not taken on {kind}", fix)
+                yield Objection(ELEMENT_TYPE, f"it is not taken on {kind}", fix)
         data = nodes.present(node)[: 1 if op in families.QDQ else None]
         for tensor in (*data, *nodes.results(node)) if self.boundary_types else ():
             held = type_name(values.dtype(tensor))
             is_at_boundary = tensor.is_graph_input() or tensor.is_graph_output()
             if held in self.boundary_types and not (op in ("Cast", "DequantizeLinear") and is_at_boundary):
-                yield Objection("element type", f"{held} is taken only in a Cast at the model's input or output")
+                yield Objection(ELEMENT_TYPE, f"{held} is taken only in a Cast at the model's input or output")
 
     def _group_refusals(self, group: Group) -> Iterator[Objection]:
         kind = type_name(quantization.integer_type(group.dqs[0]))
         if self.quantized_types is not None and kind not in self.quantized_types:
             fix = _unsigned_fix(kind, self.quantized_types)
-            yield Objection("element type", f"it is not taken when quantized to {kind}", fix)
+            yield Objection(ELEMENT_TYPE, f"it is not taken when quantized to {kind}", fix)
         for index in self.matching_inputs:
             other = group.input_type(index)
             if other is not None and other.is_signed() != kind.startswith("int"):
                 fix = "uint8-activations" if (kind, type_name(other)) == ("uint8", "int8") else None
-                yield Objection("element type", f"input {index} has to be signed only if input 0 is", fix)
+                yield Objection(ELEMENT_TYPE, f"input {index} has to be signed only if input 0 is", fix)
         if self.same_quantization and any(quantization.grid(q) != quantization.grid(group.dqs[0]) for q in group.qs):
             yield Objection("input", "its input and its output need the same scale and zero point")
         if self.output_quantization is not None and not all(_is_on(self.output_quantization, q) for q in group.qs):

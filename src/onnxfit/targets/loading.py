@@ -42,7 +42,7 @@ _FOLDER = Path(__file__).with_name("profiles")
 _MAX_BYTES = 1 << 20
 _NOT_INHERITED = ("name", "description", "source", "checked")
 _TYPE_KEYS = ("types", "quantized_types", "input_types", "boundary_types", "fatal_types")
-_OP_KEYS = ("ops", "without_ops", "stop_ops", "trivial_ops", "follows", "feeds")
+_OP_KEYS = ("ops", "without_ops", "fatal_ops", "stop_ops", "trivial_ops", "follows", "feeds")
 _TYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",

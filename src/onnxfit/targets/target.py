@@ -17,7 +17,7 @@ from onnxfit.ops import families, maps, permutations
 from onnxfit.qdq import quantization
 from onnxfit.qdq.groups import Group, Selector
 from onnxfit.qdq.selectors import BUILT_IN, SelectorManager, tolerant
-from onnxfit.targets.conditions import Conditions, Objection, type_name
+from onnxfit.targets.conditions import ELEMENT_TYPE, Conditions, Objection, type_name
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class Target:
     max_opset: int = 0  # 0 is no limit
     runs_in_float16: bool = False
     fatal_types: tuple[str, ...] = ()
+    fatal_ops: tuple[str, ...] = ()
     resizes_any_axis: bool = False
     quantized_forms: tuple[str, ...] = ("uint8",)
     takes_unlisted_ops: bool = False
@@ -150,6 +151,12 @@ class Target:
         ends = (*nodes.fed_inputs(graph), *graph.outputs)
         return [v for v in ends if type_name(values.dtype(v)) in self.fatal_types and not is_quantized(v)]
 
+    def is_fatal(self, node: ir.Node) -> bool:
+        """Whether the node stops the compiler. One that is refused for more than its type goes to the CPU."""
+        if nodes.op(node) not in self.fatal_ops:
+            return False
+        return {refusal.cause for refusal in self.refusals(node, self.manager.group(node))} == {ELEMENT_TYPE}
+
     def conditions(self, op: str) -> Conditions | None:
         if op in self.without_ops or (op == "Loop" and not self.loops and op not in self.ops):
             return None
@@ -187,7 +194,7 @@ class Target:
             return [Objection("op type", f"{self.name} has no {op.removeprefix(':')}")]
         found = list(conditions.refusals(node, group))
         if found and op == "Transpose" and self.channels_last and meets_own_layout_change(node):
-            found = [refusal for refusal in found if refusal.cause != "element type"]
+            found = [refusal for refusal in found if refusal.cause != ELEMENT_TYPE]
         for member in (member for body in nodes.bodies(node) for member in body):
             if reason := self.refusal(member):
                 return [

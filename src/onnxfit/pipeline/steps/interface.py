@@ -23,7 +23,8 @@ class AdaptInterface(Step):
         wanted = Interface.of(request.options)
         if wanted == Interface():
             return None
-        return AdaptInterface(replace(wanted, resizes_as_floats=request.target.resizes_frames_as_floats))
+        as_floats, wraps = request.target.resizes_frames_as_floats, "Resize" in request.target.fatal_ops
+        return AdaptInterface(replace(wanted, resizes_as_floats=as_floats, wraps_resized_bytes=wraps))
 
     def apply(self, state: State) -> Relation | None:
         if not (adapters := interface.plan(state.model, self.wanted)):

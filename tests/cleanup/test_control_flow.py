@@ -36,13 +36,35 @@ def test_a_carried_value_that_grows_is_not_given_its_first_shape():
     assert "Shape" in ops(fit(text, weights={"n": 3, "go": True}))
 
 
-def test_a_branch_for_other_shapes_does_not_stop_the_model_from_loading():
-    text = """g (bool c, float[n] x) => (float[m] y) {
-        y = If (c) <then_branch = t () => (float[m] p) { p = Relu (x) }, else_branch = e () => (float[m] q) { q = Add (x, $w) }> }"""
-    model = parse(text, w=(5,))
-    result = onnxfit.optimize(model, input_shape=[3], verify=False)
+OTHER_SHAPES = """g (bool c, float[n] x) => (float[m] y) {
+    y = If (c) <then_branch = t () => (float[m] p) { p = Relu (x) }, else_branch = e () => (float[m] q) { q = Add (x, $w) }> }"""
+# Targets without an If, and changes that are verified before any pass has run.
+JOBS = [{}, {"target": "qnn"}, {"target": "webgpu"}, {"target": "rknn"}, {"opset": 18}]
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize("job", JOBS, ids=str)
+def test_a_branch_for_other_shapes_does_not_stop_the_model_from_loading(job, verify):
+    model = parse(OTHER_SHAPES, 17, w=(5,))
+    result = onnxfit.optimize(model, input_shape=[3], verify=verify, **job)
     feeds = draw(model, lengths={"n": 3})
     np.testing.assert_array_equal(run(result.model, feeds), run(model, feeds))
+    assert ("the outputs agree" in result.report.verification.message) == verify
+
+
+def test_an_old_opset_that_cannot_hide_such_a_branch_is_refused():
+    with pytest.raises(onnxfit.UnmetError, match="change of opset would be wrong"):
+        onnxfit.optimize(parse(OTHER_SHAPES, 17, w=(5,)), input_shape=[3], opset=10)
+
+
+@pytest.mark.parametrize("job", [*JOBS, {"opset": 10}], ids=str)
+def test_a_branch_that_pinned_shapes_rule_out_does_not_stop_verification(job):
+    text = """g (float[2,t,4] x) => (float[2,4] y) {
+        s = Shape (x)  t = Gather (s, $one)  c = Equal (t, $one)
+        y = If (c) <then_branch = a () => (float[2,4] p) { p = Squeeze (x, $axis) },
+                    else_branch = b () => (float[2,4] q) { q = ReduceSum <keepdims = 0> (x, $axis) }> }"""
+    result = onnxfit.optimize(parse(text, 17, one=np.int64(1), axis=[1]), input_shape=[2, 3, 4], **job)
+    assert (ops(result), result.report.verification.status) == (["ReduceSum"], "verified")
 
 
 FUNCTION = """g (float[2,3] x) => (float[2,3] y) {{ t = Transpose (x)  y = {0}.Back (t) }}

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 
 import onnx_ir as ir
 
 from onnxfit import limits
+from onnxfit.cleanup import barriers
 from onnxfit.graph import nodes, tags, values
 from onnxfit.ops import loops, since
 from onnxfit.rewrite import bodies, inlining
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Decision, Declined, NodeOptimizer, Optimizer, Rule, Selection
-from onnxfit.shapes import infer
 
-_BRANCHES = ("then_branch", "else_branch")
 _MAX_CALL_DEPTH = 100
 
 
@@ -30,7 +28,7 @@ class SimplifyControlFlow(NodeOptimizer):
 
 def _constant_if(node: ir.Node, _: Context) -> Decision:
     if (condition := values.scalar(node.inputs[0])) is None:
-        return _unread_if_outputs(node) or _branch_for_other_shapes(node)
+        return _unread_if_outputs(node) or barriers.branch_for_other_shapes(node)
     branch: ir.Graph = nodes.attribute(node, "then_branch" if condition else "else_branch")
 
     def inline(editor: Editor) -> list[ir.Value]:
@@ -55,33 +53,6 @@ def _unread_if_outputs(node: ir.Node) -> Decision:
         bodies.rebuild(editor, node, node.inputs, kept)
 
     return Selection((node,), apply)
-
-
-def _branch_for_other_shapes(node: ir.Node) -> Decision:
-    """Keeps a failure inside its branch.
-
-    Once shapes are known, a branch that was written for other shapes fails a runtime's load-time check,
-    and takes the whole model down. An If whose results differ in rank hides the shape from that check.
-    """
-    for name in _BRANCHES:
-        for member in nodes.attribute(node, name):
-            known = [
-                i
-                for i, v in enumerate(member.inputs)
-                if values.rank(v) and values.dtype(v) and not values.is_constant(v)
-            ]
-            if known and not infer.is_sound(member):
-                return Selection((node,), partial(_hide_shape, node, name, member, known[0]))
-    return None
-
-
-def _hide_shape(outer: ir.Node, taken: str, member: ir.Node, index: int, editor: Editor) -> None:
-    x = nodes.required(member, index)
-    branches = {}
-    for name in _BRANCHES:
-        branches[name] = editor.new_graph(name)
-        editor.add_output(branches[name], editor.op("Identity", x if name == taken else editor.constant_like(x, 0)))
-    editor.set_input(member, index, editor.before(member).op("If", outer.inputs[0], **branches))
 
 
 def _loop(node: ir.Node, _: Context) -> Decision:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.cleanup import barriers
 from onnxfit.graph import nodes, tags, tensors, values
 from onnxfit.ops import families, parameters, since
 from onnxfit.qdq import quantization
@@ -38,7 +38,7 @@ class SimplifyIdioms(NodeOptimizer):
             **dict.fromkeys(("Squeeze", "Unsqueeze"), lambda n, c: _moved_fill(n, c) or _keepdims(n)),
             "Slice": lambda n, c: _open_reversal(n) or _moved_fill(n, c) or _tiling_slices(n, c),
             "Reshape": lambda n, c: _moved_fill(n, c) or _flattened_product(n),
-            "If": _branches_of_two_shapes,
+            "If": lambda n, _: barriers.branches_of_two_shapes(n),
             "SequenceAt": _sequence_element,
             "ConcatFromSequence": _sequence_concat,
             "Range": _scalar_bounds,
@@ -238,42 +238,3 @@ def _open_reversal(node: ir.Node) -> Decision:
         return editor.copy(node, [*node.inputs[:2], to_the_front, *node.inputs[3:]]).outputs[0]
 
     return Selection.replacing(node, write)
-
-
-def _branches_of_two_shapes(node: ir.Node, _: Context) -> Decision:
-    """Before opset 11 an If does not load if inference sees its branches differ, and folding lets it see more."""
-    if nodes.opset(node) >= since.BRANCHES_OF_ANY_SHAPE:
-        return None
-    first, second = nodes.bodies(node)
-    for index, (one, other) in enumerate(zip(first.outputs, second.outputs)):
-        if _visibly_differ(one, other):
-            body = first if values.rank(one) else second
-            return Selection((node,), partial(_hide_shape, body, index))
-    return None
-
-
-def _visibly_differ(one: ir.Value, other: ir.Value) -> bool:
-    producers = (value.producer() for value in (one, other))
-    if any(producer is not None and tags.SHAPE_BARRIER in producer.metadata_props for producer in producers):
-        return False
-    if (mine := values.dims(one)) is None or (theirs := values.dims(other)) is None:
-        return False
-    clashes = (isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(mine, theirs))
-    return len(mine) != len(theirs) or any(clashes)
-
-
-def _hide_shape(body: ir.Graph, index: int, editor: Editor) -> None:
-    """Passes the result through an op that changes nothing, and that inference does not see through."""
-    result = body.outputs[index]
-    known = values.known_dims(result)
-    fixed = {axis: length for axis, length in enumerate(known) if isinstance(length, int)}
-    editor.at_end(body).tagging({tags.SHAPE_BARRIER: "shape"})
-    if fixed and editor.opset >= since.COMPRESS:
-        axis = min(fixed, key=fixed.__getitem__)
-        barrier = editor.node("Compress", [result, editor.constant(np.ones(fixed[axis], bool))], {"axis": axis})
-    else:  # second best, since a runtime that folds constants does see through it
-        copy_all = editor.node("Identity", [editor.integers([0] * len(known))], {})
-        editor.make_opaque(copy_all, (len(known),))
-        barrier = editor.node("Reshape", [result, copy_all.outputs[0]], {})
-    editor.make_opaque(barrier, known)
-    editor.set_output(body, index, barrier.outputs[0])

@@ -11,13 +11,15 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
+from onnxfit.cleanup.barriers import KeepLoading
 from onnxfit.errors import UsageError
+from onnxfit.graph import nodes
 from onnxfit.graph.load import ModelSource
 from onnxfit.pipeline.request import Request
 from onnxfit.pipeline.steps.base import Findings, State, Step
 from onnxfit.pipeline.steps.rewrite import Rewrite
 from onnxfit.relations import SAME, Closeness, Relation, Within
-from onnxfit.rewrite.driver import EditLimitError
+from onnxfit.rewrite.driver import Driver, EditLimitError
 from onnxfit.rewrite.optimizer import Exactness, Optimizer
 from onnxfit.shapes import declare
 from onnxfit.streaming import protocol
@@ -54,6 +56,8 @@ class Stage:
         try:
             for index, step in enumerate(self.steps):
                 self._apply(index, step, state)
+            if self.later and state.relations and not self.step(Rewrite):
+                _keep_loading(state)
         except EditLimitError:
             if any(o.name in state.driver.history and o.exactness is not Exactness.EXACT for o in self.optimizers):
                 state.relations.append(Within(Closeness.ROUNDING))
@@ -97,6 +101,12 @@ class Stage:
         return self.changed(
             Rewrite, lambda step: replace(step, optimizers=tuple(o for o in step.optimizers if o.name not in names))
         )
+
+
+def _keep_loading(state: State) -> None:
+    """The next stage is verified against this one's model, which no pass has seen yet."""
+    if any(nodes.op(node) == "If" for node in nodes.walk(state.model.graph)):
+        Driver(state.plain_context()).run([KeepLoading()])
 
 
 def _require_same_interface(relation: Relation, outputs_before: list[str | None], streamed: ir.Model) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnxfit.graph import nodes, tags, values
+from onnxfit.graph import nodes, values
 from onnxfit.ops import families, signatures
 from onnxfit.rewrite.editor import Editor
 from onnxfit.rewrite.optimizer import Context, Optimizer
@@ -46,8 +46,6 @@ def _new_refusal(editor: Editor, context: Context, scheduled: Sequence[Optimizer
     target = context.target
     if target.takes_everything:
         return None
-    if editor.added and all(tags.SHAPE_BARRIER in node.metadata_props for node in editor.added):
-        return None  # the model may not load without the barrier
     touched = editor.journal.touched
     for node in _in_model(editor.added):
         if node in editor.stale and not nodes.bodies(node):  # it may have been declared since it was added

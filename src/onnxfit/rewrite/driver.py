@@ -111,7 +111,7 @@ class Driver:
         commits = editor.commits
         self._begin(name, selection)
         editor.remove_unread()
-        can_undo = editor.commits == commits
+        can_undo = editor.commits == commits and not selection.is_required
         if not can_undo or (reason := admission.objection(editor, self.context, self._scheduled)) is None:
             return self._commit(name)
         subjects = [*selection.nodes, *editor.journal.touched]

@@ -36,10 +36,14 @@ class Stage(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Selection:
-    """A rewrite that has been decided but not made. The first node is the one that it is about."""
+    """A rewrite that has been decided but not made. The first node is the one that it is about.
+
+    With `is_required`, the model may not load without it, so it stands whatever the target says.
+    """
 
     nodes: tuple[ir.Node, ...]
     apply: Callable[[Editor], None]
+    is_required: bool = False
 
     @staticmethod
     def replacing(node: ir.Node, build: Callable[[Editor], ir.Value | Sequence[ir.Value]]) -> Selection:
